@@ -10,6 +10,7 @@ from tools.environment import development
 from tools.process import ROOT, BuildError, announce, run
 
 _GO_PACKAGES = ("./gosrc/...", "./shaders/...")
+_MAY_BE_GENERATED = ("gosrc/**/*", "shaders/*", "python/goptim/**/*_gen.py")
 # Built from source on first use, unless the program is on PATH.
 _GO_TOOLS = {
     "golangci-lint": "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2",
@@ -64,7 +65,7 @@ def _check_generated_files() -> None:
 
 
 def _digests() -> set[tuple[Path, bytes]]:
-    paths = [path for folder in ("gosrc", "shaders") for path in (ROOT / folder).rglob("*") if path.is_file()]
+    paths = [path for pattern in _MAY_BE_GENERATED for path in ROOT.glob(pattern) if path.is_file()]
     return {(path, hashlib.sha256(path.read_bytes()).digest()) for path in paths}
 
 

@@ -53,6 +53,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      - name: Compile the shaders with xcrun metal
+        if: runner.os == 'macOS'
+        run: go test -v ./shaders
       # A tool that only Debian has may be missing here, and CI=true would make that skip a failure.
       - run: env -u CI python build.py test
 

@@ -9,8 +9,8 @@ from char_model import Transformer, batches, load_text
 from modes import MODES, Mode
 from torch import Tensor
 
-from goptim._bench import memory, timing
-from goptim._process import in_new_process
+from goptim._cli.bench import memory, timing
+from goptim._cli.process import in_new_process
 
 DEPTH = 6
 _ROUNDS = 11

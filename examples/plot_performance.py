@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullLocator
 
-from goptim._bench.contestants import BYTES_ONLY, OURS, TENTHS
+from goptim._cli.bench.contestants import BYTES_ONLY, OURS, TENTHS
 
 
 def fastest_peer(case: dict[str, Any]) -> Any:

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from goptim import _library, _loader, _metal
+from goptim._runtime import library as _library
+from goptim._runtime import loader as _loader
+from goptim._runtime import metal as _metal
 
 
 class StandIn:

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import goptim
-from goptim import _fallback, _library
+from goptim._runtime import library as _library
+from goptim._step import torch_path as _fallback
 
 RULES = ("AdamW", "Adam", "Adamax")
 MOMENT_SETS = (("AdamW", {}), ("Adam", {"amsgrad": True}), ("Adamax", {}))  # a rule for each set of moments

@@ -1,10 +1,10 @@
 """PyTorch optimizers whose step runs in Go, on CPU vector units and Apple Metal."""
 
 from . import functional, random
-from ._backward import step_in_backward
-from ._explain import explain
-from ._info import info
+from ._optim.backward import step_in_backward
+from ._optim.explain import explain
 from ._optimizers import Adam, Adamax, AdamW, CPUAdam
+from ._runtime.info import info
 from ._version import __version__
 
 __all__ = [

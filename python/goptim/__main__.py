@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ._bench import bench
-from ._bench.cases import CASES, DEFAULT_CASES
-from ._check import check
-from ._info import info
+from ._cli.bench import bench
+from ._cli.bench.cases import CASES, DEFAULT_CASES
+from ._cli.check import check
+from ._runtime.info import info
 
 
 def _positive(text: str) -> int:

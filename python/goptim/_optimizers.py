@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._base import Group, NativeOptimizer
-from ._settings import ADAM, ADAMAX, AMSGRAD, Rule
+from ._optim.base import Group, NativeOptimizer
+from ._state.settings import ADAM, ADAMAX, AMSGRAD, Rule
 
 Betas = tuple[float | Tensor, float | Tensor]
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from . import _clip, _library, _state, _step
-from ._route import Work
-from ._settings import (
+from ._runtime import library as _library
+from ._runtime.tensors import refuse_tracing
+from ._state import slots as _state
+from ._state.settings import (
     ADAM,
     ADAMAX,
     ADAMAX_UPDATE,
@@ -26,7 +27,9 @@ from ._settings import (
     checked_seed,
     unscaling_factor,
 )
-from ._tensors import refuse_tracing
+from ._step import clip as _clip
+from ._step import step as _step
+from ._step.route import Work
 
 __all__ = ["adam_step", "adamax_step", "adamax_update"]
 

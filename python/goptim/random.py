@@ -21,10 +21,11 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from . import _library, _metal
-from ._settings import checked_seed
-from ._tensors import refuse_tracing
-from ._torch_layout import PLAIN_TYPES
+from ._runtime import library as _library
+from ._runtime import metal as _metal
+from ._runtime.tensors import refuse_tracing
+from ._runtime.torch_private import PLAIN_TYPES
+from ._state.settings import checked_seed
 
 __all__ = ["exponential", "normal", "stable", "uniform"]
 

@@ -1,0 +1,1 @@
+"""The native library, and what it needs to know of torch."""

@@ -1,0 +1,1 @@
+"""A parameter's state: its slots, their formats, and checkpoints."""

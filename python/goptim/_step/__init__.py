@@ -1,0 +1,1 @@
+"""One step: each parameter's route, and the ways to take it."""

@@ -1,0 +1,219 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import goptim
+from goptim.__main__ import main
+from goptim._cli import check as _check
+from goptim._cli.bench import contestants, memory, runner, shapes, timing
+from goptim._cli.bench.cases import CASES, DEFAULT_CASES, Bar
+from goptim._cli.bench.workload import IdleWorkload, Workload
+from goptim._runtime import library as _library
+from goptim._runtime import metal as _metal
+from goptim._step import route as _route
+from support import require_module
+from workers import Workers
+
+TINY = ("--shrink", "2000", "--rounds", "2")
+IN_PROCESS = [name for name, case in CASES.items() if case.contestants and case.device == "cpu" and not case.isa]
+
+
+def command(*arguments, **environment):
+    line = [sys.executable, "-m", "goptim", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, env=os.environ | environment, timeout=900)
+
+
+@pytest.fixture
+def no_slow_peers(monkeypatch):
+    """DeepSpeed and torchao compile on first use."""
+    monkeypatch.setattr(contestants, "_deepspeed_class", lambda: RuntimeError("it failed to build\nand a long log"))
+    for module in ("torchao.optim", "bitsandbytes.optim"):
+        monkeypatch.setitem(sys.modules, module, None)
+
+
+@pytest.fixture
+def bench(capfd, no_slow_peers, set_threads):
+    def run(*arguments):
+        assert main(["bench", *arguments, "--json"]) == 0
+        return json.loads(capfd.readouterr().out)["cases"]
+
+    return run
+
+
+def test_info_shows_the_instruction_set(capsys):
+    assert main(["info"]) == 0
+    lines = dict(line.split() for line in capsys.readouterr().out.splitlines())
+    assert (lines["version"], lines["isa"]) == (goptim.__version__, goptim.info().isa)
+
+
+def test_a_bad_isa_is_one_line():
+    result = command("check", GOPTIM_ISA="mmx")
+    assert (result.returncode, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith('error: GOPTIM_ISA is "mmx"')
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: command"),
+        (["bench", "gpt3"], "there is no case 'gpt3'"),
+        (["bench", "--rounds", "0"], "not a positive integer"),
+        (["bench", "--threads", "two"], "not a positive integer"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_check_passes_on_every_instruction_set():
+    result = command("check")
+    assert result.returncode == 0, result.stdout + result.stderr
+    verdicts = dict(line.split()[:2] for line in result.stdout.splitlines())
+    assert {goptim.info().isa, "portable"} <= verdicts.keys()
+    assert set(verdicts.values()) == {"ok,"}
+
+
+def rounding_to_nearest(step, rounding):
+    def faulty(groups, *rest):
+        step([((*h[:6], 0 if h[6] == rounding else h[6], *h[7:]), rows) for h, rows in groups], *rest)
+
+    return faulty
+
+
+def forgetting_residuals(step):
+    def faulty(groups, *rest):
+        step(groups, *rest)
+        for row in groups[0][1]:
+            if len(row) > 7 and row[7] is not None:
+                row[7].zero_()
+
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("call", "fault", "symptom"),
+    [
+        ("step", lambda step: lambda groups, scale=1, seed=0: step(groups, scale * 1.001, seed), "nearest: weight"),
+        ("step", lambda step: rounding_to_nearest(step, 1), "rounded with a bias"),
+        ("step", forgetting_residuals, "compensated: weight after step 2"),
+        ("sum_squares", lambda total: lambda tensors: total(tensors) * 1.0001, "grad_norm"),
+        ("fill", lambda fill: lambda out, kind, seed, *rest: fill(out, kind, seed + 1, *rest), "random.uniform"),
+    ],
+)
+def test_check_fails_on_a_faulty_kernel(call, fault, symptom, monkeypatch, capsys):
+    monkeypatch.setattr(_check, "supported_isas", lambda: [goptim.info().isa])
+    monkeypatch.setattr(_library, call, fault(getattr(_library, call)))
+    assert main(["check"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED" in output
+    assert symptom in output
+
+
+def test_check_fails_when_metal_would_fall_back(monkeypatch, capsys):
+    monkeypatch.setattr(_check, "supported_isas", list)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(_metal, "_verdict", lambda: "Metal failed its self-check: no compiler")
+    assert main(["check"]) == 1
+    assert "Metal failed its self-check: no compiler" in capsys.readouterr().out
+
+
+def test_shapes_are_those_of_the_real_models():
+    models = shapes.GPT2_SMALL, shapes.GPT2_MEDIUM, shapes.RESNET50
+    assert [(len(m), shapes.elements(m)) for m in models] == [(148, 124439808), (292, 354823168), (161, 25557032)]
+    assert set(DEFAULT_CASES) < CASES.keys()
+
+
+def test_every_case_runs_and_only_optional_peers_are_missing(bench):
+    threads = torch.get_num_threads()
+    for result in bench(*IN_PROCESS, *TINY):
+        case, ran = CASES[result["case"]], [row["contestant"] for row in result["timings"]]
+        assert [who.name for who in case.contestants if not who.optional or who.name in ran] == ran
+        assert len(result["notes"]) == len(case.contestants) - len(ran)
+        assert len(result["verdicts"]) == len(case.bars) > 0
+        assert result["timings"][0]["ratio"] == 1
+        assert result["threads"] == (case.threads or threads)
+    assert torch.get_num_threads() == threads
+
+
+def test_the_table_has_bars_and_notes_and_progress_is_on_stderr(capfd, no_slow_peers, set_threads):
+    assert main(["bench", "mlp", "bf16", "--threads", "1", *TINY]) == 0
+    out, err = capfd.readouterr()
+    assert "threads: 1" in out
+    assert "bar 1x torch fused: " in out
+    assert "bar 1.2x: not judged" in out
+    assert "note: DeepSpeed did not run: it failed to build\n" in out
+    assert err.splitlines() == ["[1/2] mlp", "[2/2] bf16"]
+
+
+def test_a_case_that_does_not_fit_is_skipped(bench, monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2e9)
+    (result,) = bench("flat-500m")
+    assert "2.0 GB is available" in result["skipped"]
+    assert not result["timings"]
+
+
+def test_bench_refuses_to_time_torchs_path_as_goptim(monkeypatch, capfd):
+    monkeypatch.setattr(_route, "torch_reason", lambda work: "some reason")
+    assert main(["bench", "adamax", *TINY]) == 1
+    assert "would not take a kernel: some reason" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(not memory.MEASURABLE, reason="memory is measured only on Linux")
+def test_stepping_in_backward_saves_memory(bench):
+    (result,) = bench("backward-memory", "--shrink", "8")
+    assert result["verdicts"][0]["met"], result["megabytes"]
+
+
+@pytest.mark.skipif(not memory.MEASURABLE, reason="memory is measured only on Linux")
+@Workers()  # a used process may serve the temporary from freed memory that is still resident
+def test_a_temporary_shows_in_the_peak():
+    before = memory.resident_bytes()
+    assert memory.peak_bytes(lambda: torch.ones(50_000_000)) - before > 100e6
+
+
+@pytest.mark.integration
+def test_deepspeed_competes_and_stays_off_stdout():
+    require_module("deepspeed")
+    result = command("bench", "bf16", "fp16", "bf16-state", "--json", *TINY)
+    for case in json.loads(result.stdout)["cases"]:
+        assert case["timings"][-1]["contestant"] == "DeepSpeed", case["notes"]
+
+
+def test_goptim_and_torch_do_the_same_work_and_bytes_only_does_none():
+    def stepped(contestant):
+        workload = Workload(((33, 7),))
+        contestant.prepare(workload)()
+        return workload.params(contestants.FLOAT32)[0]
+
+    start, want = Workload(((33, 7),)).weights(torch.float32)[0], stepped(contestants.torch_default())
+    assert not torch.allclose(want, start, rtol=1e-5, atol=1e-8)
+    for contestant in (contestants.ours(), contestants.torch_fused()):
+        torch.testing.assert_close(stepped(contestant), want, rtol=1e-5, atol=1e-8)
+    assert torch.equal(stepped(contestants.bytes_only()), start)
+
+
+def test_idle_moments_are_subnormal():
+    ((first, _),) = IdleWorkload(((1000,),)).moments(torch.float32)
+    assert ((first != 0) & (first.abs() < torch.finfo(torch.float32).tiny)).all()
+
+
+def test_rounds_rotate_and_a_slow_contestant_sits_most_out():
+    shares = timing.share_rounds({"a": 1.0, "b": 2.0, "slow": 50.0}, rounds=12)
+    assert shares == {"a": 12, "b": 12, "slow": 3}
+    calls = []
+    times = timing.interleave({name: lambda name=name: calls.append(name) or len(calls) for name in shares}, shares)
+    assert list(times["slow"]) == [0, 4, 8]
+    assert sum(times["a"][index] < times["b"][index] for index in range(12)) == 6
+
+
+def test_ratios_are_paired_and_the_fastest_peer_sets_the_bar():
+    assert timing.paired_ratio({0: 2.0, 2: 20.0, 3: 1.0}, {0: 1.0, 1: 7.0, 2: 10.0, 3: 5.0}) == 2
+    bar = Bar(1.15, ("x", "y"))
+    assert [runner.judge(bar, ratios).met for ratios in ({"x": 2, "y": 1.1}, {"x": 2}, {})] == [False, True, None]

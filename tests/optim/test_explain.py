@@ -68,6 +68,7 @@ def test_explain_foretells_refusals():
 def test_explain_prints_a_table():
     named = [("a.long.name", parameter(torch.ones(1, device="meta")))]
     assert str(goptim.explain(goptim.Adam(named))).splitlines() == [
+        "1 parameter: 1 on torch's code",
         "name         backend  reason",
         "a.long.name  torch    the weight is on meta",
     ]
@@ -78,3 +79,46 @@ def test_explain_looks_inside_wrappers_and_refuses_other_optimizers():
     assert goptim.explain(types.SimpleNamespace(optimizer=optimizer)) == goptim.explain(optimizer)
     with pytest.raises(TypeError, match=r"torch\.optim"):
         goptim.explain(torch.optim.AdamW(random_params()))
+
+
+def test_explain_folds_a_long_table_and_keeps_every_record():
+    named = [(f"layer{index}", parameter(torch.ones(1))) for index in range(300)]
+    named.insert(150, ("odd", parameter(torch.ones(1, device="meta"))))
+    routes, isa = goptim.explain(goptim.Adam(named)), goptim.info().isa
+    assert [route.name for route in routes] == [name for name, _ in named]
+    summary, _, usual, odd = str(routes).splitlines()
+    assert summary == f"301 parameters: 300 on the {isa} kernel, 1 on torch's code"
+    assert usual.split() == ["layer0", "and", "299", "more", isa]
+    assert odd.split(maxsplit=2) == ["odd", "torch", "the weight is on meta"]
+
+
+def test_explain_finds_optimizers_under_any_attribute():
+    first, second = (goptim.AdamW([(name, parameter(torch.ones(1)))]) for name in "ab")
+    inner = types.SimpleNamespace(_base=first, step=first.step)
+    outer = types.SimpleNamespace(parts=[inner, second], again=first)
+    inner.parent, outer.step = outer, inner.step
+    assert [route.name for route in goptim.explain(outer)] == ["a", "b"]
+    with pytest.raises(TypeError, match="goptim optimizer"):  # the wrapper's own step would be bypassed
+        goptim.step_in_backward(inner)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "note"),
+    [
+        (torch.float32, {}, None),
+        (torch.bfloat16, dict(rounding="stochastic", state_dtype=torch.int8), None),
+        (torch.float32, dict(rounding="stochastic", state_dtype=torch.bfloat16), None),
+        (torch.bfloat16, {}, "bfloat16 weights rounded to nearest"),
+        (torch.float32, dict(state_dtype=torch.bfloat16), "bfloat16 moments rounded to nearest"),
+        (torch.float32, dict(state_dtype=torch.float16), "float16 moments underflow"),
+        (torch.float32, dict(rounding="compensated"), 'rounding="compensated" does nothing'),
+        (torch.float32, dict(state_dtype=torch.int8, amsgrad=True), "with amsgrad"),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*float16")
+def test_explain_notes_what_the_manual_advises_against(dtype, options, note):
+    optimizer = goptim.AdamW(random_params(dtype, shapes=[(64, 64)] * 3), **options)
+    notes = [line for line in str(goptim.explain(optimizer)).splitlines() if line.startswith("Note")]
+    assert len(notes) == (note is not None)
+    assert all(line.startswith(f"Note on parameter 0 and 2 more: {note}") for line in notes)

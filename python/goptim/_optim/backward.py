@@ -2,41 +2,83 @@
 
 import contextlib
 import functools
-import gc
-import inspect
-import sys
-import traceback
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
-from .._runtime.tensors import is_fsdp1_shard
+from . import frameworks
 from .base import Group, NativeOptimizer
-from .explain import unwrapped
+from .passes import Pass
+from .wrappers import inside_framework
 
-# The attribute through which a parameter keeps its handle alive. The garbage collector cannot see through a
-# hook, so a strong reference there would keep the model and the optimizer for good.
-_OWNER = "_goptim_backward_steps"
+_TETHER = "_goptim_backward_steps"
+
+
+def forget_accumulate_hooks(param: Tensor) -> None:
+    """After a swap, hooks would go on being added to a table that autograd no longer reads."""
+    param._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+
+
+class _Place(NamedTuple):
+    group: Group
+    position: int
+
+
+class _Round(NamedTuple):
+    """What is decided once for each backward pass."""
+
+    backward: Pass
+    places: dict[Tensor, _Place]
+    accumulating: bool
+
+
+class _Tether:
+    """An attribute through which a parameter keeps its handle alive.
+
+    The garbage collector cannot see through a hook, so a strong reference there would keep the model for good.
+    """
+
+    def __init__(self, steps: "BackwardSteps", param: Tensor) -> None:
+        self._steps = steps
+        self._param = param
+
+    def __del__(self) -> None:
+        # A load or a cast that swaps tensors gives the parameter's hooks and attributes to a temporary.
+        self._steps._restore_hook(self._param)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Hooks stay behind when a parameter is copied or saved, and so does their owner."""
+        return OrderedDict, ()
 
 
 class BackwardSteps:
     """The handle that `step_in_backward` returns."""
 
-    def __init__(self, optimizer: NativeOptimizer) -> None:
+    def __init__(self, optimizer: NativeOptimizer, *, prepared: bool) -> None:
         self._optimizer = optimizer
+        self._prepared = prepared  # by Accelerate
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._pauses = 0
-        self._looked_for_wrappers = False
+        self._rounds: list[_Round] = []
+        self._searched_in_backward = False
+        self._stepped: set[Tensor] = set()  # since the last step()
+        self._stepped_twice = False
+        self._warned_of_passes = False
+        self._looked_for_clipping = False
         self._scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
         self._check_options()
-        _refuse_wrappers(optimizer)
+        places = _places(optimizer)
+        self._refuse_wrappers(places, search=True)
         try:
-            self.attach()
+            for param in places:
+                self._hook(param)
         except BaseException:
             self.remove()
             raise
@@ -46,10 +88,10 @@ class BackwardSteps:
 
     def remove(self) -> None:
         """Goes back to stepping in `step()`."""
-        for param, hook in self._hooks.items():
+        while self._hooks:
+            param, hook = self._hooks.popitem()
             hook.remove()
-            param.__dict__.pop(_OWNER, None)
-        self._hooks.clear()
+            param.__dict__.pop(_TETHER, None)
         if self._optimizer._in_backward is self:
             self._optimizer._in_backward = None
             self._optimizer._step_supports_amp_scaling = self._scales_itself
@@ -64,116 +106,136 @@ class BackwardSteps:
             self._pauses -= 1
 
     def attach(self) -> None:
-        """Hooks the parameters that are not hooked yet."""
-        for _, first, params in self._optimizer._everything():
-            for position, param in enumerate(params, first):
-                if param in self._hooks or not (param.is_floating_point() or param.is_complex()):
-                    continue
-                if isinstance(param.__dict__.get(_OWNER), BackwardSteps):
-                    raise RuntimeError(
-                        f"parameter {position} already steps in backward, with another optimizer: "
-                        "remove() that handle first"
-                    )
-                # A frozen parameter may thaw later, and takes a hook only while it requires a gradient.
-                trainable = param.requires_grad
-                hook = functools.partial(_hook, weakref.ref(self), position)
-                self._hooks[param] = param.requires_grad_().register_post_accumulate_grad_hook(hook)
-                param.requires_grad_(trainable).__dict__[_OWNER] = self
+        """Hooks the group that was just added."""
+        for param in self._optimizer.param_groups[-1]["params"]:
+            self._hook(param)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Hooks stay behind when a parameter is copied or saved, and so does their owner."""
+        """Hooks stay behind when a model that holds its handle is copied or saved."""
         return OrderedDict, ()
 
     def check_step(self, scaled: bool) -> None:
+        """Runs in each `step()`, which is where a training loop shows what it expected."""
         if scaled:
             raise RuntimeError(
                 "step_in_backward cannot work with GradScaler or div_scale: "
                 "each parameter steps before the gradients can be unscaled and checked"
             )
+        for param in list(self._hooks):
+            self._restore_hook(param)  # for a swap whose other tensor is still alive
+        self._stepped.clear()
+        if self._stepped_twice and not self._warned_of_passes:
+            self._warned_of_passes = True
+            warnings.warn(
+                "step_in_backward stepped in each of several backward passes since the last step(), so their "
+                "gradients were not accumulated: run all but the last inside the handle's paused()",
+                stacklevel=2,
+            )
+        if not self._looked_for_clipping:
+            self._looked_for_clipping = True
+            setting = frameworks.clipping_setting()
+            if setting:
+                warnings.warn(
+                    f"step_in_backward frees each gradient as it steps, so {setting} clips nothing and any gradient "
+                    "norm that is logged is wrong: set it to 0, or do without step_in_backward",
+                    stacklevel=2,
+                )
 
     def _check_options(self) -> None:
-        if self._optimizer.max_grad_norm is not None:
+        if self._optimizer.max_grad_norm:
             raise ValueError("step_in_backward cannot work with max_grad_norm, which needs every gradient at once")
         if self._optimizer.defaults.get("differentiable"):
             raise ValueError("step_in_backward cannot work with differentiable=True")
 
-    @_disable_dynamo
-    def _step(self, position: int, param: Tensor) -> None:
-        optimizer = self._optimizer
-        if not self._looked_for_wrappers:  # the model may have been wrapped since
-            _refuse_wrappers(optimizer)
-            self._looked_for_wrappers = True
-        if self._pauses or not (place := _place(optimizer, param, position)):
+    def _refuse_wrappers(self, places: dict[Tensor, _Place], *, search: bool) -> None:
+        if not frameworks.is_distributed():
             return
-        group, position = place
+        if search:
+            frameworks.search_for_wrappers()
+        wrapper = frameworks.gradient_averager(self._optimizer, places)
+        if wrapper:
+            raise RuntimeError(
+                f"step_in_backward cannot work with {wrapper}: "
+                "each parameter would step before its gradient is averaged across ranks"
+            )
+
+    def _hook(self, param: Tensor) -> None:
+        if param in self._hooks or not (param.is_floating_point() or param.is_complex()):
+            return
+        if isinstance(param.__dict__.get(_TETHER), _Tether):
+            raise RuntimeError(
+                f"parameter {_places(self._optimizer)[param].position} already steps in backward, "
+                "with another optimizer: remove() that handle first"
+            )
+        # A frozen parameter may thaw later, and takes a hook only while it requires a gradient.
+        trainable = param.requires_grad
+        param.requires_grad_()
+        self._hooks[param] = param.register_post_accumulate_grad_hook(functools.partial(_call, weakref.ref(self)))
+        param.requires_grad_(trainable)
+        param.__dict__[_TETHER] = _Tether(self, param)
+
+    def _restore_hook(self, param: Tensor) -> None:
+        if _TETHER not in param.__dict__ and param in self._hooks:
+            self._hooks.pop(param).remove()
+            forget_accumulate_hooks(param)
+            self._hook(param)
+
+    def _round(self) -> _Round:
+        for started in self._rounds:
+            if started.backward.is_running():
+                return started
+        # Between passes a load replaces the groups, users move parameters between them, and models get wrapped.
+        places = _places(self._optimizer)
+        self._refuse_wrappers(places, search=not self._searched_in_backward)
+        self._searched_in_backward = frameworks.is_distributed()
+        started = _Round(Pass(), places, frameworks.is_accumulating(prepared=self._prepared))
+        started.backward.follow_running_task()
+        self._rounds = [started, *(other for other in self._rounds if other.backward.is_open())]
+        return started
+
+    @_disable_dynamo
+    def _step(self, param: Tensor) -> None:
+        backward, places, accumulating = self._round()
+        if self._pauses or accumulating or param not in places:
+            return
+        group, position = places[param]
         self._check_options()
-        _refuse_second_step(param, position)
-        optimizer._advance([(group, position, [param])], 1.0)
+        if param in backward.stepped:
+            # Reentrant checkpointing nests passes, each of which delivers a part of a shared weight's gradient.
+            raise RuntimeError(
+                f"step_in_backward got a second gradient for parameter {position} in one backward pass: "
+                "checkpoint shared weights with use_reentrant=False"
+            )
+        self._optimizer._advance([(group, position, [param])], 1.0)
         param.grad = None
-        optimizer.__dict__["_opt_called"] = True  # or schedulers warn that they run before the optimizer
+        backward.stepped.add(param)
+        self._stepped_twice |= param in self._stepped
+        self._stepped.add(param)
+        self._optimizer.__dict__["_opt_called"] = True  # or schedulers warn that they run before the optimizer
 
 
-def _hook(owner: "weakref.ref[BackwardSteps]", position: int, param: Tensor) -> None:
-    if steps := owner():
-        steps._step(position, param)
+def _call(owner: "weakref.ref[BackwardSteps]", param: Tensor) -> None:
+    steps = owner()
+    if steps is not None:
+        steps._step(param)
 
 
-def _place(optimizer: NativeOptimizer, param: Tensor, likely: int) -> tuple[Group, int] | None:
-    """The parameter's group and position now: a load replaces the groups, and users move parameters between them."""
-    runs = optimizer._everything()
-    for group, first, params in runs:
-        if 0 <= likely - first < len(params) and params[likely - first] is param:
-            return group, likely
-    places = ((group, at) for group, first, params in runs for at, other in enumerate(params, first) if other is param)
-    return next(places, None)
-
-
-def _refuse_second_step(param: Tensor, position: int) -> None:
-    """Reentrant checkpointing nests backward passes, each of which delivers a part of a shared weight's gradient."""
-    run_backward = torch.autograd.graph._engine_run_backward.__code__
-    passes = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is run_backward]
-    # The outermost pass keeps the record, which then ends with it.
-    stepped = passes[-1].f_locals.setdefault("goptim_stepped", set()) if passes else set()
-    if param in stepped:
-        raise RuntimeError(
-            f"step_in_backward got a second gradient for parameter {position} in one backward pass: "
-            "checkpoint shared weights with use_reentrant=False"
-        )
-    stepped.add(param)
-
-
-def _refuse_wrappers(optimizer: NativeOptimizer) -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized() and (name := _wrapper(optimizer)):
-        raise RuntimeError(
-            f"step_in_backward cannot work with {name}: "
-            "each parameter would step before its gradient is averaged across ranks"
-        )
-
-
-def _wrapper(optimizer: NativeOptimizer) -> str | None:
-    params = {param for group in optimizer.param_groups for param in group["params"]}
-    if any(map(is_fsdp1_shard, params)):
-        return "FullyShardedDataParallel (FSDP1)"
-    # The others leave no mark on their parameters, so this looks for the wrappers themselves.
-    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
-    gc.collect()
-    for candidate in gc.get_objects():
-        is_ddp = issubclass(type(candidate), torch.nn.parallel.DistributedDataParallel)
-        if is_ddp and hasattr(candidate, "reducer") and not params.isdisjoint(candidate.parameters()):
-            return "DistributedDataParallel (DDP)"
-        if issubclass(type(candidate), engine) and vars(candidate).get("basic_optimizer") is optimizer:
-            return "DeepSpeed"
-    return None
+def _places(optimizer: NativeOptimizer) -> dict[Tensor, _Place]:
+    places: dict[Tensor, _Place] = {}
+    members = ((group, param) for group in optimizer.param_groups for param in group["params"])
+    for position, (group, param) in enumerate(members):
+        places.setdefault(param, _Place(group, position))
+    return places
 
 
 def step_in_backward(opt: torch.optim.Optimizer) -> BackwardSteps:
     """Steps each parameter as soon as its gradient is complete, and frees the gradient.
 
     A later `opt.step()` finds no gradients and does nothing. Returns a handle with `remove()`, and with
-    `paused()`, a context manager for accumulating gradients. It cannot work with global clipping, loss scaling,
-    DDP, FSDP1 or DeepSpeed.
+    `paused()`, a context manager for accumulating gradients. Trainer and Accelerate accumulate without it.
+    It cannot work with global clipping, loss scaling, DDP, FSDP1 or DeepSpeed.
     """
-    optimizer = unwrapped(opt)
+    optimizer = inside_framework(opt)
     if optimizer._in_backward:
         raise RuntimeError("this optimizer already steps in backward: remove() the earlier handle first")
-    return BackwardSteps(optimizer)
+    return BackwardSteps(optimizer, prepared=hasattr(opt, "gradient_state"))

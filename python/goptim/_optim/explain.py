@@ -1,5 +1,7 @@
 """Which kernel each parameter takes."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,11 @@ from .._runtime import library as _library
 from .._runtime.tensors import is_dtensor
 from .._step import route as _route
 from .._step import torch_path as _fallback
-from .base import NativeOptimizer
+from . import advice
+from .wrappers import inside_anything
+
+_LONGEST_TABLE = 20
+_DESTINATIONS = {"torch": "on torch's code", "refused": "refused"}
 
 
 class Route(NamedTuple):
@@ -18,40 +24,60 @@ class Route(NamedTuple):
 
 
 class Routes(list[Route]):
-    """A list that prints as a table."""
+    """A list that prints as a summary, a table and notes."""
+
+    def __init__(self, routes: Iterable[Route] = ()) -> None:
+        super().__init__(routes)
+        self._notes: dict[str, list[str]] = {}  # the names of the parameters that each is about
 
     def __repr__(self) -> str:
-        rows = [Route(*Route._fields), *self]
-        name_width, backend_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return "\n".join(f"{r.name:{name_width}}  {r.backend:{backend_width}}  {r.reason}".rstrip() for r in rows)
+        notes = [f"Note on {_some(names)}: {note}" for note, names in self._notes.items()]
+        return "\n".join([self._summary(), *self._table(), *notes])
+
+    def _summary(self) -> str:
+        counts = Counter(route.backend for route in self)
+        shares = [
+            f"{count} {_DESTINATIONS.get(backend, f'on the {backend} kernel')}" for backend, count in counts.items()
+        ]
+        total = "1 parameter" if len(self) == 1 else f"{len(self)} parameters"
+        return f"{total}: {', '.join(shares)}" if self else total
+
+    def _table(self) -> list[str]:
+        rows = [Route(*Route._fields), *(self if len(self) <= _LONGEST_TABLE else self._folded())]
+        name_width = max(len(row.name) for row in rows)
+        backend_width = max(len(row.backend) for row in rows)
+        return [f"{row.name:{name_width}}  {row.backend:{backend_width}}  {row.reason}".rstrip() for row in rows]
+
+    def _folded(self) -> list[Route]:
+        """A row for each kind of route."""
+        kinds: dict[tuple[str, str], list[str]] = {}
+        for route in self:
+            kinds.setdefault((route.backend, route.reason), []).append(route.name)
+        return [Route(_some(names), backend, reason) for (backend, reason), names in kinds.items()]
 
 
-def unwrapped(optimizer: object) -> NativeOptimizer:
-    """The goptim optimizer inside the wrappers of Accelerate, Lightning, DeepSpeed or ZeroRedundancyOptimizer."""
-    inner = optimizer
-    while (wrapped := _wrapped(inner)) is not None and wrapped is not inner:
-        inner = wrapped
-    if not isinstance(inner, NativeOptimizer):
-        raise TypeError(f"expected a goptim optimizer, but got {type(inner).__module__}.{type(inner).__qualname__}")
-    return inner
-
-
-def _wrapped(optimizer: object) -> object:
-    return getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
+def _some(names: list[str]) -> str:
+    first = f"parameter {names[0]}" if names[0].isdigit() else names[0]
+    return first if len(names) == 1 else f"{first} and {len(names) - 1} more"
 
 
 def explain(opt: torch.optim.Optimizer) -> Routes:
     """One record per parameter: its name, the back end of its next step, and the reason if that is not a kernel.
 
-    A parameter is named by its position unless the optimizer was given `model.named_parameters()`.
+    The list prints as a summary, a table that is folded if it is long, and notes on choices that the manual advises
+    against. `opt` may be any wrapper that holds a goptim optimizer. A parameter is named by its position unless the
+    optimizer was given `model.named_parameters()`.
     """
-    optimizer, routes = unwrapped(opt), Routes()
-    for position, name, param, settings in optimizer._named(optimizer._everything()):
-        # A gradient that is only sharded differently is redistributed before it is read.
-        grad = param if param.grad is None or (is_dtensor(param) and is_dtensor(param.grad)) else param.grad
-        work = _route.Work(position, name, param, grad, optimizer.state.get(param, {}), settings)
-        with torch.no_grad():
-            routes.append(Route(name, *_backend(work)))
+    routes = Routes()
+    for optimizer in inside_anything(opt):
+        for position, name, param, settings in optimizer._named(optimizer._everything()):
+            # A gradient that is only sharded differently is redistributed before it is read.
+            grad = param if param.grad is None or (is_dtensor(param) and is_dtensor(param.grad)) else param.grad
+            work = _route.Work(position, name, param, grad, optimizer.state.get(param, {}), settings)
+            with torch.no_grad():
+                routes.append(Route(name, *_backend(work)))
+            for note in advice.notes(param, settings):
+                routes._notes.setdefault(note, []).append(name)
     return routes
 
 

@@ -21,11 +21,18 @@ from .torch_private import PLAIN_TYPES, impl_offset, negative_bit
 
 _NAME = "goptim._native"
 _ABI_VERSION = 1
-# Go dies beyond recovery when it cannot reserve address space, so a limit is probed first.
-_ROOM_TO_START = 2 << 30
-_ROOM_TO_RUN = 160 << 20
 
 _IMPORTING_PID = os.getpid()
+
+
+class _Room(NamedTuple):
+    address_space: int
+    data: int  # the part of it that is writable
+
+
+# Go dies beyond recovery when it cannot map memory, so a limit is probed first.
+_ROOM_TO_START = _Room(address_space=2 << 30, data=160 << 20)
+_ROOM_TO_RUN = _Room(address_space=160 << 20, data=64 << 20)
 
 
 class Runtime(NamedTuple):
@@ -47,9 +54,9 @@ def runtime() -> Runtime:
     if _current is None or _current.pid != pid:
         with _locks.setdefault(pid, threading.Lock()):
             if _current is None or _current.pid != pid:
-                _require_address_space(_ROOM_TO_START)
+                _require(_ROOM_TO_START)
                 _current = _load(pid)
-    _require_address_space(_ROOM_TO_RUN)
+    _require(_ROOM_TO_RUN)
     return _current
 
 
@@ -105,18 +112,20 @@ def _scratch_file() -> Iterator[str]:
 
 if sys.platform == "win32":
 
-    def _require_address_space(size: int) -> None:
-        """Windows has no such limit."""
+    def _require(room: _Room) -> None:
+        """Windows has no such limits."""
 
 else:
     import resource
 
-    def _require_address_space(size: int) -> None:
-        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-            return
+    def _require(room: _Room) -> None:
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            _probe(room.address_space, 0, "address space (not memory): raise `ulimit -v`")
+        if resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY:
+            _probe(room.data, mmap.PROT_READ | mmap.PROT_WRITE, "data segment: raise `ulimit -d`")
+
+    def _probe(size: int, protection: int, shortage: str) -> None:
         try:
-            mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=0).close()
+            mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=protection).close()
         except OSError:
-            raise MemoryError(
-                f"goptim's Go runtime needs {size >> 20} MiB of free address space (not memory): raise `ulimit -v`"
-            ) from None
+            raise MemoryError(f"goptim's Go runtime needs {size >> 20} MiB of free {shortage}") from None

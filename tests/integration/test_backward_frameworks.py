@@ -1,0 +1,118 @@
+"""`step_in_backward` under frameworks that accumulate, clip or average gradients."""
+
+import gc
+import sys
+import warnings
+
+import pytest
+import test_lightning
+import torch
+from regression import OPTIONS, batch, loss_of, network, weights
+from test_hugging_face import accelerate, trained, trainer_of  # noqa: F401
+from torch.nn.parallel import DistributedDataParallel
+
+import goptim
+from support import assert_same, native, refused, require_module
+from workers import Workers
+
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("error:step_in_backward")]
+one_rank = Workers(env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"})
+
+
+def in_backward(*arguments, **options):
+    optimizer = goptim.AdamW(*arguments, **options)
+    goptim.step_in_backward(optimizer)
+    return optimizer
+
+
+def accumulating_trainer(folder, rule, max_grad_norm):
+    trainer = trainer_of(folder, rule, instance=True)
+    trainer.args.max_steps, trainer.args.gradient_accumulation_steps = 5, 4
+    trainer.args.max_grad_norm = max_grad_norm
+    return trainer
+
+
+def test_trainer_accumulates(tmp_path):
+    want = trained(accumulating_trainer(tmp_path, goptim.AdamW, 0))
+    trainer, left = accumulating_trainer(tmp_path, in_backward, 0), []
+    trainer.optimizer.register_step_pre_hook(lambda *_: left.extend(param.grad for param in trainer.model.parameters()))
+    with native(rows=4 * 5):
+        assert_same(trained(trainer), want)
+    assert left == [None] * 4 * 5
+
+
+def test_trainers_clipping_warns(tmp_path):
+    with pytest.warns(UserWarning, match="Trainer's max_grad_norm=1.0 clips nothing"), native(rows=4 * 5):
+        trained(accumulating_trainer(tmp_path, in_backward, 1.0))
+
+
+@pytest.mark.parametrize("attached", ["before prepare", "after prepare"])
+def test_accelerate_accumulates(accelerate, attached):  # noqa: F811
+    def fit(rule, attach=lambda _: None):
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4), network()
+        model, optimizer = accelerator.prepare(model, rule(model.parameters(), **OPTIONS))
+        attach(optimizer)
+        for index in range(21):  # the last leaves Accelerate in the middle of accumulating
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, batch(index)))
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(model)
+
+    want = fit(goptim.AdamW)
+    with native(rows=4 * 5):
+        got = fit(in_backward) if attached == "before prepare" else fit(goptim.AdamW, goptim.step_in_backward)
+    assert_same(got, want)
+    unrelated = network()
+    in_backward(unrelated.parameters())
+    with native(rows=4):
+        loss_of(unrelated, batch(0)).backward()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [(dict(accumulate_grad_batches=3), "several backward passes"), (dict(gradient_clip_val=0.5), "gradient_clip_val")],
+)
+def test_lightning_warns(settings, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        test_lightning.fit(in_backward, tmp_path, **settings)
+
+
+def test_lightning_is_quiet_otherwise(tmp_path, kernel):
+    assert_same(test_lightning.fit(in_backward, tmp_path), test_lightning.fit(goptim.AdamW, tmp_path))
+
+
+@one_rank
+def test_ddp_is_refused_whenever_it_wraps(tmp_path):
+    message = "cannot work with DistributedDataParallel"
+    model = network()
+    optimizer = in_backward(model.parameters())
+    loss_of(model, batch(0)).backward()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    for step in range(2):
+        loss_of(model, batch(step)).backward()
+    wrapper, other = DistributedDataParallel(model), DistributedDataParallel(network())
+    gc.freeze()
+    with refused(optimizer, RuntimeError, message):
+        loss_of(wrapper, batch(0)).backward()
+    with pytest.raises(RuntimeError, match=message):
+        in_backward(other.parameters())
+    gc.unfreeze()
+    del wrapper
+    with native(rows=4):
+        loss_of(model, batch(0)).backward()
+
+
+@pytest.mark.parametrize("package", ["timm", "opacus"])
+def test_explain_sees_through_wrappers_that_step_in_backward_must_not(package):
+    optimizer = goptim.AdamW(network().parameters())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if package == "timm":
+            wrapper = require_module("timm.optim").Lookahead(optimizer)
+        else:
+            private = require_module("opacus.optimizers").DPOptimizer
+            wrapper = private(optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=4)
+    assert goptim.explain(wrapper) == goptim.explain(optimizer)
+    with pytest.raises(TypeError, match=package):
+        goptim.step_in_backward(wrapper)

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"strings"
 	"unsafe"
 
 	"goptim/gosrc/internal/batch"
@@ -19,6 +20,7 @@ import (
 	"goptim/gosrc/internal/metal"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 func main() {}
@@ -35,12 +37,27 @@ var gpu = &engine.GPU{Check: metal.Check, Step: metal.Step, SumSquares: metal.Su
 //export goptim_abi_version
 func goptim_abi_version() C.int32_t { return C.GOPTIM_ABI_VERSION }
 
+//export goptim_apply
+func goptim_apply(call *C.goptim_call, threads *C.const_threads, report *C.goptim_error) C.int32_t {
+	return serve(threads, report, func(e engine.Engine, r *reader) error {
+		if err := r.readCall(call); err != nil {
+			return err
+		}
+		err := e.Step(&r.batch)
+		call.norm, call.skipped = C.double(r.batch.Norm), C.int32_t(asNumber(r.batch.Skipped))
+		return err
+	})
+}
+
 //export goptim_step
 func goptim_step(params *C.const_param, count C.int64_t, gradScale C.double, seed C.uint64_t,
 	threads *C.const_threads, report *C.goptim_error,
 ) C.int32_t {
 	return serve(threads, report, func(e engine.Engine, r *reader) error {
-		return r.withBatch(params, count, gradScale, seed, e.Step)
+		if err := r.readVersion1(params, count, gradScale, seed); err != nil {
+			return err
+		}
+		return inVersion1Words(e.Step(&r.batch))
 	})
 }
 
@@ -49,7 +66,13 @@ func goptim_private_touch(params *C.const_param, count C.int64_t, gradScale C.do
 	threads *C.const_threads, report *C.goptim_error,
 ) C.int32_t {
 	return serve(threads, report, func(e engine.Engine, r *reader) error {
-		return r.withBatch(params, count, gradScale, seed, e.Touch)
+		if err := r.readVersion1(params, count, gradScale, seed); err != nil {
+			return err
+		}
+		for i := range r.batch.Params {
+			r.batch.Params[i].Hyper.Rule, r.batch.Params[i].Hold = rules.Touch, true
+		}
+		return e.Step(&r.batch)
 	})
 }
 
@@ -103,22 +126,42 @@ func goptim_isa(name *C.char, report *C.goptim_error) C.int32_t {
 	})
 }
 
-// serve runs one call, and turns its error, panic or memory fault into a status and a report.
+//export goptim_isas
+func goptim_isas(names *C.char, report *C.goptim_error) C.int32_t {
+	return answer(report, func() error {
+		if names == nil {
+			return nullError("names")
+		}
+		copyString(unsafe.Slice(names, 128), strings.Join(kernel.Names(), ","))
+		return nil
+	})
+}
+
+// serve runs one call that needs the kernels.
 func serve(threads *C.const_threads, report *C.goptim_error, call func(engine.Engine, *reader) error) C.int32_t {
-	err := func() (err error) {
-		defer cpu.Recover(debug.SetPanicOnFault(true), &err)
+	return answer(report, func() error {
 		// Coefficients must not depend on the caller's rounding or flushing. A callback stays on its thread.
 		defer kernel.SetFloatMode(false).Restore()
 		if _, err := kernel.Active(); err != nil {
 			return valueError{err}
 		}
-		team, err := threadsOf(threads)
+		t := borrowTeam()
+		defer t.release()
+		allowed, err := t.threads(threads)
 		if err != nil {
 			return err
 		}
 		r := readers.Get().(*reader)
 		defer r.release()
-		return call(engine.Engine{Threads: team, GPU: gpu}, r)
+		return call(engine.Engine{Threads: allowed, GPU: gpu}, r)
+	})
+}
+
+// answer turns a call's error, panic or memory fault into a status and a report.
+func answer(report *C.goptim_error, call func() error) C.int32_t {
+	err := func() (err error) {
+		defer cpu.Recover(debug.SetPanicOnFault(true), &err)
+		return call()
 	}()
 	if err == nil {
 		return C.GOPTIM_OK

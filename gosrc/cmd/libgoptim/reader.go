@@ -12,23 +12,42 @@ import (
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 const maxRank = 64
 
+// The header repeats these limits, and they must agree.
+const (
+	_ = uint(C.GOPTIM_MAX_SLOTS-rule.MaxSlots) + uint(rule.MaxSlots-C.GOPTIM_MAX_SLOTS)
+	_ = uint(C.GOPTIM_MAX_SCALARS-rule.MaxScalars) + uint(rule.MaxScalars-C.GOPTIM_MAX_SCALARS)
+)
+
 // reader translates a call's C structures. Readers are reused, so that a step makes no garbage.
+// A pointer into one of its lists stays valid if that grows, since it then points into the array left behind.
 type reader struct {
-	params  []batch.Param
+	batch   batch.Batch
+	hypers  []rule.Hyper
 	tensors []batch.Tensor
+	listed  []*batch.Tensor
 }
 
 var readers = sync.Pool{New: func() any { return new(reader) }}
 
 func (r *reader) release() {
-	clear(r.params)
+	clear(r.batch.Params)
 	clear(r.tensors)
-	r.params, r.tensors = r.params[:0], r.tensors[:0]
+	clear(r.listed)
+	r.batch = batch.Batch{Params: r.batch.Params[:0]}
+	r.hypers, r.tensors, r.listed = r.hypers[:0], r.tensors[:0], r.listed[:0]
 	readers.Put(r)
+}
+
+// extend lengthens a list, and returns the new elements.
+func extend[T any](list *[]T, by int) []T {
+	length := len(*list)
+	*list = slices.Grow(*list, by)[:length+by]
+	return (*list)[length:]
 }
 
 func array[T any](first *T, count C.int64_t, name string) ([]T, error) {
@@ -41,48 +60,119 @@ func array[T any](first *T, count C.int64_t, name string) ([]T, error) {
 	return unsafe.Slice(first, count), nil
 }
 
-func (r *reader) withBatch(first *C.const_param, count C.int64_t, gradScale C.double, seed C.uint64_t,
-	run func(*batch.Batch) error,
-) error {
-	params, err := array(first, count, "params")
+// checkSize refuses a struct that is older than version 2, which means that its size was not set, or one that
+// is newer than this library.
+func checkSize(name string, size C.uint32_t, known uintptr) error {
+	if uintptr(size) != known {
+		return &rule.RangeError{Name: "the size of " + name, Value: float64(size), Want: fmt.Sprint(known)}
+	}
+	return nil
+}
+
+func checkFlags(name string, flags, known C.uint32_t) error {
+	if flags&^known != 0 {
+		return &rule.RangeError{Name: "flags of " + name, Value: float64(flags), Want: "made of known flags"}
+	}
+	return nil
+}
+
+func (r *reader) readCall(call *C.goptim_call) error {
+	if call == nil {
+		return nullError("call")
+	}
+	if err := checkSize("goptim_call", call.size, unsafe.Sizeof(*call)); err != nil {
+		return err
+	}
+	call.norm, call.skipped = 0, 0
+	if err := checkFlags("goptim_call", call.flags, C.GOPTIM_CHECK_ONLY); err != nil {
+		return err
+	}
+	updates, err := array(call.updates, call.count, "updates")
 	if err != nil {
 		return err
 	}
-	r.params = slices.Grow(r.params, len(params))[:len(params)]
-	for i := range params {
-		from, to := &params[i], &r.params[i]
-		to.Position = uint32(from.position)
-		if i > 0 && from.hyper == params[i-1].hyper {
-			to.Hyper = r.params[i-1].Hyper
-		} else {
-			to.Hyper = hyper(from.hyper)
+	b := &r.batch
+	b.GradScale, b.Seed, b.CheckOnly = float64(call.grad_scale), uint64(call.seed), call.flags&C.GOPTIM_CHECK_ONLY != 0
+	b.MaxNorm, b.OtherSquares = float64(call.max_norm), float64(call.other_squares)
+	params := extend(&b.Params, len(updates))
+	for i := range updates {
+		from, to := &updates[i], &params[i]
+		if i == 0 { // its size is the stride of all
+			if err := checkSize("goptim_update", from.size, unsafe.Sizeof(*from)); err != nil {
+				return err
+			}
 		}
-		for role, t := range (*[batch.RoleCount]*C.goptim_tensor)(unsafe.Pointer(from)) {
-			if t == nil {
-				continue
-			}
-			if to.Tensors[role], err = r.tensor(t); err != nil {
-				return &batch.Error{Index: i, Cause: err}
-			}
+		if err := checkFlags("goptim_update", from.flags, C.GOPTIM_FRESH|C.GOPTIM_HOLD); err != nil {
+			return err
+		}
+		if i > 0 && from.settings == updates[i-1].settings {
+			to.Hyper = params[i-1].Hyper
+		} else if to.Hyper, err = r.settings(from.settings); err != nil {
+			return err
+		}
+		if err := r.readUpdate(from, to); err != nil {
+			return &batch.Error{Index: i, Cause: err}
 		}
 	}
-	return run(&batch.Batch{Params: r.params, GradScale: float64(gradScale), Seed: uint64(seed)})
+	return nil
 }
 
-func hyper(h *C.goptim_hyper) *rule.Hyper {
-	if h == nil {
-		return nil
+func (r *reader) readUpdate(from *C.goptim_update, to *batch.Param) error {
+	to.Position, to.Step, to.First = uint32(from.position), int64(from.step), int64(from.first)
+	to.Fresh, to.Hold = from.flags&C.GOPTIM_FRESH != 0, from.flags&C.GOPTIM_HOLD != 0
+	tensors := byRole{
+		batch.Weight: from.weight, batch.Grad: from.grad, batch.Residual: from.compensation, batch.Counter: from.counter,
 	}
-	return &rule.Hyper{
-		Kind: rule.Kind(h.rule), Rounding: rule.Rounding(h.rounding), LR: float64(h.lr),
-		Beta1: float64(h.beta1), Beta2: float64(h.beta2), Eps: float64(h.eps), WeightDecay: float64(h.weight_decay),
-		Decoupled: h.decoupled != 0, Maximize: h.maximize != 0, BiasCorrection: h.bias_correction != 0,
+	copy(tensors[batch.Slot0:], from.slots[:])
+	copy(tensors[batch.Scale0:], from.scales[:])
+	copy(tensors[batch.Scalar0:], from.scalars[:])
+	return r.readTensors(&tensors, to)
+}
+
+type byRole [batch.RoleCount]*C.goptim_tensor
+
+func (r *reader) readTensors(tensors *byRole, to *batch.Param) (err error) {
+	for role, t := range tensors {
+		if t == nil {
+			continue
+		}
+		if to.Tensors[role], err = r.tensor(t); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+// settings leaves it to the engine to refuse NULL, and values out of range.
+func (r *reader) settings(from *C.goptim_settings) (*rule.Hyper, error) {
+	if from == nil {
+		return nil, nil
+	}
+	if err := checkSize("goptim_settings", from.size, unsafe.Sizeof(*from)); err != nil {
+		return nil, err
+	}
+	of := rules.ByCode(int32(from.rule))
+	if of == nil {
+		return nil, unknownRule(from.rule)
+	}
+	if int(from.value_count) != len(of.Values) {
+		want := fmt.Sprintf("%d for %s", len(of.Values), of.Name)
+		return nil, &rule.RangeError{Name: "value_count", Value: float64(from.value_count), Want: want}
+	}
+	values, err := array((*float64)(unsafe.Pointer(from.values)), C.int64_t(from.value_count), "values")
+	h := &extend(&r.hypers, 1)[0]
+	*h = rule.Hyper{Rule: of, Rounding: rule.Rounding(from.rounding)}
+	copy(h.Values[:], values)
+	return h, err
+}
+
+func unknownRule(code C.int32_t) error {
+	return &rule.RangeError{Name: "rule", Value: float64(code), Want: "a known rule"}
 }
 
 func (r *reader) list(first *C.const_tensor, count C.int64_t) ([]*batch.Tensor, error) {
 	tensors, err := array(first, count, "the tensor")
-	list := make([]*batch.Tensor, len(tensors))
+	list := extend(&r.listed, len(tensors))
 	for i := range tensors {
 		if list[i], err = r.tensor(&tensors[i]); err != nil {
 			return nil, &batch.Error{Index: i, Cause: err}
@@ -91,13 +181,11 @@ func (r *reader) list(first *C.const_tensor, count C.int64_t) ([]*batch.Tensor, 
 	return list, err
 }
 
-// tensor's result stays valid if r.tensors grows, since it then points into the array left behind.
 func (r *reader) tensor(from *C.goptim_tensor) (*batch.Tensor, error) {
 	if from.rank < 0 || from.rank > maxRank || from.rank > 0 && from.shape == nil {
 		return nil, fmt.Errorf("a tensor has rank %d, but needs a rank from 0 to %d and as many sizes", from.rank, maxRank)
 	}
-	r.tensors = slices.Grow(r.tensors, 1)[:len(r.tensors)+1]
-	to := &r.tensors[len(r.tensors)-1]
+	to := &extend(&r.tensors, 1)[0]
 	to.Base, to.Bytes, to.Offset = from.storage, int64(from.storage_bytes), int64(from.offset)
 	to.Type, to.Device = dtype.Type(from.dtype), batch.Device(from.device)
 	to.Shape = unsafe.Slice((*int64)(unsafe.Pointer(from.shape)), from.rank)

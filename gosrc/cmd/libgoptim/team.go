@@ -13,24 +13,60 @@ import (
 	"goptim/gosrc/internal/rule"
 )
 
-// threadsOf runs work on the caller's OpenMP team if it names one. After a torch operator that team is
-// spinning, and would take the cores from any other threads.
-func threadsOf(threads *C.const_threads) (cpu.Threads, error) {
-	if threads == nil {
-		threads = new(C.const_threads)
+// team runs work on the caller's OpenMP team. After a torch operator that team is spinning, and would take
+// the cores from any other threads.
+type team struct {
+	handle   cgo.Handle
+	parallel C.goptim_parallel
+	work     func()
+	run      func(count int, work func()) // the method start, bound once
+}
+
+// idleTeams keeps each team for good, with its handle, so that a call makes no garbage. There are as many as
+// there have been calls at once.
+var idleTeams struct {
+	sync.Mutex
+	list []*team
+}
+
+func borrowTeam() *team {
+	idleTeams.Lock()
+	defer idleTeams.Unlock()
+	if last := len(idleTeams.list) - 1; last >= 0 {
+		t := idleTeams.list[last]
+		idleTeams.list = idleTeams.list[:last]
+		return t
 	}
-	if threads.count < 0 {
-		return cpu.Threads{}, &rule.RangeError{Name: "the thread count", Value: float64(threads.count), Want: "at least 0"}
+	t := new(team)
+	t.handle, t.run = cgo.NewHandle(t), t.start
+	return t
+}
+
+func (t *team) release() {
+	t.parallel, t.work = nil, nil
+	idleTeams.Lock()
+	defer idleTeams.Unlock()
+	idleTeams.list = append(idleTeams.list, t)
+}
+
+// threads uses the team if the caller names one.
+func (t *team) threads(asked *C.const_threads) (cpu.Threads, error) {
+	if asked == nil {
+		asked = new(C.const_threads)
 	}
-	result := cpu.Threads{Count: allowThreads(min(int(threads.count), cpu.MaxThreads))}
-	if parallel := threads.parallel; parallel != nil {
-		result.Team = func(count int, work func()) {
-			handle := cgo.NewHandle(work)
-			defer handle.Delete()
-			C.run_on_team(parallel, C.uintptr_t(handle), C.unsigned(count))
-		}
+	if asked.count < 0 {
+		return cpu.Threads{}, &rule.RangeError{Name: "the thread count", Value: float64(asked.count), Want: "at least 0"}
+	}
+	result := cpu.Threads{Count: allowThreads(min(int(asked.count), cpu.MaxThreads))}
+	if asked.parallel != nil {
+		t.parallel, result.Team = asked.parallel, t.run
 	}
 	return result, nil
+}
+
+func (t *team) start(count int, work func()) {
+	t.work = work
+	C.run_on_team(t.parallel, C.uintptr_t(t.handle), C.unsigned(count))
 }
 
 var maxProcs struct {
@@ -52,4 +88,4 @@ func allowThreads(count int) int {
 }
 
 //export goptim_private_work
-func goptim_private_work(handle C.uintptr_t) { cgo.Handle(handle).Value().(func())() }
+func goptim_private_work(handle C.uintptr_t) { cgo.Handle(handle).Value().(*team).work() }

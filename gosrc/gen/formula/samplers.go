@@ -7,6 +7,9 @@ import (
 	"goptim/gosrc/internal/rng"
 )
 
+// Scalars finds a field of rng.Scalars by name.
+type Scalars func(name string) ir.F
+
 // Sampler is one transform of random words into values.
 type Sampler struct {
 	Transform rng.Transform

@@ -1,187 +1,143 @@
+// Package formula builds the kernels from the rules, the formats and the samplers.
 package formula
 
 import (
 	"fmt"
+	"slices"
+	"strings"
+	"unsafe"
 
 	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/format"
 	"goptim/gosrc/internal/kernel/call"
-	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
-// mix is a common combination of types that gets one fused kernel per rule. Any other goes through the codecs.
-// So does a 16-bit mix with an L2 penalty: arithmetic bounds those kernels, and AdamW should not pay for it.
-type mix struct {
-	weights, moments dtype.Type // gradients have the weights' type
-	rounding         rule.Rounding
-}
+var roundingNames = [...]string{"Nearest", "Stochastic", "Compensated"}
 
-var (
-	plainFloat32 = mix{dtype.Float32, dtype.Float32, rule.Nearest}
-	fusedMixes   = []mix{
-		plainFloat32,
-		{dtype.BFloat16, dtype.Float32, rule.Nearest},
-		{dtype.Float16, dtype.Float32, rule.Nearest},
-		{dtype.BFloat16, dtype.Float32, rule.Compensated},
-		{dtype.Float16, dtype.Float32, rule.Compensated},
-		{dtype.Float16, dtype.Float16, rule.Nearest},
-		{dtype.BFloat16, dtype.BFloat16, rule.Nearest},
-		{dtype.BFloat16, dtype.BFloat16, rule.Stochastic},
-	}
-	roundingNames = [...]string{"Nearest", "Stochastic", "Compensated"}
-)
-
-// written is a stream that an update stores to.
-type written struct {
-	stream   int
-	quantity dtype.Quantity
-	salt     uint32
-	value    func(*Element) *ir.F
-}
-
-func writtenBy(r Rule) []written {
-	all := []written{
-		{call.First, dtype.FirstMoment, rng.SaltFirst, func(e *Element) *ir.F { return &e.First }},
-		{call.Second, dtype.SecondMoment, rng.SaltSecond, func(e *Element) *ir.F { return &e.Second }},
-		{call.Weight, dtype.Plain, rng.SaltWeight, func(e *Element) *ir.F { return &e.Weight }},
-	}
-	if r.Kind == rule.AMSGrad {
-		all = append(all, written{call.MaxSecond, dtype.SecondMoment, rng.SaltSecond, func(e *Element) *ir.F { return &e.MaxSecond }})
-	}
-	return all
-}
-
-func update(r Rule, m mix) *ir.Kernel {
-	weights, moments, rounding := typeNames[m.weights], typeNames[m.moments], roundingNames[m.rounding]
-	k := ir.New[call.Update[float32]](r.Name+weights+moments+rounding,
-		fmt.Sprintf("Update[rule.%s][dtype.%s][dtype.%s][rule.%s]", r.Name, weights, moments, rounding),
-		fmt.Sprintf("steps %v weights that have %v moments", m.weights, m.moments))
-	if m.moments == dtype.BFloat16 {
-		pairedBody(k, r, m)
-	} else {
-		body(k, r, m)
-	}
-	return k
-}
-
-// body serves the mixes that round no moment stochastically, and float64.
-func body(k *ir.Kernel, r Rule, m mix) {
-	residuals := far(call.Residual, dtype.Int16).Stream
-	weights := far(call.Weight, m.weights)
-	e := Element{Grad: far(call.Grad, m.weights).load()}
-	for _, w := range writtenBy(r) {
-		switch {
-		case w.stream != call.Weight:
-			*w.value(&e) = far(w.stream, m.moments).load()
-		case m.rounding == rule.Compensated:
-			e.Weight = weights.loadCompensated(residuals)
-		default:
-			e.Weight = weights.load()
+// UpdateKernels lists the updates in float32 arithmetic: each rule's plain one, and those of its fused mixes.
+func UpdateKernels() []*ir.Kernel {
+	var kernels []*ir.Kernel
+	for _, r := range rules.All() {
+		for _, m := range slices.Concat([]rule.Mix{rule.Float32}, r.Fused) {
+			weights, state, rounding := format.Of(m.Weights).Name, format.Of(m.State).Name, roundingNames[m.Rounding]
+			k := ir.New[call.Update[float32]](camelCase(r.Name)+weights+state+rounding,
+				fmt.Sprintf("Update[%d][dtype.%s][dtype.%s][rule.%s]", r.Code, weights, state, rounding),
+				fmt.Sprintf("steps %v weights that have %v state", m.Weights, m.State))
+			newUpdate(k, r, m).build()
+			kernels = append(kernels, k)
 		}
 	}
-	if m == plainFloat32 {
-		e = r.Step(e, k.Scalar)
-	} else {
-		e = r.Step(e, withoutL2(k.Scalar))
-	}
-	for _, w := range writtenBy(r) {
-		switch {
-		case w.stream != call.Weight:
-			far(w.stream, m.moments).store(k, *w.value(&e), w.quantity, nil)
-		case m.rounding == rule.Compensated:
-			weights.storeCompensated(k, residuals, e.Weight)
-		default:
-			weights.store(k, e.Weight, dtype.Plain, nil)
-		}
-	}
-}
-
-// pairedBody serves the mixes that are all bfloat16. A lane holds two elements, which a shift and a mask
-// take apart, so nothing crosses lanes. Every NaN here comes from a bfloat16 or is the default one, and
-// needs no QuietNaN.
-func pairedBody(k *ir.Kernel, r Rule, m mix) {
-	k.Paired, k.Unroll = true, 1
-	pairs := func(index int) ir.Stream { return ir.Stream{Index: index, Size: 4, Far: true} }
-	var even, odd Element
-	split := func(index int, low, high *ir.F) {
-		pair := pairs(index).Uint()
-		*low, *high = pair.Shl(16).Float(), pair.And(ir.Int(highHalf)).Float()
-	}
-	split(call.Grad, &even.Grad, &odd.Grad)
-	for _, w := range writtenBy(r) {
-		split(w.stream, w.value(&even), w.value(&odd))
-	}
-	even, odd = r.Step(even, withoutL2(k.Scalar)), r.Step(odd, withoutL2(k.Scalar))
-
-	evenHash, oddHash := hashAt(k, ir.Ramp(2), 0), hashAt(k, ir.Ramp(2), 1)
-	for _, w := range writtenBy(r) {
-		round := func(e *Element, hash ir.U) ir.U {
-			if m.rounding == rule.Nearest {
-				return RoundBFloat(*w.value(e), w.quantity, nil)
-			}
-			noise := Noise(hash, ir.Int(w.salt))
-			return RoundBFloat(*w.value(e), w.quantity, &noise)
-		}
-		ir.Store(k, pairs(w.stream), round(&even, evenHash).Shr(16).Or(round(&odd, oddHash).And(ir.Int(highHalf))))
-	}
-}
-
-// quantUpdate decodes two 8-bit moments, steps, and measures their new scales. The encoders need those
-// scales, so the moments wait for them as float32.
-func quantUpdate(r Rule) *ir.Kernel {
-	k := ir.New[call.Update[float32]](r.Name+"Int8", "Int8.Update[rule."+r.Name+"]",
-		"steps float32 weights that have 8-bit moments, which it leaves for the encoders")
-	weights := far(call.Weight, dtype.Float32)
-	firstScales, secondScales := ir.Stream{Index: call.FirstScales}, ir.Stream{Index: call.SecondScales}
-	e := r.Step(Element{
-		First:  dequantize(far(call.First, dtype.Int8).Uint(), firstScales.Block(), dtype.FirstMoment),
-		Second: dequantize(far(call.Second, dtype.Int8).Uint(), secondScales.Block(), dtype.SecondMoment),
-		Weight: weights.load(), Grad: far(call.Grad, dtype.Float32).load(),
-	}, withoutL2(k.Scalar))
-	ir.Store(k, ir.Stream{Index: call.FirstValues, Size: 4}, e.First)
-	ir.Store(k, ir.Stream{Index: call.SecondValues, Size: 4}, e.Second)
-	weights.store(k, e.Weight, dtype.Plain, nil)
-	k.StoreBlockMax(firstScales, quantMagnitude(e.First))
-	k.StoreBlockMax(secondScales, quantMagnitude(e.Second))
-	return k
+	return kernels
 }
 
 // Float64Kernels lists the updates in float64 arithmetic, which only the portable back end emits.
 func Float64Kernels() []*ir.Kernel {
 	var kernels []*ir.Kernel
-	for _, r := range Rules {
-		k := ir.New[call.Update[float64]](r.Name, "Update[rule."+r.Name+"]", "steps float64 operands")
-		body(k, r, plainFloat32)
+	for _, r := range rules.All() {
+		k := ir.New[call.Update[float64]](camelCase(r.Name), fmt.Sprintf("Update[%d]", r.Code), "steps float64 operands")
+		newUpdate(k, r, rule.Float32).build()
 		kernels = append(kernels, k)
 	}
 	return kernels
 }
 
-// touch is the benchmark's yardstick: Adam's memory traffic without its arithmetic.
-func touch() *ir.Kernel {
-	k := ir.New[call.Update[float32]]("Touch", "Touch", "reads four float32 streams and writes three back unchanged")
-	// Key0 is 0 at run time, which a compiler cannot know, so the gradient must be loaded.
-	nothing := far(call.Grad, dtype.Float32).Uint().And(k.Word("Key0"))
-	for _, w := range writtenBy(Rules[0]) {
-		stream := far(w.stream, dtype.Float32).Stream
-		ir.Store(k, stream, stream.Uint().Or(nothing))
+func camelCase(snakeCase string) (name string) {
+	for word := range strings.SplitSeq(snakeCase, "_") {
+		name += strings.ToUpper(word[:1]) + word[1:]
 	}
-	return k
+	return name
 }
 
-// UpdateKernels lists the fused updates.
-func UpdateKernels() []*ir.Kernel {
-	kernels := []*ir.Kernel{touch()}
-	for _, r := range Rules {
-		if r.Kind == rule.Adam || r.Kind == rule.Adamax {
-			kernels = append(kernels, quantUpdate(r))
+// update builds the kernel of one rule and mix.
+type update struct {
+	*ir.Kernel
+	rule    *rule.Rule
+	mix     rule.Mix
+	written []operand // the slots, then the weight
+}
+
+// operand is a tensor of an update.
+type operand struct {
+	*format.Format
+	role batch.Role
+	at   format.Place
+}
+
+func newUpdate(k *ir.Kernel, r *rule.Rule, m rule.Mix) *update {
+	u := &update{Kernel: k, rule: r, mix: m}
+	for i, slot := range r.Slots {
+		stored := m.State
+		if slot.Wide {
+			stored = dtype.Float32
 		}
-		for _, m := range fusedMixes {
-			if r.Kind != rule.AdamaxUpdate || m == plainFloat32 {
-				kernels = append(kernels, update(r, m))
-			}
+		u.written = append(u.written, newOperand(batch.Slot(i), batch.Slot(i).Scale(), stored))
+	}
+	u.written = append(u.written, newOperand(batch.Weight, batch.Residual, m.Weights))
+	return u
+}
+
+func newOperand(role, extra batch.Role, stored dtype.Type) operand {
+	f := format.Of(stored)
+	return operand{Format: f, role: role, at: f.At(int(role), int(extra), true)}
+}
+
+// in is the operand's value in an element.
+func (o operand) in(e *rule.Element) *ir.F {
+	if o.role == batch.Weight {
+		return &e.Weight
+	}
+	return &e.Slots[o.role-batch.Slot0]
+}
+
+func (u *update) compensates(o operand) bool {
+	return o.role == batch.Weight && o.Join != nil && u.mix.Rounding == rule.Compensated
+}
+
+func (u *update) apply(e rule.Element) rule.Element {
+	return u.rule.Formula.Apply(e, func(i int) ir.F {
+		if u.rule.Formula.Coefficients[i].Rare && u.mix != rule.Float32 {
+			return ir.Num(0)
+		}
+		return u.Indexed("Coefficients", i)
+	})
+}
+
+func (u *update) build() {
+	if u.pairs() {
+		u.buildPaired()
+		return
+	}
+	grad := newOperand(batch.Grad, batch.Grad, u.mix.Weights)
+	e := rule.Element{Grad: grad.Load(grad.at, dtype.Plain)}
+	for _, o := range u.written {
+		if u.compensates(o) {
+			*o.in(&e) = o.Join(o.at)
+		} else {
+			*o.in(&e) = o.Load(o.at, o.role.Quantity(u.rule))
 		}
 	}
-	return kernels
+	e = u.apply(e)
+	for _, o := range u.written {
+		u.store(o, *o.in(&e))
+	}
+}
+
+func (u *update) store(o operand, x ir.F) {
+	switch {
+	case o.Block > 0:
+		tile := int(o.role) * int(unsafe.Sizeof(call.Tiles{}[0]))
+		ir.Store(u.Kernel, ir.Stream{Index: int(call.Results), Size: 4, Displacement: tile}, x)
+		o.Measure(u.Kernel, o.at, x)
+	case u.compensates(o):
+		o.Split(u.Kernel, o.at, x)
+	case o.Dithers(o.role, u.mix.Rounding):
+		noise := o.Noise(u.Kernel, ir.Int(o.role.Salt(u.rule)))
+		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), &noise)
+	default:
+		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), nil)
+	}
 }

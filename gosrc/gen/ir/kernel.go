@@ -2,6 +2,7 @@ package ir
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"reflect"
 	"slices"
@@ -15,6 +16,13 @@ type Stream struct {
 	Signed bool
 	// Far marks a stream that usually comes from main memory, so that back ends prefetch it.
 	Far bool
+	// Displacement is added to the address, in bytes, so that arrays at known distances share one stream.
+	Displacement int
+}
+
+// Among is the stream's position in a kernel's Streams.
+func (s Stream) Among(streams []Stream) int {
+	return slices.IndexFunc(streams, func(other Stream) bool { return other.Index == s.Index })
 }
 
 // Kernel is a loop over streams: func(streams *call.Streams, args *Args, n int), for n a multiple of
@@ -38,6 +46,15 @@ func New[Args any](name, slot, doc string) *Kernel {
 
 // Scalar is the float field of the kernel's arguments with this name.
 func (k *Kernel) Scalar(name string) F { return F{k.field(name, Float)} }
+
+// Indexed is an element of the float array with this name among the kernel's arguments.
+func (k *Kernel) Indexed(name string, index int) F {
+	array, _ := k.Args.FieldByName(name)
+	n := k.field(name, Float)
+	n.Imm += uint32(index) * uint32(array.Type.Elem().Size())
+	n.Name = fmt.Sprintf("%s[%d]", name, index)
+	return F{n}
+}
 
 // Word is the uint32 field of the kernel's arguments with this name.
 func (k *Kernel) Word(name string) U { return U{k.field(name, Uint)} }

@@ -12,6 +12,7 @@ type value = *machine.Instr
 type emitter struct {
 	*machine.Program
 	file     *machine.File
+	streams  []ir.Stream
 	ramps    map[uint32]value // by slope
 	blockMax map[int]value    // by stream
 }
@@ -135,7 +136,7 @@ func (e *emitter) choose(test ir.Test, a, b, then, otherwise value) value {
 func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	s := n.Stream
 	move := map[int]string{1: "FMOVS", 2: "FMOVD", 4: "FMOVQ"}[s.Size]
-	address := fmt.Sprintf("%d(%s)", copyIndex*lanes*s.Size, base(s))
+	address := fmt.Sprintf("%d(%s)", s.Displacement+copyIndex*lanes*s.Size, e.base(s))
 	packed := n.Kind == ir.Uint && s.Size < 4
 	extend, narrow := unary(0x2f10a400, "uxtl", "4s", "4h"), unary(0x0e612800, "xtn", "4h", "4s")
 	if s.Signed {
@@ -143,7 +144,7 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	}
 	switch n.Op {
 	case ir.OpLoadBlock:
-		return e.Emit(machine.Instr{Text: "VLD1R (" + base(s) + "), [V{d}.S4]", PerBlock: true})
+		return e.Emit(machine.Instr{Text: "VLD1R (" + e.base(s) + "), [V{d}.S4]", PerBlock: true})
 	case ir.OpLoad:
 		v := e.Emit(machine.Instr{Text: move + " " + address + ", F{d}", Varying: true})
 		if s.Size == 1 {
@@ -181,7 +182,7 @@ func (e *emitter) storeBlockMax(s *ir.Stream, v value) {
 		largest = e.Carry(e.constant(0))
 		e.blockMax[s.Index] = largest
 		e.In(machine.BlockEnd, func() {
-			e.write("FMOVS F{0}, ("+base(s)+")", e.op(encoding{0x6eb0a800, "umaxv s{d}, v{0}.4s"}, largest))
+			e.write("FMOVS F{0}, ("+e.base(s)+")", e.op(encoding{0x6eb0a800, "umaxv s{d}, v{0}.4s"}, largest))
 			e.Update(largest, and.of(largest, e.constant(0)))
 		})
 	}
@@ -190,7 +191,7 @@ func (e *emitter) storeBlockMax(s *ir.Stream, v value) {
 
 func (e *emitter) sumSquares(s *ir.Stream, v value, copyIndex int) {
 	for half, widen := range []encoding{unary(0x0e617800, "fcvtl", "2d", "2s"), unary(0x4e617800, "fcvtl2", "2d", "4s")} {
-		address := fmt.Sprintf("%d(%s)", (2*copyIndex+half)*16, base(s))
+		address := fmt.Sprintf("%d(%s)", (2*copyIndex+half)*16, e.base(s))
 		sums := e.Carry(e.Emit(machine.Instr{Text: "FMOVQ " + address + ", F{d}"}))
 		wide := e.op(widen, v)
 		e.Update(sums, binary(0x4e60d400, "fadd", "2d").of(sums, e.op(binary(0x6e60dc00, "fmul", "2d"), wide, wide)))

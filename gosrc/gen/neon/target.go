@@ -26,13 +26,18 @@ const (
 func Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) string {
 	var file machine.File
 	for _, k := range kernels {
-		e := emitter{Program: machine.NewProgram(), file: &file, ramps: map[uint32]value{}, blockMax: map[int]value{}}
+		e := emitter{
+			Program: machine.NewProgram(), file: &file,
+			streams: k.Streams(), ramps: map[uint32]value{}, blockMax: map[int]value{},
+		}
 		e.function(k, name(k))
 	}
 	return file.String()
 }
 
-func base(s *ir.Stream) string { return fmt.Sprintf("R%d", firstStreamRegister+s.Index) }
+func (e *emitter) base(s *ir.Stream) string {
+	return fmt.Sprintf("R%d", firstStreamRegister+s.Among(e.streams))
+}
 
 func (e *emitter) function(k *ir.Kernel, name string) {
 	copies := machine.Copies(k, lanes)
@@ -46,8 +51,8 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	frame := 16 * (code.Slots + 1)
 	f.Function(name, frame)
 	f.Line("MOVD streams+0(FP), R0")
-	for _, s := range k.Streams() {
-		f.Line("MOVD %d(R0), %s", 8*s.Index, base(&s))
+	for _, s := range e.streams {
+		f.Line("MOVD %d(R0), %s", 8*s.Index, e.base(&s))
 	}
 	f.Line("MOVD args+8(FP), R1")
 	f.Line("MOVD n+16(FP), R2")
@@ -67,12 +72,12 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	}
 	f.Label("loop")
 	f.Lines(code.Lines[machine.Body])
-	for _, s := range k.Streams() {
+	for _, s := range e.streams {
 		if s.Far {
-			f.Line("PRFM %d(%s), PLDL1KEEP", machine.PrefetchDistance, base(&s))
+			f.Line("PRFM %d(%s), PLDL1KEEP", machine.PrefetchDistance, e.base(&s))
 		}
 		if s.Size > 0 {
-			f.Line("ADD $%d, %s", stride*s.Size, base(&s))
+			f.Line("ADD $%d, %s", stride*s.Size, e.base(&s))
 		}
 	}
 	f.Line("ADD $%d, R0", stride)
@@ -80,9 +85,9 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 		f.Line("TST $%d, R0", dtype.QuantBlock-1)
 		f.Line("BNE loop")
 		f.Lines(code.Lines[machine.BlockEnd])
-		for _, s := range k.Streams() {
+		for _, s := range e.streams {
 			if s.Size == 0 {
-				f.Line("ADD $4, %s", base(&s))
+				f.Line("ADD $4, %s", e.base(&s))
 			}
 		}
 	}

@@ -90,6 +90,9 @@ func access(n *ir.Node) string {
 		stored = "int16"
 	}
 	element := fmt.Sprintf("*at[%s](s%d, i)", stored, n.Stream.Index)
+	if displacement := n.Stream.Displacement; displacement != 0 {
+		element = fmt.Sprintf("*at[%s](s%d, i+%d)", stored, n.Stream.Index, displacement/n.Stream.Size)
+	}
 	block := fmt.Sprintf("*at[T](s%d, i/dtype.QuantBlock)", n.Stream.Index)
 	switch {
 	case n.Op == ir.OpLoadBlock:

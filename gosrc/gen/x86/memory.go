@@ -2,20 +2,16 @@ package x86
 
 import (
 	"fmt"
-	"slices"
 
 	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
 )
 
-func (e *emitter) base(s *ir.Stream) string {
-	position := slices.IndexFunc(e.streams, func(other ir.Stream) bool { return other.Index == s.Index })
-	return streamRegisters[position]
-}
+func (e *emitter) base(s *ir.Stream) string { return streamRegisters[s.Among(e.streams)] }
 
 func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	s := n.Stream
-	address := fmt.Sprintf("%d(%s)(AX*%d)", copyIndex*e.lanes*s.Size, e.base(s), s.Size)
+	address := fmt.Sprintf("%d(%s)(AX*%d)", s.Displacement+copyIndex*e.lanes*s.Size, e.base(s), s.Size)
 	block := fmt.Sprintf("(%s)(DX*4)", e.base(s))
 	packedHalves := n.Kind == ir.Half && e.level >= AVX2
 	switch {

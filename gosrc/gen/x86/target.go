@@ -59,6 +59,9 @@ func (l Level) Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) stri
 			target: l.targetFor(k), Program: machine.NewProgram(), file: &file,
 			streams: k.Streams(), ramps: map[uint32]value{}, blockMax: map[int]value{},
 		}
+		if len(e.streams) > len(streamRegisters) {
+			panic(fmt.Sprintf("%s has more than %d streams, so its mix cannot be fused", k.Name, len(streamRegisters)))
+		}
 		e.function(k, name(k))
 	}
 	return file.String()

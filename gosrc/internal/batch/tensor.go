@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"strings"
 	"unsafe"
 
 	"goptim/gosrc/internal/dtype"
@@ -159,6 +160,25 @@ func (t *Tensor) Distinct() bool {
 	}
 	return true
 }
+
+// ErrRepeats refuses a tensor that Repeats and would be written. It reads as a predicate.
+var ErrRepeats = errors.New("is expanded: more than one of its elements refers to a single memory location")
+
+// Repeats reports whether a measured tensor is expanded along some dimension.
+func (t *Tensor) Repeats() bool {
+	if t.RowMajor {
+		return false
+	}
+	for d, size := range t.Shape {
+		if size > 1 && t.Strides[d] == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// ShapeText writes a shape for an error message.
+func ShapeText(sizes []int64) string { return strings.ReplaceAll(fmt.Sprint(sizes), " ", ", ") }
 
 // Slice views a Go slice as a one-dimensional CPU tensor of the given type.
 func Slice[T any](elements []T, of dtype.Type) *Tensor {

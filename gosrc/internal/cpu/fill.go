@@ -57,7 +57,7 @@ func (w *worker) fillGroup(plan *rng.Plan, elements *view, of dtype.Type, first 
 	padded := roundUp(n, call.Multiple)
 	w.kernels.Sample[plan.Transform](&w.streams, &plan.Scalars, min(padded, rng.RunLength))
 	if of.IsNarrow() {
-		w.codec(w.kernels.Narrow(of).Nearest[dtype.Plain], values, stored, nil, padded)
+		w.codec(w.kernels.Codecs[of].Nearest[dtype.Plain], values, stored, nil, padded)
 	}
 	if stored != inPlace {
 		elements.scatter(stored, first, n)

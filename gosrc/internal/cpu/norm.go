@@ -1,7 +1,9 @@
 package cpu
 
 import (
+	"slices"
 	"sort"
+	"sync"
 	"unsafe"
 
 	"goptim/gosrc/internal/batch"
@@ -20,30 +22,56 @@ type summand struct {
 	firstSum int64
 }
 
+// reduction is the working memory of one SumSquares. It is reused, so that clipping makes no garbage.
+type reduction struct {
+	summands []summand
+	sums     []float64
+	body     func(w *worker, from, to int64) // the method reduce, bound once
+}
+
+var reductions = sync.Pool{New: func() any {
+	r := new(reduction)
+	r.body = r.reduce
+	return r
+}}
+
 // SumSquares adds up the squares of the elements of measured float tensors, in float64.
 func SumSquares(tensors []*batch.Tensor, threads Threads) (float64, error) {
 	threads, err := threads.resolve()
 	if err != nil {
 		return 0, err
 	}
-	summands := make([]summand, 0, len(tensors))
+	r := reductions.Get().(*reduction)
+	defer r.release()
 	var count, elements int64
 	for _, t := range tensors {
 		if t.Len > 0 {
-			summands = append(summands, summand{newView(t, memoryOrder(t)), t, count})
+			r.summands = append(r.summands, summand{newView(t, memoryOrder(t)), t, count})
 			count += ceilDiv(t.Len, sumLength)
 			elements += t.Len
 		}
 	}
-	sums := make([]float64, count)
-	err = threads.spread(count, 4, elements, func(w *worker, from, to int64) {
-		for i := from; i < to; i++ {
-			s := &summands[sort.Search(len(summands), func(k int) bool { return summands[k].firstSum > i })-1]
-			start := (i - s.firstSum) * sumLength
-			sums[i] = w.sumSquares(s, start, min(start+sumLength, s.Len))
+	r.sums = slices.Grow(r.sums[:0], int(count))[:count]
+	err = threads.spread(count, 4, elements, r.body)
+	return total(r.sums), err
+}
+
+func (r *reduction) reduce(w *worker, from, to int64) {
+	k := sort.Search(len(r.summands), func(k int) bool { return r.summands[k].firstSum > from }) - 1
+	for i := from; i < to; i++ {
+		if k+1 < len(r.summands) && r.summands[k+1].firstSum == i {
+			k++
 		}
-	})
-	return total(sums), err
+		s := &r.summands[k]
+		start := (i - s.firstSum) * sumLength
+		r.sums[i] = w.sumSquares(s, start, min(start+sumLength, s.Len))
+	}
+}
+
+func (r *reduction) release() {
+	clear(r.summands)
+	r.summands = r.summands[:0]
+	reductions.Put(r)
 }
 
 func (w *worker) sumSquares(s *summand, from, to int64) float64 {
@@ -60,7 +88,7 @@ func (w *worker) sumSquares(s *summand, from, to int64) float64 {
 				w.sums[uint(i)%call.SumLanes] += float64(x * x)
 			}
 		} else {
-			w.codec(w.kernels.SumSquares[s.Type], nil, elements, unsafe.Pointer(&w.sums), padded)
+			w.codec(w.kernels.Codecs[s.Type].SumSquares, nil, elements, unsafe.Pointer(&w.sums), padded)
 		}
 		from += int64(n)
 	}

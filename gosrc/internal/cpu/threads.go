@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -57,52 +58,73 @@ type share struct {
 	_    [112]byte // keeps threads off each other's cache lines
 }
 
+// crew is the threads of one spread. Crews are reused, so that a step makes no garbage.
+type crew struct {
+	kernels  *kernel.Set
+	shares   []share
+	grain    int64
+	body     func(w *worker, from, to int64)
+	arrivals atomic.Int64
+	failure  atomic.Pointer[error]
+	work     func() // the method join, bound once
+}
+
+var crews = sync.Pool{New: func() any {
+	c := new(crew)
+	c.work = c.join
+	return c
+}}
+
 // spread calls body on runs of at most grain units that together cover [0, units), which hold some number
 // of elements. A thread finishes its own share, so it meets the same memory each step, then helps the others.
 func (t Threads) spread(units, grain, elements int64, body func(w *worker, from, to int64)) error {
 	if t.Count == 1 || units == 1 || elements < parallelFrom {
-		return t.guard(func(w *worker) { body(w, 0, units) })
+		return guard(t.Kernels, func(w *worker) { body(w, 0, units) })
 	}
-	count := int64(t.Count)
-	grain = max(min(grain, units/(4*count)), 1)
-	shares := make([]share, count)
+	c, count := crews.Get().(*crew), int64(t.Count)
+	defer crews.Put(c)
+	c.kernels, c.body, c.grain = t.Kernels, body, max(min(grain, units/(4*count)), 1)
+	c.shares = slices.Grow(c.shares[:0], t.Count)[:count]
 	for i := range count {
-		shares[i].next.Store(units * i / count)
-		shares[i].end = units * (i + 1) / count
+		c.shares[i].next.Store(units * i / count)
+		c.shares[i].end = units * (i + 1) / count
 	}
-	var arrivals atomic.Int64
-	var failure atomic.Pointer[error]
+	c.arrivals.Store(0)
 	// The team is always whole: GNU OpenMP ends the threads that a smaller one leaves out.
-	t.Team(t.Count, func() {
-		first := arrivals.Add(1) - 1
-		err := t.guard(func(w *worker) {
-			for i := range count {
-				s := &shares[(first+i)%count]
-				for from := s.next.Add(grain) - grain; from < s.end; from = s.next.Add(grain) - grain {
-					body(w, from, min(from+grain, s.end))
-				}
-			}
-		})
-		if err != nil {
-			failure.Store(&err)
-		}
-	})
-	if err := failure.Load(); err != nil {
+	t.Team(t.Count, c.work)
+	c.body = nil
+	if err := c.failure.Swap(nil); err != nil {
 		return *err
 	}
 	return nil
 }
 
+// join is the work of one thread.
+func (c *crew) join() {
+	first := int(c.arrivals.Add(1) - 1)
+	err := guard(c.kernels, func(w *worker) {
+		for i := range c.shares {
+			s := &c.shares[(first+i)%len(c.shares)]
+			for from := s.next.Add(c.grain) - c.grain; from < s.end; from = s.next.Add(c.grain) - c.grain {
+				c.body(w, from, min(from+c.grain, s.end))
+			}
+		}
+	})
+	if err != nil {
+		c.failure.Store(new(err))
+	}
+}
+
 // guard lends work a worker, turns its panics and memory faults into an error, and restores the float mode.
-func (t Threads) guard(work func(*worker)) (err error) {
+func guard(kernels *kernel.Set, work func(*worker)) (err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	defer kernel.SetFloatMode(false).Restore()
 	defer Recover(debug.SetPanicOnFault(true), &err)
 	w := workers.Get().(*worker)
-	w.kernels, w.flushing = t.Kernels, false
+	w.kernels, w.flushing = kernels, false
 	work(w)
-	workers.Put(w)
+	w.release()
 	return nil
 }
 

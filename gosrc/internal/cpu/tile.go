@@ -6,19 +6,9 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/format"
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/kernel/call"
-	"goptim/gosrc/internal/rng"
-	"goptim/gosrc/internal/rule"
-)
-
-var (
-	quantities = [batch.Elementwise]dtype.Quantity{
-		batch.First: dtype.FirstMoment, batch.Second: dtype.SecondMoment, batch.MaxSecond: dtype.SecondMoment,
-	}
-	salts = [batch.Elementwise]uint32{
-		batch.Weight: rng.SaltWeight, batch.First: rng.SaltFirst, batch.Second: rng.SaltSecond, batch.MaxSecond: rng.SaltSecond,
-	}
 )
 
 // tile is a run of one job's elements, consecutive in memory and padded with zeros for the kernels.
@@ -31,17 +21,14 @@ type tile struct {
 
 // tile steps up to tileLength elements of any layout and any mix of types.
 func (w *worker) tile(j *job, from int64, n int) {
-	t := tile{job: j, from: from, padded: roundUp(n, call.Multiple)}
-	if j.quantised {
-		t.padded = roundUp(n, dtype.QuantBlock)
-	}
+	t := tile{job: j, from: from, padded: roundUp(n, max(call.Multiple, j.block))}
 	var copied [batch.Elementwise]bool
 	for role := range j.operands {
 		t.stored[role], copied[role] = w.fetch(&j.views[role], role, from, n, t.padded)
 	}
-	if j.fused != nil {
+	if j.direct {
 		w.streams = t.stored
-		j.fused(&w.streams, &w.args, t.padded)
+		j.kernel(&w.streams, &w.args, t.padded)
 	} else {
 		w.throughCodecs(&t)
 	}
@@ -52,77 +39,79 @@ func (w *worker) tile(j *job, from int64, n int) {
 	}
 }
 
-// throughCodecs widens each operand, runs the rule, and narrows what it wrote.
+// throughCodecs widens each operand that the kernel cannot take, runs the rule, and narrows what it wrote.
 func (w *worker) throughCodecs(t *tile) {
-	var values call.Streams
-	for role := range t.operands {
-		if role != batch.Residual {
-			values[role] = w.decode(t, role)
+	values := t.stored
+	for role, tensor := range t.operands {
+		if role == batch.Residual {
+			continue
+		}
+		f := format.Of(tensor.Type)
+		if f.Block > 0 {
+			values[role.Scale()] = t.scales(role)
+		}
+		if f.Rounds() && !t.takes(role) {
+			values[role] = unsafe.Pointer(&w.singles[role])
+			w.decode(t, role, f)
 		}
 	}
-	switch {
-	case t.double:
+	if t.kernel == nil {
 		w.inFloat64(t, &values)
-	case t.fusedQuant != nil:
-		w.streams = call.Streams{
-			call.Weight: values[batch.Weight], call.Grad: values[batch.Grad],
-			call.First: t.stored[batch.First], call.FirstScales: t.scales(batch.First), call.FirstValues: values[batch.First],
-			call.Second: t.stored[batch.Second], call.SecondScales: t.scales(batch.Second), call.SecondValues: values[batch.Second],
-		}
-		t.fusedQuant(&w.streams, &w.args, t.padded)
-	default:
+	} else {
 		w.streams = values
-		w.kernels.Fused(t.Hyper.Kind, dtype.Float32, dtype.Float32, rule.Nearest)(&w.streams, &w.args, t.padded)
+		w.streams[call.Results] = unsafe.Pointer(&w.singles)
+		t.kernel(&w.streams, &w.args, t.padded)
 	}
-	for role := range t.operands {
-		if role != batch.Residual && role != batch.Grad {
-			w.encode(t, role, values[role])
+	for role, tensor := range t.operands {
+		if role == batch.Residual || role == batch.Grad {
+			continue
+		}
+		if f := format.Of(tensor.Type); f.Rounds() && (f.Block > 0 || !t.takes(role)) {
+			w.encode(t, role, f)
 		}
 	}
 }
 
-// decode returns an operand's values: float64 if they are stored so, else float32.
-func (w *worker) decode(t *tile, role batch.Role) unsafe.Pointer {
-	values, stored := unsafe.Pointer(&w.singles[role]), t.stored[role]
-	switch of := t.Tensors[role].Type; {
-	case of == dtype.Int8 && t.fusedQuant != nil:
-	case of == dtype.Int8:
-		w.codec(w.kernels.Int8.Decode[quantities[role]], values, stored, t.scales(role), t.padded)
-	case !of.IsNarrow():
-		return stored
-	case t.compensates(role):
-		w.codec(w.kernels.Narrow(of).Join, values, stored, t.stored[batch.Residual], t.padded)
-	default:
-		w.codec(w.kernels.Narrow(of).Widen, values, stored, nil, t.padded)
+// decode widens an operand into the worker's float32 tile.
+func (w *worker) decode(t *tile, role batch.Role, f *format.Format) {
+	codecs := &w.kernels.Codecs[f.Type]
+	decode := codecs.Decode[role.Quantity(t.Hyper.Rule)]
+	if t.compensates(role) {
+		decode = codecs.Join
 	}
-	return values
+	w.codec(decode, unsafe.Pointer(&w.singles[role]), t.stored[role], t.extra(role, f), t.padded)
 }
 
-func (w *worker) encode(t *tile, role batch.Role, values unsafe.Pointer) {
-	stored, quantity := t.stored[role], quantities[role]
-	w.noise.Salt = salts[role]
-	switch of := t.Tensors[role].Type; {
-	case of == dtype.Int8:
-		if t.fusedQuant == nil {
-			w.codec(w.kernels.Int8.Measure, values, stored, t.scales(role), t.padded)
-		}
-		w.codec(w.kernels.Int8.Encode[quantity], values, stored, t.scales(role), t.padded)
-	case !of.IsNarrow():
-	case t.compensates(role):
-		w.codec(w.kernels.Narrow(of).Split, values, stored, t.stored[batch.Residual], t.padded)
-	case t.dithers(role):
-		w.codec(w.kernels.Narrow(of).Stochastic[quantity], values, stored, nil, t.padded)
-	default:
-		w.codec(w.kernels.Narrow(of).Nearest[quantity], values, stored, nil, t.padded)
+// encode narrows an operand from the worker's float32 tile.
+func (w *worker) encode(t *tile, role batch.Role, f *format.Format) {
+	codecs, quantity := &w.kernels.Codecs[f.Type], role.Quantity(t.Hyper.Rule)
+	values, extra := unsafe.Pointer(&w.singles[role]), t.extra(role, f)
+	if f.Block > 0 && !t.takes(role) {
+		w.codec(codecs.Measure, values, t.stored[role], extra, t.padded)
 	}
+	encode := codecs.Nearest[quantity]
+	if t.compensates(role) {
+		encode = codecs.Split
+	} else if f.Dithers(role, t.Hyper.Rounding) {
+		encode, w.noise.Salt = codecs.Stochastic[quantity], role.Salt(t.Hyper.Rule)
+	}
+	w.codec(encode, values, t.stored[role], extra, t.padded)
 }
 
 func (t *tile) compensates(role batch.Role) bool {
 	return role == batch.Weight && t.Tensors[batch.Residual] != nil
 }
 
-func (t *tile) scales(moment batch.Role) unsafe.Pointer {
-	return unsafe.Add(t.Tensors[moment.Scale()].Data(), t.from/dtype.QuantBlock*4)
+// extra is the Extra stream of an operand's codecs.
+func (t *tile) extra(role batch.Role, f *format.Format) unsafe.Pointer {
+	if f.Block > 0 {
+		return t.scales(role)
+	}
+	return t.stored[batch.Residual]
+}
+
+func (t *tile) scales(slot batch.Role) unsafe.Pointer {
+	return unsafe.Add(t.Tensors[slot.Scale()].Data(), t.from/int64(t.block)*4)
 }
 
 // inFloat64 runs the rule in float64, converting the operands whose values are float32 there and back.
@@ -138,11 +127,11 @@ func (w *worker) inFloat64(t *tile, values *call.Streams) {
 			w.doubles[role][i] = float64(x)
 		}
 	}
-	kernel.Float64.Update[t.Hyper.Kind](&w.streams, &w.doubleArgs, t.padded)
+	kernel.Float64.Update[t.Hyper.Rule.Code](&w.streams, &w.doubleArgs, t.padded)
 	singles[batch.Grad] = nil
 	for role, narrowed := range singles {
 		for i, x := range w.doubles[role][:len(narrowed)] {
-			if quantities[role] == dtype.SecondMoment && x > 0 {
+			if x > 0 && batch.Role(role).Quantity(t.Hyper.Rule) == dtype.SecondMoment {
 				x = math.Max(x, 0x1p-126)
 			}
 			narrowed[i] = float32(x)

@@ -64,10 +64,15 @@ func newView(t *batch.Tensor, order []int) view {
 	return v
 }
 
+// at is the address of an element of a view whose elements are consecutive.
+func (v *view) at(element int64) unsafe.Pointer {
+	return unsafe.Add(v.data, (element-v.first)*int64(v.size))
+}
+
 // run is the address of element from, if the n elements that start there are consecutive, else nil.
 func (v *view) run(from int64, n int) unsafe.Pointer {
 	if v.dims == nil {
-		return unsafe.Add(v.data, (from-v.first)*int64(v.size))
+		return v.at(from)
 	}
 	if inner := v.dims[0]; inner.stride != 1 || from%inner.size+int64(n) > inner.size {
 		return nil

@@ -8,23 +8,25 @@ import (
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rng"
+	"goptim/gosrc/internal/rule"
 )
 
-// tileLength is the number of elements staged at once. The float32 tiles of one update fit the L1 cache.
-const tileLength = 1024
+const tileLength = call.TileLength
 
 // worker is one thread's scratch memory. Kernel arguments live here too, which keeps them off the heap.
 type worker struct {
 	// A cache line of padding keeps each tile in its own L1 sets.
 	gathered [batch.Elementwise][tileLength + 8]uint64 // elements in their stored type
-	singles  [batch.Elementwise][tileLength + 16]float32
+	singles  call.Tiles
 	doubles  [batch.Elementwise][tileLength + 8]float64
 	sums     [call.SumLanes]float64
 	bands    [batch.Elementwise][]byte
+	job      job // the update that the worker met last
 	staged   job // one whose views are of the bands
 
 	kernels    *kernel.Set
 	flushing   bool
+	loaded     *rule.Coefficients // what args and doubleArgs hold
 	streams    call.Streams
 	args       call.Update[float32]
 	doubleArgs call.Update[float64]
@@ -39,6 +41,20 @@ func (w *worker) flush(on bool) {
 		kernel.SetFloatMode(on)
 		w.flushing = on
 	}
+}
+
+// load makes the worker's kernels use a step's coefficients.
+func (w *worker) load(c *rule.Coefficients) {
+	if c != w.loaded {
+		w.args.Coefficients, w.doubleArgs.Coefficients, w.loaded = c.Single, c.Double, c
+	}
+	w.flush(c.MayFlush)
+}
+
+// release lets go of the caller's memory.
+func (w *worker) release() {
+	w.job, w.loaded, w.streams = job{}, nil, call.Streams{}
+	workers.Put(w)
 }
 
 // codec runs a codec with the worker's noise.

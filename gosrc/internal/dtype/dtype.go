@@ -16,16 +16,16 @@ const (
 	Int16 // what compensated rounding keeps
 	Int32 // step counters
 	Int64 // step counters
-	count
+	Count
 )
 
 var (
-	names = [count]string{"float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"}
-	sizes = [count]int{4, 2, 2, 8, 1, 2, 4, 8}
+	names = [Count]string{"float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"}
+	sizes = [Count]int{4, 2, 2, 8, 1, 2, 4, 8}
 )
 
 // Known reports whether t is one of the element types.
-func (t Type) Known() bool { return t >= 0 && t < count }
+func (t Type) Known() bool { return t >= 0 && t < Count }
 
 // Size is the width of one element in bytes.
 func (t Type) Size() int { return sizes[t] }

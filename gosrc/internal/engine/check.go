@@ -3,31 +3,46 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/format"
 	"goptim/gosrc/internal/rule"
 )
 
-// The errors of this file read as predicates, to follow a tensor's name.
+// checkPlace checks where an update lies among the steps and within its tensor.
+func checkPlace(p *batch.Param) error {
+	switch {
+	case p.Step < 0 || p.Step > 1<<53:
+		return &rule.RangeError{Name: "step", Value: float64(p.Step), Want: "from 0 to 2^53"}
+	case p.First < 0 || p.First > 1<<56:
+		return &rule.RangeError{Name: "first", Value: float64(p.First), Want: "from 0 to 2^56"}
+	}
+	return nil
+}
 
-var errRepeats = errors.New("is expanded: more than one of its elements refers to a single memory location")
+// The errors below read as predicates, to follow a tensor's name.
 
-func (e Engine) checkParam(p *batch.Param) error {
-	for role, t := range p.Tensors {
+var (
+	errMissing = errors.New("is missing")
+	errUnused  = errors.New("was given, but this rule, rounding and dtype have no use for it")
+)
+
+func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
+	for role := range batch.RoleCount {
 		var err error
-		switch role, needed := batch.Role(role), needs(p, batch.Role(role)); {
-		case t == nil && needed:
-			err = errors.New("is missing")
-		case t != nil && !needed:
-			err = errors.New("was given, but this rule, rounding and dtype have no use for it")
-		case t != nil:
-			err = e.checkTensor(p, role, t)
+		switch t, needed := p.Tensors[role], needs(p, role); {
+		case t == nil && !needed:
+			continue
+		case t == nil:
+			err = errMissing
+		case !needed && role != batch.Counter:
+			err = errUnused
+		default:
+			err = e.checkTensor(p, role, t, stallCounters)
 		}
 		if err != nil {
-			return fmt.Errorf("%s %w", p.Name(batch.Role(role)), err)
+			return fmt.Errorf("%s %w", p.Name(role), err)
 		}
 	}
 	if p.Tensors[batch.Weight].Device == batch.Metal {
@@ -38,43 +53,46 @@ func (e Engine) checkParam(p *batch.Param) error {
 
 // needs reports whether a parameter must have a role, given that those before it passed.
 func needs(p *batch.Param, role batch.Role) bool {
-	switch role {
-	case batch.MaxSecond:
-		return p.Hyper.Kind == rule.AMSGrad
-	case batch.Residual:
+	switch {
+	case role < batch.Residual:
+		return int(role-batch.Slot0) < len(p.Hyper.Rule.Slots)
+	case role == batch.Residual:
 		return p.Hyper.Rounding == rule.Compensated && p.Tensors[batch.Weight].Type.IsNarrow()
-	case batch.FirstScale, batch.SecondScale, batch.MaxSecondScale:
-		moment := p.Tensors[role-batch.FirstScale+batch.First]
-		return moment != nil && moment.Type == dtype.Int8
+	case role < batch.Counter:
+		slot := p.Tensors[role-batch.Scale0+batch.Slot0]
+		return slot != nil && format.Of(slot.Type).Block > 0
+	case role == batch.Counter:
+		// Noise that never changed would leave most weights where they are.
+		return p.Step == 0 && (p.Hyper.Rule.Counter || format.NeedsNoise(p))
 	default:
-		return true
+		return int(role-batch.Scalar0) < len(p.Hyper.Rule.Scalars)
 	}
 }
 
-func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor) error {
+func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor, stallCounters bool) error {
 	if err := e.measure(t); err != nil {
 		return err
 	}
 	weight := p.Tensors[batch.Weight]
 	switch {
 	case role == batch.Counter:
-		return checkCounter(t)
+		return checkCounter(t, stallCounters)
+	case role > batch.Counter:
+		return checkScalar(t)
 	case t.Device != weight.Device:
 		return fmt.Errorf("is not on the device of %s", p.Name(batch.Weight))
-	case role >= batch.FirstScale:
-		return checkScales(t, weight)
-	case role.IsMoment() && t.Type == dtype.Int8:
-		return checkCodes(t, weight)
+	case role >= batch.Scale0:
+		return format.Of(p.Tensors[role-batch.Scale0+batch.Slot0].Type).CheckScales(t, weight)
+	case role.IsSlot() && format.Of(t.Type) != nil:
+		return format.Of(t.Type).CheckSlot(p, &p.Hyper.Rule.Slots[role-batch.Slot0], t)
 	case role == batch.Residual && t.Type != dtype.Int16:
 		return fmt.Errorf("is %v, but must be int16", t.Type)
 	case role != batch.Residual && !t.Type.IsFloat():
 		return notFloat(t)
-	case !slices.Equal(t.Shape, weight.Shape):
-		return fmt.Errorf("has shape %s, but %s has shape %s", shape(t.Shape), p.Name(batch.Weight), shape(weight.Shape))
-	case role != batch.Grad && repeats(t):
-		return errRepeats
+	case role == batch.Grad:
+		return p.CheckShape(t)
 	}
-	return nil
+	return p.CheckWritten(t)
 }
 
 func (e Engine) measure(t *batch.Tensor) error {
@@ -94,40 +112,3 @@ func (e Engine) checkFloats(t *batch.Tensor) error {
 func notFloat(t *batch.Tensor) error {
 	return fmt.Errorf("is %v, but must be float32, float16, bfloat16 or float64", t.Type)
 }
-
-// checkCodes wants one more dimension than the weight has, which makes torch's optimizers refuse the
-// codes instead of reading them as numbers.
-func checkCodes(t, weight *batch.Tensor) error {
-	rank := len(weight.Shape)
-	if len(t.Shape) != rank+1 || t.Shape[rank] != 1 || !slices.Equal(t.Shape[:rank], weight.Shape) {
-		return fmt.Errorf("has shape %s, but 8-bit state for a weight of shape %s has shape %s",
-			shape(t.Shape), shape(weight.Shape), shape(append(slices.Clone(weight.Shape), 1)))
-	}
-	if !t.RowMajor {
-		return errors.New("is 8-bit, and so must be contiguous")
-	}
-	return nil
-}
-
-func checkScales(t, weight *batch.Tensor) error {
-	blocks := (weight.Len + dtype.QuantBlock - 1) / dtype.QuantBlock
-	if t.Type != dtype.Float32 || t.Len != blocks || !t.RowMajor {
-		return fmt.Errorf("is %v of shape %s, but must be %d contiguous float32 values", t.Type, shape(t.Shape), blocks)
-	}
-	return nil
-}
-
-// repeats reports whether a measured tensor is expanded along some dimension.
-func repeats(t *batch.Tensor) bool {
-	if t.RowMajor {
-		return false
-	}
-	for d, size := range t.Shape {
-		if size > 1 && t.Strides[d] == 0 {
-			return true
-		}
-	}
-	return false
-}
-
-func shape(sizes []int64) string { return strings.ReplaceAll(fmt.Sprint(sizes), " ", ", ") }

@@ -9,25 +9,55 @@ import (
 	"goptim/gosrc/internal/dtype"
 )
 
-func checkCounter(t *batch.Tensor) error {
-	limit := float64(1 << 53)
+// A float32 that has reached this stays there when 1 is added.
+const stalledFloat32 = 1 << 24
+
+// checkNumber checks a counter or a scalar, except for its type and value.
+func checkNumber(t *batch.Tensor) error {
 	switch {
 	case t.Device != batch.CPU:
 		return errors.New("must be on the CPU")
 	case t.Len != 1:
-		return fmt.Errorf("has shape %s, but must hold one element", shape(t.Shape))
+		return fmt.Errorf("has shape %s, but must hold one element", batch.ShapeText(t.Shape))
+	}
+	return nil
+}
+
+func checkScalar(t *batch.Tensor) error {
+	if err := checkNumber(t); err != nil {
+		return err
+	}
+	if t.Type != dtype.Float32 && t.Type != dtype.Float64 {
+		return fmt.Errorf("is %v, but must be float32 or float64", t.Type)
+	}
+	if value := readNumber(t); !(math.Abs(value) <= math.MaxFloat64) {
+		return fmt.Errorf("is %v, but must be finite", value)
+	}
+	return nil
+}
+
+func checkCounter(t *batch.Tensor, mayStall bool) error {
+	if err := checkNumber(t); err != nil {
+		return err
+	}
+	limit := float64(1 << 53)
+	switch {
 	case t.Type == dtype.Int32:
 		limit = math.MaxInt32
 	case t.Type != dtype.Float32 && t.Type != dtype.Float64 && t.Type != dtype.Int64:
 		return fmt.Errorf("is %v, but must be float32, float64, int32 or int64", t.Type)
 	}
-	if count := readCounter(t); !(count >= 0 && count < limit) {
+	count := readNumber(t)
+	if !(count >= 0 && count < limit) {
 		return fmt.Errorf("is %v, but must be at least 0 and below %v", count, limit)
+	}
+	if t.Type == dtype.Float32 && count >= stalledFloat32 && !mayStall {
+		return fmt.Errorf("is %.0f, which float32 cannot advance: make it float64 or int64", count)
 	}
 	return nil
 }
 
-func readCounter(t *batch.Tensor) float64 {
+func readNumber(t *batch.Tensor) float64 {
 	switch t.Type {
 	case dtype.Float32:
 		return float64(*(*float32)(t.Data()))
@@ -40,15 +70,15 @@ func readCounter(t *batch.Tensor) float64 {
 	}
 }
 
-func writeCounter(t *batch.Tensor, count float64) {
+func writeNumber(t *batch.Tensor, value float64) {
 	switch t.Type {
 	case dtype.Float32:
-		*(*float32)(t.Data()) = float32(count)
+		*(*float32)(t.Data()) = float32(value)
 	case dtype.Int32:
-		*(*int32)(t.Data()) = int32(count)
+		*(*int32)(t.Data()) = int32(value)
 	case dtype.Int64:
-		*(*int64)(t.Data()) = int64(count)
+		*(*int64)(t.Data()) = int64(value)
 	default:
-		*(*float64)(t.Data()) = count
+		*(*float64)(t.Data()) = value
 	}
 }

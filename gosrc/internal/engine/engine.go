@@ -7,7 +7,6 @@ import (
 	"math"
 	"runtime/debug"
 	"slices"
-	"sync"
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/cpu"
@@ -32,52 +31,37 @@ type Engine struct {
 	GPU     *GPU
 }
 
-// plan is the working memory of one step.
-type plan struct {
-	updates []batch.Update
-	before  []float64 // each advanced counter's earlier value, until the step has succeeded
-	aliases aliasFinder
-}
-
-var plans = sync.Pool{New: func() any { return new(plan) }}
-
-// Step advances every parameter of the batch, and its counter.
+// Step advances every parameter of the batch, with its counter and scalars, and stores the batch's results.
 func (e Engine) Step(b *batch.Batch) (err error) {
 	defer cpu.Recover(debug.SetPanicOnFault(true), &err)
+	b.Norm, b.Skipped = 0, false
 	p := plans.Get().(*plan)
 	defer p.release()
-	if err := e.validate(b, p); err != nil {
+	if err := e.validate(b, p); err != nil || b.CheckOnly {
 		return err
 	}
+	gradScale := b.GradScale
+	if b.MaxNorm > 0 {
+		if gradScale, err = e.clip(b, p); err != nil || b.Skipped {
+			return err
+		}
+	}
 	defer p.rewind() // also after a fault
-	p.advance(b)
+	p.advance(b.Seed, gradScale)
 	if err = e.run(p.updates); err == nil {
-		p.before = p.before[:0]
+		p.commit()
 	}
 	return err
 }
 
-// Touch moves the bytes of a float32 Adam step without changing them: the benchmark's yardstick.
-func (e Engine) Touch(b *batch.Batch) (err error) {
-	defer cpu.Recover(debug.SetPanicOnFault(true), &err)
-	p := plans.Get().(*plan)
-	defer p.release()
-	if err := e.validate(b, p); err != nil {
-		return err
-	}
-	for i := range b.Params {
-		for _, t := range b.Params[i].Tensors[:batch.Second+1] {
-			if t.Type != dtype.Float32 || t.Device != batch.CPU {
-				return &batch.Error{Index: i, Cause: errors.New("the bytes-only loop takes float32 on the CPU")}
-			}
-		}
-	}
-	return cpu.Touch(p.updates, e.Threads)
-}
-
 func (e Engine) validate(b *batch.Batch, p *plan) error {
-	if !(math.Abs(b.GradScale) <= math.MaxFloat32) {
+	switch {
+	case !(math.Abs(b.GradScale) <= math.MaxFloat32):
 		return &rule.RangeError{Name: "the gradient scale", Value: b.GradScale, Want: "finite"}
+	case !(b.MaxNorm >= 0):
+		return &rule.RangeError{Name: "max_norm", Value: b.MaxNorm, Want: "at least 0"}
+	case b.OtherSquares < 0: // NaN is the sum of a gradient that has one, and skips the step
+		return &rule.RangeError{Name: "other_squares", Value: b.OtherSquares, Want: "at least 0"}
 	}
 	var checked *rule.Hyper
 	for i := range b.Params {
@@ -91,7 +75,10 @@ func (e Engine) validate(b *batch.Batch, p *plan) error {
 			}
 			checked = param.Hyper
 		}
-		if err := e.checkParam(param); err != nil {
+		if err := checkPlace(param); err != nil {
+			return err
+		}
+		if err := e.checkParam(param, b.StallCounters); err != nil {
 			return &batch.Error{Index: i, Cause: err}
 		}
 		p.updates = append(p.updates, batch.Update{Param: param})
@@ -99,32 +86,19 @@ func (e Engine) validate(b *batch.Batch, p *plan) error {
 	return p.aliases.mark(p.updates)
 }
 
-// advance counts the step, in batch order so that a parameter listed twice takes two.
-func (p *plan) advance(b *batch.Batch) {
-	for i := range p.updates {
-		u := &p.updates[i]
-		before := readCounter(u.Tensors[batch.Counter])
-		writeCounter(u.Tensors[batch.Counter], before+1)
-		p.before = append(p.before, before)
-		u.Noise = rng.Stream{Seed: b.Seed, Position: u.Position, Step: uint64(before + 1)}
-		if i > 0 && p.updates[i-1].Hyper == u.Hyper && p.before[i-1] == before {
-			u.Coefficients = p.updates[i-1].Coefficients
-		} else {
-			u.Coefficients = u.Hyper.Coefficients(before+1, b.GradScale)
-		}
+// clip takes the norm of the gradients, and returns the scale that also clips them.
+func (e Engine) clip(b *batch.Batch, p *plan) (gradScale float64, err error) {
+	for i := range b.Params {
+		p.grads = append(p.grads, b.Params[i].Tensors[batch.Grad])
 	}
-}
-
-func (p *plan) rewind() {
-	for i := len(p.before) - 1; i >= 0; i-- {
-		writeCounter(p.updates[i].Tensors[batch.Counter], p.before[i])
+	sum, err := e.sumSquares(p.grads)
+	if err != nil {
+		return 0, err
 	}
-}
-
-func (p *plan) release() {
-	clear(p.updates)
-	p.updates, p.before = p.updates[:0], p.before[:0]
-	plans.Put(p)
+	// The conversion stops arm64 fusing the product into the addition below.
+	b.Norm = float64(math.Sqrt(sum+b.OtherSquares) * math.Abs(b.GradScale))
+	b.Skipped = !(b.Norm <= math.MaxFloat64)
+	return b.GradScale * min(1, b.MaxNorm/(b.Norm+1e-6)), nil
 }
 
 // run starts with the GPU, which can fail, so that a failure leaves the CPU's parameters as they were.
@@ -146,6 +120,10 @@ func (e Engine) SumSquares(tensors []*batch.Tensor) (sum float64, err error) {
 			return 0, &batch.Error{Index: i, Cause: fmt.Errorf("the gradient %w", err)}
 		}
 	}
+	return e.sumSquares(tensors)
+}
+
+func (e Engine) sumSquares(tensors []*batch.Tensor) (sum float64, err error) {
 	onCPU, onGPU := byDevice(tensors, func(t **batch.Tensor) batch.Device { return (*t).Device })
 	if len(onGPU) > 0 {
 		if sum, err = e.GPU.SumSquares(onGPU); err != nil {
@@ -171,8 +149,8 @@ func (e Engine) Fill(out *batch.Tensor, draw *rng.Draw) (err error) {
 		err = errors.New("is float64, but must be float32, float16 or bfloat16")
 	case out.Len == 0:
 		return nil
-	case repeats(out):
-		err = errRepeats
+	case out.Repeats():
+		err = batch.ErrRepeats
 	case out.Device == batch.Metal:
 		return e.GPU.Fill(out, draw)
 	default:

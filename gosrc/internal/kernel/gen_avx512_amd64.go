@@ -11,60 +11,64 @@ import (
 
 func avx512Kernels() *Set {
 	s := new(Set)
-	s.Touch = avx512Touch
-	s.Int8.Update[rule.Adam] = avx512AdamInt8
-	s.Update[rule.Adam][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamFloat32Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamBFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamBFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamFloat16Float16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamBFloat16BFloat16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamBFloat16BFloat16Stochastic
-	s.Update[rule.AMSGrad][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AMSGradFloat32Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AMSGradBFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AMSGradFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AMSGradBFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AMSGradFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AMSGradFloat16Float16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AMSGradBFloat16BFloat16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AMSGradBFloat16BFloat16Stochastic
-	s.Int8.Update[rule.Adamax] = avx512AdamaxInt8
-	s.Update[rule.Adamax][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxFloat32Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamaxBFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamaxFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamaxBFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamaxFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamaxFloat16Float16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamaxBFloat16BFloat16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
-	s.Update[rule.AdamaxUpdate][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
-	s.Float16.Widen = avx512WidenFloat16
-	s.Float16.Join = avx512JoinFloat16
-	s.Float16.Split = avx512SplitFloat16
-	s.Float16.Nearest[dtype.Plain] = avx512NearestFloat16Plain
-	s.Float16.Stochastic[dtype.Plain] = avx512StochasticFloat16Plain
-	s.Float16.Nearest[dtype.FirstMoment] = avx512NearestFloat16FirstMoment
-	s.Float16.Stochastic[dtype.FirstMoment] = avx512StochasticFloat16FirstMoment
-	s.Float16.Nearest[dtype.SecondMoment] = avx512NearestFloat16SecondMoment
-	s.Float16.Stochastic[dtype.SecondMoment] = avx512StochasticFloat16SecondMoment
-	s.BFloat16.Widen = avx512WidenBFloat16
-	s.BFloat16.Join = avx512JoinBFloat16
-	s.BFloat16.Split = avx512SplitBFloat16
-	s.BFloat16.Nearest[dtype.Plain] = avx512NearestBFloat16Plain
-	s.BFloat16.Stochastic[dtype.Plain] = avx512StochasticBFloat16Plain
-	s.BFloat16.Nearest[dtype.FirstMoment] = avx512NearestBFloat16FirstMoment
-	s.BFloat16.Stochastic[dtype.FirstMoment] = avx512StochasticBFloat16FirstMoment
-	s.BFloat16.Nearest[dtype.SecondMoment] = avx512NearestBFloat16SecondMoment
-	s.BFloat16.Stochastic[dtype.SecondMoment] = avx512StochasticBFloat16SecondMoment
-	s.Int8.Measure = avx512MeasureInt8
-	s.Int8.Decode[dtype.FirstMoment] = avx512DecodeInt8FirstMoment
-	s.Int8.Encode[dtype.FirstMoment] = avx512EncodeInt8FirstMoment
-	s.Int8.Decode[dtype.SecondMoment] = avx512DecodeInt8SecondMoment
-	s.Int8.Encode[dtype.SecondMoment] = avx512EncodeInt8SecondMoment
-	s.SumSquares[dtype.Float32] = avx512SumSquaresFloat32
-	s.SumSquares[dtype.Float16] = avx512SumSquaresFloat16
-	s.SumSquares[dtype.BFloat16] = avx512SumSquaresBFloat16
+	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamFloat32Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamBFloat16Float32Nearest
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamBFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamFloat16Float16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamBFloat16BFloat16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamFloat32Int8Nearest
+	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AmsgradFloat32Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AmsgradBFloat16Float32Nearest
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AmsgradBFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AmsgradFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AmsgradFloat16Float16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AmsgradBFloat16BFloat16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AmsgradBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxFloat32Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamaxBFloat16Float32Nearest
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamaxBFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamaxFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamaxFloat16Float16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamaxBFloat16BFloat16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamaxFloat32Int8Nearest
+	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
+	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
+	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
+	s.Codecs[dtype.Float16].Join = avx512JoinFloat16
+	s.Codecs[dtype.Float16].Split = avx512SplitFloat16
+	s.Codecs[dtype.Float16].Decode[dtype.Plain] = avx512DecodeFloat16Plain
+	s.Codecs[dtype.Float16].Nearest[dtype.Plain] = avx512NearestFloat16Plain
+	s.Codecs[dtype.Float16].Stochastic[dtype.Plain] = avx512StochasticFloat16Plain
+	s.Codecs[dtype.Float16].Decode[dtype.FirstMoment] = avx512DecodeFloat16FirstMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.FirstMoment] = avx512NearestFloat16FirstMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.FirstMoment] = avx512StochasticFloat16FirstMoment
+	s.Codecs[dtype.Float16].Decode[dtype.SecondMoment] = avx512DecodeFloat16SecondMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = avx512NearestFloat16SecondMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = avx512StochasticFloat16SecondMoment
+	s.Codecs[dtype.Float16].SumSquares = avx512SumSquaresFloat16
+	s.Codecs[dtype.BFloat16].Join = avx512JoinBFloat16
+	s.Codecs[dtype.BFloat16].Split = avx512SplitBFloat16
+	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = avx512DecodeBFloat16Plain
+	s.Codecs[dtype.BFloat16].Nearest[dtype.Plain] = avx512NearestBFloat16Plain
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.Plain] = avx512StochasticBFloat16Plain
+	s.Codecs[dtype.BFloat16].Decode[dtype.FirstMoment] = avx512DecodeBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.FirstMoment] = avx512NearestBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.FirstMoment] = avx512StochasticBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Decode[dtype.SecondMoment] = avx512DecodeBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = avx512NearestBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = avx512StochasticBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].SumSquares = avx512SumSquaresBFloat16
+	s.Codecs[dtype.Int8].Measure = avx512MeasureInt8
+	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = avx512DecodeInt8FirstMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = avx512StochasticInt8FirstMoment
+	s.Codecs[dtype.Int8].Decode[dtype.SecondMoment] = avx512DecodeInt8SecondMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.SecondMoment] = avx512StochasticInt8SecondMoment
 	s.Sample[rng.UnitInterval] = avx512SampleUnitInterval
 	s.Sample[rng.BoxMuller] = avx512SampleBoxMuller
 	s.Sample[rng.Inversion] = avx512SampleInversion
@@ -72,150 +76,150 @@ func avx512Kernels() *Set {
 	return s
 }
 
-// avx512Touch reads four float32 streams and writes three back unchanged.
-//
-//go:noescape
-func avx512Touch(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AdamInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-//
-//go:noescape
-func avx512AdamInt8(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AdamFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avx512AdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avx512AdamBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avx512AdamFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avx512AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avx512AdamFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avx512AdamFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func avx512AdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avx512AdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avx512AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avx512AdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avx512AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avx512AdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
 //go:noescape
-func avx512AMSGradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avx512AmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func avx512AMSGradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avx512AmsgradBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func avx512AMSGradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avx512AmsgradFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
-func avx512AMSGradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avx512AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func avx512AMSGradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avx512AmsgradFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
-func avx512AMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avx512AmsgradFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
-func avx512AMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AMSGradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avx512AmsgradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func avx512AMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
+// avx512AmsgradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func avx512AdamaxInt8(streams *call.Streams, args *call.Update[float32], n int)
+func avx512AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avx512AdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avx512AdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avx512AdamaxFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avx512AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avx512AdamaxFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avx512AdamaxFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func avx512AdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avx512AdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avx512AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avx512AdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avx512AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avx512AdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
+//
+//go:noescape
+func avx512AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avx512AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512WidenFloat16 converts stored elements to float32.
+// avx512TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func avx512WidenFloat16(streams *call.Streams, args *rng.Noise, n int)
+func avx512TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
+//
+//go:noescape
+func avx512SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512JoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -227,6 +231,11 @@ func avx512JoinFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func avx512SplitFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avx512DecodeFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // avx512NearestFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -236,6 +245,11 @@ func avx512NearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func avx512StochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512DecodeFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512NearestFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -247,6 +261,11 @@ func avx512NearestFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n i
 //go:noescape
 func avx512StochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// avx512DecodeFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // avx512NearestFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -257,10 +276,10 @@ func avx512NearestFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n 
 //go:noescape
 func avx512StochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// avx512WidenBFloat16 converts stored elements to float32.
+// avx512SumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
-func avx512WidenBFloat16(streams *call.Streams, args *rng.Noise, n int)
+func avx512SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512JoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -272,6 +291,11 @@ func avx512JoinBFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func avx512SplitBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avx512DecodeBFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // avx512NearestBFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -281,6 +305,11 @@ func avx512NearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func avx512StochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512DecodeBFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512NearestBFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -292,6 +321,11 @@ func avx512NearestBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n 
 //go:noescape
 func avx512StochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// avx512DecodeBFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // avx512NearestBFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -302,45 +336,35 @@ func avx512NearestBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n
 //go:noescape
 func avx512StochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// avx512MeasureInt8 stores the largest magnitude of each block as its scale.
-//
-//go:noescape
-func avx512MeasureInt8(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512DecodeInt8FirstMoment converts codes and scales to float32.
-//
-//go:noescape
-func avx512DecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512EncodeInt8FirstMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func avx512EncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512DecodeInt8SecondMoment converts codes and scales to float32.
-//
-//go:noescape
-func avx512DecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512EncodeInt8SecondMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func avx512EncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func avx512SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
-
-// avx512SumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func avx512SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
-
 // avx512SumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
 func avx512SumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512MeasureInt8 stores the scale of each block.
+//
+//go:noescape
+func avx512MeasureInt8(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512DecodeInt8FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512StochasticInt8FirstMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func avx512StochasticInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512DecodeInt8SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avx512DecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512StochasticInt8SecondMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func avx512StochasticInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512SampleUnitInterval draws float32 values from consecutive counters.
 //

@@ -11,60 +11,64 @@ import (
 
 func avxKernels() *Set {
 	s := new(Set)
-	s.Touch = avxTouch
-	s.Int8.Update[rule.Adam] = avxAdamInt8
-	s.Update[rule.Adam][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamFloat32Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamBFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamBFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamFloat16Float16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamBFloat16BFloat16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamBFloat16BFloat16Stochastic
-	s.Update[rule.AMSGrad][dtype.Float32][dtype.Float32][rule.Nearest] = avxAMSGradFloat32Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAMSGradBFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Nearest] = avxAMSGradFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAMSGradBFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Compensated] = avxAMSGradFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float16][rule.Nearest] = avxAMSGradFloat16Float16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAMSGradBFloat16BFloat16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAMSGradBFloat16BFloat16Stochastic
-	s.Int8.Update[rule.Adamax] = avxAdamaxInt8
-	s.Update[rule.Adamax][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxFloat32Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamaxBFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamaxFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamaxBFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamaxFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamaxFloat16Float16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamaxBFloat16BFloat16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
-	s.Update[rule.AdamaxUpdate][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
-	s.Float16.Widen = avxWidenFloat16
-	s.Float16.Join = avxJoinFloat16
-	s.Float16.Split = avxSplitFloat16
-	s.Float16.Nearest[dtype.Plain] = avxNearestFloat16Plain
-	s.Float16.Stochastic[dtype.Plain] = avxStochasticFloat16Plain
-	s.Float16.Nearest[dtype.FirstMoment] = avxNearestFloat16FirstMoment
-	s.Float16.Stochastic[dtype.FirstMoment] = avxStochasticFloat16FirstMoment
-	s.Float16.Nearest[dtype.SecondMoment] = avxNearestFloat16SecondMoment
-	s.Float16.Stochastic[dtype.SecondMoment] = avxStochasticFloat16SecondMoment
-	s.BFloat16.Widen = avxWidenBFloat16
-	s.BFloat16.Join = avxJoinBFloat16
-	s.BFloat16.Split = avxSplitBFloat16
-	s.BFloat16.Nearest[dtype.Plain] = avxNearestBFloat16Plain
-	s.BFloat16.Stochastic[dtype.Plain] = avxStochasticBFloat16Plain
-	s.BFloat16.Nearest[dtype.FirstMoment] = avxNearestBFloat16FirstMoment
-	s.BFloat16.Stochastic[dtype.FirstMoment] = avxStochasticBFloat16FirstMoment
-	s.BFloat16.Nearest[dtype.SecondMoment] = avxNearestBFloat16SecondMoment
-	s.BFloat16.Stochastic[dtype.SecondMoment] = avxStochasticBFloat16SecondMoment
-	s.Int8.Measure = avxMeasureInt8
-	s.Int8.Decode[dtype.FirstMoment] = avxDecodeInt8FirstMoment
-	s.Int8.Encode[dtype.FirstMoment] = avxEncodeInt8FirstMoment
-	s.Int8.Decode[dtype.SecondMoment] = avxDecodeInt8SecondMoment
-	s.Int8.Encode[dtype.SecondMoment] = avxEncodeInt8SecondMoment
-	s.SumSquares[dtype.Float32] = avxSumSquaresFloat32
-	s.SumSquares[dtype.Float16] = avxSumSquaresFloat16
-	s.SumSquares[dtype.BFloat16] = avxSumSquaresBFloat16
+	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamFloat32Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamBFloat16Float32Nearest
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamBFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamFloat16Float16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamBFloat16BFloat16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamFloat32Int8Nearest
+	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avxAmsgradFloat32Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAmsgradBFloat16Float32Nearest
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avxAmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAmsgradBFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avxAmsgradFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avxAmsgradFloat16Float16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAmsgradBFloat16BFloat16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAmsgradBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxFloat32Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamaxBFloat16Float32Nearest
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamaxBFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamaxFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamaxFloat16Float16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamaxBFloat16BFloat16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamaxFloat32Int8Nearest
+	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
+	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
+	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
+	s.Codecs[dtype.Float16].Join = avxJoinFloat16
+	s.Codecs[dtype.Float16].Split = avxSplitFloat16
+	s.Codecs[dtype.Float16].Decode[dtype.Plain] = avxDecodeFloat16Plain
+	s.Codecs[dtype.Float16].Nearest[dtype.Plain] = avxNearestFloat16Plain
+	s.Codecs[dtype.Float16].Stochastic[dtype.Plain] = avxStochasticFloat16Plain
+	s.Codecs[dtype.Float16].Decode[dtype.FirstMoment] = avxDecodeFloat16FirstMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.FirstMoment] = avxNearestFloat16FirstMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.FirstMoment] = avxStochasticFloat16FirstMoment
+	s.Codecs[dtype.Float16].Decode[dtype.SecondMoment] = avxDecodeFloat16SecondMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = avxNearestFloat16SecondMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = avxStochasticFloat16SecondMoment
+	s.Codecs[dtype.Float16].SumSquares = avxSumSquaresFloat16
+	s.Codecs[dtype.BFloat16].Join = avxJoinBFloat16
+	s.Codecs[dtype.BFloat16].Split = avxSplitBFloat16
+	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = avxDecodeBFloat16Plain
+	s.Codecs[dtype.BFloat16].Nearest[dtype.Plain] = avxNearestBFloat16Plain
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.Plain] = avxStochasticBFloat16Plain
+	s.Codecs[dtype.BFloat16].Decode[dtype.FirstMoment] = avxDecodeBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.FirstMoment] = avxNearestBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.FirstMoment] = avxStochasticBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Decode[dtype.SecondMoment] = avxDecodeBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = avxNearestBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = avxStochasticBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].SumSquares = avxSumSquaresBFloat16
+	s.Codecs[dtype.Int8].Measure = avxMeasureInt8
+	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = avxDecodeInt8FirstMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = avxStochasticInt8FirstMoment
+	s.Codecs[dtype.Int8].Decode[dtype.SecondMoment] = avxDecodeInt8SecondMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.SecondMoment] = avxStochasticInt8SecondMoment
 	s.Sample[rng.UnitInterval] = avxSampleUnitInterval
 	s.Sample[rng.BoxMuller] = avxSampleBoxMuller
 	s.Sample[rng.Inversion] = avxSampleInversion
@@ -72,150 +76,150 @@ func avxKernels() *Set {
 	return s
 }
 
-// avxTouch reads four float32 streams and writes three back unchanged.
-//
-//go:noescape
-func avxTouch(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAdamInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-//
-//go:noescape
-func avxAdamInt8(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAdamFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avxAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avxAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avxAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avxAdamFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avxAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avxAdamFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avxAdamFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func avxAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avxAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avxAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avxAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avxAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avxAdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
 //go:noescape
-func avxAMSGradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avxAdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avxAmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func avxAMSGradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avxAmsgradBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func avxAMSGradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avxAmsgradFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
-func avxAMSGradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avxAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func avxAMSGradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avxAmsgradFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
-func avxAMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avxAmsgradFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
-func avxAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAMSGradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avxAmsgradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func avxAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
+// avxAmsgradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func avxAdamaxInt8(streams *call.Streams, args *call.Update[float32], n int)
+func avxAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avxAdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// avxAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxFloat16Float32Nearest steps float16 weights that have float32 moments.
+// avxAdamaxFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// avxAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxFloat16Float32Compensated steps float16 weights that have float32 moments.
+// avxAdamaxFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxFloat16Float16Nearest steps float16 weights that have float16 moments.
+// avxAdamaxFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func avxAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// avxAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avxAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// avxAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func avxAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 moments.
+// avxAdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
+//
+//go:noescape
+func avxAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avxAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxWidenFloat16 converts stored elements to float32.
+// avxTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func avxWidenFloat16(streams *call.Streams, args *rng.Noise, n int)
+func avxTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
+//
+//go:noescape
+func avxSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // avxJoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -227,6 +231,11 @@ func avxJoinFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func avxSplitFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avxDecodeFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // avxNearestFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -236,6 +245,11 @@ func avxNearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func avxStochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// avxDecodeFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avxNearestFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -247,6 +261,11 @@ func avxNearestFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func avxStochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// avxDecodeFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // avxNearestFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -257,10 +276,10 @@ func avxNearestFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int
 //go:noescape
 func avxStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// avxWidenBFloat16 converts stored elements to float32.
+// avxSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
-func avxWidenBFloat16(streams *call.Streams, args *rng.Noise, n int)
+func avxSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // avxJoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -272,6 +291,11 @@ func avxJoinBFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func avxSplitBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avxDecodeBFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // avxNearestBFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -281,6 +305,11 @@ func avxNearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func avxStochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// avxDecodeBFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avxNearestBFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -292,6 +321,11 @@ func avxNearestBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int
 //go:noescape
 func avxStochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// avxDecodeBFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // avxNearestBFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -302,45 +336,35 @@ func avxNearestBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n in
 //go:noescape
 func avxStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// avxMeasureInt8 stores the largest magnitude of each block as its scale.
-//
-//go:noescape
-func avxMeasureInt8(streams *call.Streams, args *rng.Noise, n int)
-
-// avxDecodeInt8FirstMoment converts codes and scales to float32.
-//
-//go:noescape
-func avxDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avxEncodeInt8FirstMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func avxEncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avxDecodeInt8SecondMoment converts codes and scales to float32.
-//
-//go:noescape
-func avxDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avxEncodeInt8SecondMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func avxEncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// avxSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func avxSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
-
-// avxSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func avxSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
-
 // avxSumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
 func avxSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// avxMeasureInt8 stores the scale of each block.
+//
+//go:noescape
+func avxMeasureInt8(streams *call.Streams, args *rng.Noise, n int)
+
+// avxDecodeInt8FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avxStochasticInt8FirstMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func avxStochasticInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avxDecodeInt8SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func avxDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// avxStochasticInt8SecondMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func avxStochasticInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // avxSampleUnitInterval draws float32 values from consecutive counters.
 //

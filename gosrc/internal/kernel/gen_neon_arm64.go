@@ -11,60 +11,64 @@ import (
 
 func neonKernels() *Set {
 	s := new(Set)
-	s.Touch = neonTouch
-	s.Int8.Update[rule.Adam] = neonAdamInt8
-	s.Update[rule.Adam][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamFloat32Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamBFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamBFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamFloat16Float16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamBFloat16BFloat16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamBFloat16BFloat16Stochastic
-	s.Update[rule.AMSGrad][dtype.Float32][dtype.Float32][rule.Nearest] = neonAMSGradFloat32Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAMSGradBFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Nearest] = neonAMSGradFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAMSGradBFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Compensated] = neonAMSGradFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float16][rule.Nearest] = neonAMSGradFloat16Float16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAMSGradBFloat16BFloat16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAMSGradBFloat16BFloat16Stochastic
-	s.Int8.Update[rule.Adamax] = neonAdamaxInt8
-	s.Update[rule.Adamax][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxFloat32Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamaxBFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamaxFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamaxBFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamaxFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamaxFloat16Float16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamaxBFloat16BFloat16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
-	s.Update[rule.AdamaxUpdate][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
-	s.Float16.Widen = neonWidenFloat16
-	s.Float16.Join = neonJoinFloat16
-	s.Float16.Split = neonSplitFloat16
-	s.Float16.Nearest[dtype.Plain] = neonNearestFloat16Plain
-	s.Float16.Stochastic[dtype.Plain] = neonStochasticFloat16Plain
-	s.Float16.Nearest[dtype.FirstMoment] = neonNearestFloat16FirstMoment
-	s.Float16.Stochastic[dtype.FirstMoment] = neonStochasticFloat16FirstMoment
-	s.Float16.Nearest[dtype.SecondMoment] = neonNearestFloat16SecondMoment
-	s.Float16.Stochastic[dtype.SecondMoment] = neonStochasticFloat16SecondMoment
-	s.BFloat16.Widen = neonWidenBFloat16
-	s.BFloat16.Join = neonJoinBFloat16
-	s.BFloat16.Split = neonSplitBFloat16
-	s.BFloat16.Nearest[dtype.Plain] = neonNearestBFloat16Plain
-	s.BFloat16.Stochastic[dtype.Plain] = neonStochasticBFloat16Plain
-	s.BFloat16.Nearest[dtype.FirstMoment] = neonNearestBFloat16FirstMoment
-	s.BFloat16.Stochastic[dtype.FirstMoment] = neonStochasticBFloat16FirstMoment
-	s.BFloat16.Nearest[dtype.SecondMoment] = neonNearestBFloat16SecondMoment
-	s.BFloat16.Stochastic[dtype.SecondMoment] = neonStochasticBFloat16SecondMoment
-	s.Int8.Measure = neonMeasureInt8
-	s.Int8.Decode[dtype.FirstMoment] = neonDecodeInt8FirstMoment
-	s.Int8.Encode[dtype.FirstMoment] = neonEncodeInt8FirstMoment
-	s.Int8.Decode[dtype.SecondMoment] = neonDecodeInt8SecondMoment
-	s.Int8.Encode[dtype.SecondMoment] = neonEncodeInt8SecondMoment
-	s.SumSquares[dtype.Float32] = neonSumSquaresFloat32
-	s.SumSquares[dtype.Float16] = neonSumSquaresFloat16
-	s.SumSquares[dtype.BFloat16] = neonSumSquaresBFloat16
+	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamFloat32Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamBFloat16Float32Nearest
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamBFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamFloat16Float16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamBFloat16BFloat16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamFloat32Int8Nearest
+	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = neonAmsgradFloat32Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAmsgradBFloat16Float32Nearest
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = neonAmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAmsgradBFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = neonAmsgradFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = neonAmsgradFloat16Float16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAmsgradBFloat16BFloat16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAmsgradBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxFloat32Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamaxBFloat16Float32Nearest
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamaxBFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamaxFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamaxFloat16Float16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamaxBFloat16BFloat16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamaxFloat32Int8Nearest
+	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
+	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
+	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
+	s.Codecs[dtype.Float16].Join = neonJoinFloat16
+	s.Codecs[dtype.Float16].Split = neonSplitFloat16
+	s.Codecs[dtype.Float16].Decode[dtype.Plain] = neonDecodeFloat16Plain
+	s.Codecs[dtype.Float16].Nearest[dtype.Plain] = neonNearestFloat16Plain
+	s.Codecs[dtype.Float16].Stochastic[dtype.Plain] = neonStochasticFloat16Plain
+	s.Codecs[dtype.Float16].Decode[dtype.FirstMoment] = neonDecodeFloat16FirstMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.FirstMoment] = neonNearestFloat16FirstMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.FirstMoment] = neonStochasticFloat16FirstMoment
+	s.Codecs[dtype.Float16].Decode[dtype.SecondMoment] = neonDecodeFloat16SecondMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = neonNearestFloat16SecondMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = neonStochasticFloat16SecondMoment
+	s.Codecs[dtype.Float16].SumSquares = neonSumSquaresFloat16
+	s.Codecs[dtype.BFloat16].Join = neonJoinBFloat16
+	s.Codecs[dtype.BFloat16].Split = neonSplitBFloat16
+	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = neonDecodeBFloat16Plain
+	s.Codecs[dtype.BFloat16].Nearest[dtype.Plain] = neonNearestBFloat16Plain
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.Plain] = neonStochasticBFloat16Plain
+	s.Codecs[dtype.BFloat16].Decode[dtype.FirstMoment] = neonDecodeBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.FirstMoment] = neonNearestBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.FirstMoment] = neonStochasticBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Decode[dtype.SecondMoment] = neonDecodeBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = neonNearestBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = neonStochasticBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].SumSquares = neonSumSquaresBFloat16
+	s.Codecs[dtype.Int8].Measure = neonMeasureInt8
+	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = neonDecodeInt8FirstMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = neonStochasticInt8FirstMoment
+	s.Codecs[dtype.Int8].Decode[dtype.SecondMoment] = neonDecodeInt8SecondMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.SecondMoment] = neonStochasticInt8SecondMoment
 	s.Sample[rng.UnitInterval] = neonSampleUnitInterval
 	s.Sample[rng.BoxMuller] = neonSampleBoxMuller
 	s.Sample[rng.Inversion] = neonSampleInversion
@@ -72,150 +76,150 @@ func neonKernels() *Set {
 	return s
 }
 
-// neonTouch reads four float32 streams and writes three back unchanged.
-//
-//go:noescape
-func neonTouch(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAdamInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-//
-//go:noescape
-func neonAdamInt8(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAdamFloat32Float32Nearest steps float32 weights that have float32 moments.
+// neonAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func neonAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// neonAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamFloat16Float32Nearest steps float16 weights that have float32 moments.
+// neonAdamFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// neonAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamFloat16Float32Compensated steps float16 weights that have float32 moments.
+// neonAdamFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamFloat16Float16Nearest steps float16 weights that have float16 moments.
+// neonAdamFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func neonAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// neonAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func neonAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// neonAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func neonAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradFloat32Float32Nearest steps float32 weights that have float32 moments.
+// neonAdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
 //go:noescape
-func neonAMSGradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func neonAdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// neonAmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func neonAMSGradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradFloat16Float32Nearest steps float16 weights that have float32 moments.
+// neonAmsgradBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func neonAMSGradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// neonAmsgradFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
-func neonAMSGradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradFloat16Float32Compensated steps float16 weights that have float32 moments.
+// neonAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func neonAMSGradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradFloat16Float16Nearest steps float16 weights that have float16 moments.
+// neonAmsgradFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
-func neonAMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// neonAmsgradFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
-func neonAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAMSGradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// neonAmsgradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func neonAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
+// neonAmsgradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func neonAdamaxInt8(streams *call.Streams, args *call.Update[float32], n int)
+func neonAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxFloat32Float32Nearest steps float32 weights that have float32 moments.
+// neonAdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// neonAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxFloat16Float32Nearest steps float16 weights that have float32 moments.
+// neonAdamaxFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// neonAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxFloat16Float32Compensated steps float16 weights that have float32 moments.
+// neonAdamaxFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxFloat16Float16Nearest steps float16 weights that have float16 moments.
+// neonAdamaxFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func neonAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// neonAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func neonAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// neonAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func neonAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 moments.
+// neonAdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
+//
+//go:noescape
+func neonAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func neonAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonWidenFloat16 converts stored elements to float32.
+// neonTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func neonWidenFloat16(streams *call.Streams, args *rng.Noise, n int)
+func neonTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
+//
+//go:noescape
+func neonSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // neonJoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -227,6 +231,11 @@ func neonJoinFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func neonSplitFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// neonDecodeFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // neonNearestFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -236,6 +245,11 @@ func neonNearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func neonStochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// neonDecodeFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // neonNearestFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -247,6 +261,11 @@ func neonNearestFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int
 //go:noescape
 func neonStochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// neonDecodeFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // neonNearestFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -257,10 +276,10 @@ func neonNearestFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n in
 //go:noescape
 func neonStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// neonWidenBFloat16 converts stored elements to float32.
+// neonSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
-func neonWidenBFloat16(streams *call.Streams, args *rng.Noise, n int)
+func neonSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // neonJoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -272,6 +291,11 @@ func neonJoinBFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func neonSplitBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// neonDecodeBFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // neonNearestBFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -281,6 +305,11 @@ func neonNearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func neonStochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// neonDecodeBFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // neonNearestBFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -292,6 +321,11 @@ func neonNearestBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n in
 //go:noescape
 func neonStochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// neonDecodeBFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // neonNearestBFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -302,45 +336,35 @@ func neonNearestBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n i
 //go:noescape
 func neonStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// neonMeasureInt8 stores the largest magnitude of each block as its scale.
-//
-//go:noescape
-func neonMeasureInt8(streams *call.Streams, args *rng.Noise, n int)
-
-// neonDecodeInt8FirstMoment converts codes and scales to float32.
-//
-//go:noescape
-func neonDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// neonEncodeInt8FirstMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func neonEncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// neonDecodeInt8SecondMoment converts codes and scales to float32.
-//
-//go:noescape
-func neonDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// neonEncodeInt8SecondMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func neonEncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// neonSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func neonSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
-
-// neonSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func neonSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
-
 // neonSumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
 func neonSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// neonMeasureInt8 stores the scale of each block.
+//
+//go:noescape
+func neonMeasureInt8(streams *call.Streams, args *rng.Noise, n int)
+
+// neonDecodeInt8FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// neonStochasticInt8FirstMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func neonStochasticInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// neonDecodeInt8SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func neonDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// neonStochasticInt8SecondMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func neonStochasticInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // neonSampleUnitInterval draws float32 values from consecutive counters.
 //

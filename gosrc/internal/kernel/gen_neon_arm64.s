@@ -53,33 +53,33 @@ DATA ramps<>+184(SB)/4, $0x008a7082
 DATA ramps<>+188(SB)/4, $0x009453f9
 GLOBL ramps<>(SB), RODATA|NOPTR, $192
 
-DATA constants<>+0(SB)/4, $0x0000007f
-DATA constants<>+4(SB)/4, $0x00000000
-DATA constants<>+8(SB)/4, $0xf81fffff
-DATA constants<>+12(SB)/4, $0xf01fffff
-DATA constants<>+16(SB)/4, $0x7f700000
-DATA constants<>+20(SB)/4, $0x7fc00000
-DATA constants<>+24(SB)/4, $0x00007fff
-DATA constants<>+28(SB)/4, $0x00000001
-DATA constants<>+32(SB)/4, $0xffff0000
-DATA constants<>+36(SB)/4, $0xffff8001
-DATA constants<>+40(SB)/4, $0x7f800000
-DATA constants<>+44(SB)/4, $0x38800000
-DATA constants<>+48(SB)/4, $0x47000000
-DATA constants<>+52(SB)/4, $0x0d000000
-DATA constants<>+56(SB)/4, $0x7f000000
-DATA constants<>+60(SB)/4, $0x46fff000
-DATA constants<>+64(SB)/4, $0xc6fff000
-DATA constants<>+68(SB)/4, $0x4b400000
-DATA constants<>+72(SB)/4, $0x4b800000
-DATA constants<>+76(SB)/4, $0x33800000
-DATA constants<>+80(SB)/4, $0x3f800000
-DATA constants<>+84(SB)/4, $0x00010000
-DATA constants<>+88(SB)/4, $0x7feb352d
-DATA constants<>+92(SB)/4, $0xc2b2ae35
-DATA constants<>+96(SB)/4, $0x735a2d97
-DATA constants<>+100(SB)/4, $0x846ca68b
-DATA constants<>+104(SB)/4, $0x00000008
+DATA constants<>+0(SB)/4, $0x00000000
+DATA constants<>+4(SB)/4, $0x7fc00000
+DATA constants<>+8(SB)/4, $0x00007fff
+DATA constants<>+12(SB)/4, $0x00000001
+DATA constants<>+16(SB)/4, $0xffff0000
+DATA constants<>+20(SB)/4, $0xffff8001
+DATA constants<>+24(SB)/4, $0x7f800000
+DATA constants<>+28(SB)/4, $0x38800000
+DATA constants<>+32(SB)/4, $0x47000000
+DATA constants<>+36(SB)/4, $0x0d000000
+DATA constants<>+40(SB)/4, $0x7f000000
+DATA constants<>+44(SB)/4, $0x46fff000
+DATA constants<>+48(SB)/4, $0xc6fff000
+DATA constants<>+52(SB)/4, $0x4b400000
+DATA constants<>+56(SB)/4, $0x4b800000
+DATA constants<>+60(SB)/4, $0x33800000
+DATA constants<>+64(SB)/4, $0x3f800000
+DATA constants<>+68(SB)/4, $0x00010000
+DATA constants<>+72(SB)/4, $0x7feb352d
+DATA constants<>+76(SB)/4, $0xc2b2ae35
+DATA constants<>+80(SB)/4, $0x735a2d97
+DATA constants<>+84(SB)/4, $0x846ca68b
+DATA constants<>+88(SB)/4, $0x00000008
+DATA constants<>+92(SB)/4, $0x0000007f
+DATA constants<>+96(SB)/4, $0xf81fffff
+DATA constants<>+100(SB)/4, $0xf01fffff
+DATA constants<>+104(SB)/4, $0x7f700000
 DATA constants<>+108(SB)/4, $0x00000004
 DATA constants<>+112(SB)/4, $0xffffe000
 DATA constants<>+116(SB)/4, $0x477fe000
@@ -145,270 +145,6 @@ DATA constants<>+352(SB)/4, $0xffffff04
 DATA constants<>+356(SB)/4, $0x000000fc
 GLOBL constants<>(SB), RODATA|NOPTR, $360
 
-TEXT ·neonTouch(SB), 0, $32-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-32(SP), R4
-	MOVD ZR, R0
-	MOVWU 40(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	FMOVQ 0(R4), F0
-	B test
-
-loop:
-	FMOVQ 0(R6), F1
-	FMOVQ 16(R6), F2
-	WORD $0x4e201c21 // and v1.16b, v1.16b, v0.16b
-	WORD $0x4e201c42 // and v2.16b, v2.16b, v0.16b
-	FMOVQ 0(R7), F3
-	FMOVQ 16(R7), F4
-	WORD $0x4ea11c63 // orr v3.16b, v3.16b, v1.16b
-	WORD $0x4ea21c84 // orr v4.16b, v4.16b, v2.16b
-	FMOVQ F3, 0(R7)
-	FMOVQ F4, 16(R7)
-	FMOVQ 0(R8), F3
-	FMOVQ 16(R8), F4
-	WORD $0x4ea11c63 // orr v3.16b, v3.16b, v1.16b
-	WORD $0x4ea21c84 // orr v4.16b, v4.16b, v2.16b
-	FMOVQ F3, 0(R8)
-	FMOVQ F4, 16(R8)
-	FMOVQ 0(R5), F3
-	FMOVQ 16(R5), F4
-	WORD $0x4ea11c63 // orr v3.16b, v3.16b, v1.16b
-	WORD $0x4ea21c84 // orr v4.16b, v4.16b, v2.16b
-	FMOVQ F3, 0(R5)
-	FMOVQ F4, 16(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $32, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $32, R8
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonAdamInt8(SB), 0, $272-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD 32(R0), R9
-	MOVD 40(R0), R10
-	MOVD 48(R0), R11
-	MOVD 56(R0), R12
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-272(SP), R4
-	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 176(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
-	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 16(R4), F2
-	FMOVQ 208(R4), F3
-	FMOVQ 0(R4), F4
-	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 96(R4), F7
-	FMOVQ 112(R4), F8
-	FMOVQ 128(R4), F9
-	FMOVQ 144(R4), F10
-	FMOVQ 160(R4), F11
-	FMOVQ 176(R4), F12
-	FMOVQ 192(R4), F13
-	FMOVQ 32(R4), F14
-	FMOVQ 48(R4), F15
-	B test
-
-block:
-	VLD1R (R9), [V16.S4]
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
-	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
-	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
-	FMOVQ F16, 224(R4)
-	VLD1R (R10), [V16.S4]
-	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
-	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
-	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
-	FMOVQ F16, 240(R4)
-
-loop:
-	FMOVS 0(R7), F16
-	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
-	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
-	FMOVS 4(R7), F17
-	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	WORD $0x4e241e12 // and v18.16b, v16.16b, v4.16b
-	WORD $0x4e241e33 // and v19.16b, v17.16b, v4.16b
-	FMOVQ 224(R4), F20
-	WORD $0x4eb48655 // add v21.4s, v18.4s, v20.4s
-	WORD $0x4eb48674 // add v20.4s, v19.4s, v20.4s
-	WORD $0x4f3456b5 // shl v21.4s, v21.4s, #20
-	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x6ea28e56 // cmeq v22.4s, v18.4s, v2.4s
-	WORD $0x4e761eb5 // bic v21.16b, v21.16b, v22.16b
-	WORD $0x6ea28e76 // cmeq v22.4s, v19.4s, v2.4s
-	WORD $0x4e761e94 // bic v20.16b, v20.16b, v22.16b
-	WORD $0x6e321e10 // eor v16.16b, v16.16b, v18.16b
-	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
-	WORD $0x4f385610 // shl v16.4s, v16.4s, #24
-	WORD $0x4f385631 // shl v17.4s, v17.4s, #24
-	WORD $0x4eb01eb5 // orr v21.16b, v21.16b, v16.16b
-	WORD $0x4eb11e94 // orr v20.16b, v20.16b, v17.16b
-	FMOVS 0(R8), F16
-	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
-	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
-	FMOVS 4(R8), F17
-	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	FMOVQ 240(R4), F18
-	WORD $0x4eb28613 // add v19.4s, v16.4s, v18.4s
-	WORD $0x4eb28632 // add v18.4s, v17.4s, v18.4s
-	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x6ea28e10 // cmeq v16.4s, v16.4s, v2.4s
-	WORD $0x4e701e73 // bic v19.16b, v19.16b, v16.16b
-	WORD $0x6ea28e31 // cmeq v17.4s, v17.4s, v2.4s
-	WORD $0x4e711e52 // bic v18.16b, v18.16b, v17.16b
-	FMOVQ 0(R5), F16
-	FMOVQ 16(R5), F17
-	FMOVQ 0(R6), F22
-	FMOVQ 16(R6), F23
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	WORD $0x6e27ded8 // fmul v24.4s, v22.4s, v7.4s
-	WORD $0x6e27def9 // fmul v25.4s, v23.4s, v7.4s
-	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
-	WORD $0x6e37df39 // fmul v25.4s, v25.4s, v23.4s
-	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
-	WORD $0x4e39d652 // fadd v18.4s, v18.4s, v25.4s
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
-	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
-	WORD $0x4e37d694 // fadd v20.4s, v20.4s, v23.4s
-	WORD $0x6ea1fa76 // fsqrt v22.4s, v19.4s
-	WORD $0x6ea1fa57 // fsqrt v23.4s, v18.4s
-	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
-	WORD $0x6e2adef7 // fmul v23.4s, v23.4s, v10.4s
-	WORD $0x4e2bd6d6 // fadd v22.4s, v22.4s, v11.4s
-	WORD $0x4e2bd6f7 // fadd v23.4s, v23.4s, v11.4s
-	WORD $0x6e2cdeb8 // fmul v24.4s, v21.4s, v12.4s
-	WORD $0x6e2cde99 // fmul v25.4s, v20.4s, v12.4s
-	WORD $0x6e36ff18 // fdiv v24.4s, v24.4s, v22.4s
-	WORD $0x6e37ff39 // fdiv v25.4s, v25.4s, v23.4s
-	WORD $0x6e2dde10 // fmul v16.4s, v16.4s, v13.4s
-	WORD $0x6e2dde31 // fmul v17.4s, v17.4s, v13.4s
-	WORD $0x4eb8d610 // fsub v16.4s, v16.4s, v24.4s
-	WORD $0x4eb9d631 // fsub v17.4s, v17.4s, v25.4s
-	FMOVQ F21, 0(R11)
-	FMOVQ F20, 16(R11)
-	FMOVQ F19, 0(R12)
-	FMOVQ F18, 16(R12)
-	FMOVQ F16, 0(R5)
-	FMOVQ F17, 16(R5)
-	WORD $0x4ea0fab5 // fabs v21.4s, v21.4s
-	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
-	WORD $0x6eb5e470 // fcmgt v16.4s, v3.4s, v21.4s
-	WORD $0x6e631eb0 // bsl v16.16b, v21.16b, v3.16b
-	WORD $0x6eb4e471 // fcmgt v17.4s, v3.4s, v20.4s
-	WORD $0x6e631e91 // bsl v17.16b, v20.16b, v3.16b
-	WORD $0x4eb06400 // smax v0.4s, v0.4s, v16.4s
-	WORD $0x4eb16400 // smax v0.4s, v0.4s, v17.4s
-	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
-	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
-	WORD $0x6eb3e470 // fcmgt v16.4s, v3.4s, v19.4s
-	WORD $0x6e631e70 // bsl v16.16b, v19.16b, v3.16b
-	WORD $0x6eb2e471 // fcmgt v17.4s, v3.4s, v18.4s
-	WORD $0x6e631e51 // bsl v17.16b, v18.16b, v3.16b
-	WORD $0x4eb06421 // smax v1.4s, v1.4s, v16.4s
-	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $8, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $8, R8
-	ADD $32, R11
-	ADD $32, R12
-	ADD $8, R0
-	TST $127, R0
-	BNE loop
-	WORD $0x6eb0a810 // umaxv s16, v0.4s
-	FMOVS F16, (R9)
-	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
-	WORD $0x6eb0a830 // umaxv s16, v1.4s
-	FMOVS F16, (R10)
-	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
-	ADD $4, R9
-	ADD $4, R10
-
-test:
-	CMP R2, R0
-	BLT block
-	RET
-
 TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -425,35 +161,35 @@ TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	FMOVQ F0, 0(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+4(SB), R3
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
-	FMOVQ F2, 16(R4)
+	FMOVQ F2, 144(R4)
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 32(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
@@ -479,38 +215,38 @@ loop:
 	FMOVQ 16(R5), F18
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
-	WORD $0x6e21de33 // fmul v19.4s, v17.4s, v1.4s
-	WORD $0x6e21de54 // fmul v20.4s, v18.4s, v1.4s
-	WORD $0x4e621e73 // bic v19.16b, v19.16b, v2.16b
-	WORD $0x4e621e94 // bic v20.16b, v20.16b, v2.16b
+	WORD $0x6e29de33 // fmul v19.4s, v17.4s, v9.4s
+	WORD $0x6e29de54 // fmul v20.4s, v18.4s, v9.4s
+	WORD $0x4e6a1e73 // bic v19.16b, v19.16b, v10.16b
+	WORD $0x4e6a1e94 // bic v20.16b, v20.16b, v10.16b
 	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
 	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e24dd73 // fmul v19.4s, v11.4s, v4.4s
-	WORD $0x6e24dd94 // fmul v20.4s, v12.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25dd73 // fmul v19.4s, v11.4s, v5.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
 	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
 	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
 	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x6ea1f9eb // fsqrt v11.4s, v15.4s
 	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
-	WORD $0x6e27dd6b // fmul v11.4s, v11.4s, v7.4s
-	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
-	WORD $0x4e28d56b // fadd v11.4s, v11.4s, v8.4s
-	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
-	WORD $0x6e29ddb3 // fmul v19.4s, v13.4s, v9.4s
-	WORD $0x6e29ddd4 // fmul v20.4s, v14.4s, v9.4s
+	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x6e28ddb3 // fmul v19.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
 	WORD $0x6e2bfe73 // fdiv v19.4s, v19.4s, v11.4s
 	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
-	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
 	WORD $0x4eb3d631 // fsub v17.4s, v17.4s, v19.4s
 	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
 	FMOVQ F13, 0(R7)
@@ -548,37 +284,37 @@ TEXT ·neonAdamBFloat16Float32Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 0(R4), F0
@@ -614,32 +350,32 @@ loop:
 	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x6e22dd94 // fmul v20.4s, v12.4s, v2.4s
-	WORD $0x6e22ddb5 // fmul v21.4s, v13.4s, v2.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
 	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
 	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
 	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
 	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
 	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
-	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
-	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
-	WORD $0x6e27ddd4 // fmul v20.4s, v14.4s, v7.4s
-	WORD $0x6e27ddf5 // fmul v21.4s, v15.4s, v7.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x4e27d5ad // fadd v13.4s, v13.4s, v7.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
+	WORD $0x6e28ddf5 // fmul v21.4s, v15.4s, v8.4s
 	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
 	WORD $0x6e2dfeb5 // fdiv v21.4s, v21.4s, v13.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
 	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
 	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
 	FMOVQ F14, 0(R7)
@@ -693,28 +429,28 @@ TEXT ·neonAdamFloat16Float32Nearest(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
+	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
+	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
+	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	FMOVQ 0(R4), F0
@@ -743,32 +479,32 @@ loop:
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
-	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
-	WORD $0x6e22dd52 // fmul v18.4s, v10.4s, v2.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25dd31 // fmul v17.4s, v9.4s, v5.4s
+	WORD $0x6e25dd52 // fmul v18.4s, v10.4s, v5.4s
 	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
 	WORD $0x4e31d5ad // fadd v13.4s, v13.4s, v17.4s
 	WORD $0x4e32d5ce // fadd v14.4s, v14.4s, v18.4s
-	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
-	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
 	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
 	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
 	WORD $0x6ea1f9a9 // fsqrt v9.4s, v13.4s
 	WORD $0x6ea1f9ca // fsqrt v10.4s, v14.4s
-	WORD $0x6e25dd29 // fmul v9.4s, v9.4s, v5.4s
-	WORD $0x6e25dd4a // fmul v10.4s, v10.4s, v5.4s
-	WORD $0x4e26d529 // fadd v9.4s, v9.4s, v6.4s
-	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
-	WORD $0x6e27dd71 // fmul v17.4s, v11.4s, v7.4s
-	WORD $0x6e27dd92 // fmul v18.4s, v12.4s, v7.4s
+	WORD $0x6e26dd29 // fmul v9.4s, v9.4s, v6.4s
+	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
+	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
+	WORD $0x4e27d54a // fadd v10.4s, v10.4s, v7.4s
+	WORD $0x6e28dd71 // fmul v17.4s, v11.4s, v8.4s
+	WORD $0x6e28dd92 // fmul v18.4s, v12.4s, v8.4s
 	WORD $0x6e29fe31 // fdiv v17.4s, v17.4s, v9.4s
 	WORD $0x6e2afe52 // fdiv v18.4s, v18.4s, v10.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
+	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
 	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
 	WORD $0x4eb2d610 // fsub v16.4s, v16.4s, v18.4s
 	FMOVQ F11, 0(R7)
@@ -801,7 +537,7 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD 8(R0), R6
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
-	MOVD 40(R0), R10
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-240(SP), R4
@@ -809,43 +545,43 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -881,9 +617,9 @@ loop:
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
 	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
 	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	FMOVD 0(R10), F22
+	FMOVD 0(R9), F22
 	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
-	FMOVD 8(R10), F23
+	FMOVD 8(R9), F23
 	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
 	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
 	WORD $0x4eb786b7 // add v23.4s, v21.4s, v23.4s
@@ -893,32 +629,32 @@ loop:
 	WORD $0x6e751ef4 // bsl v20.16b, v23.16b, v21.16b
 	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
 	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
-	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
-	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
-	WORD $0x6e22ddd5 // fmul v21.4s, v14.4s, v2.4s
-	WORD $0x6e22ddf6 // fmul v22.4s, v15.4s, v2.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x6e25ddd5 // fmul v21.4s, v14.4s, v5.4s
+	WORD $0x6e25ddf6 // fmul v22.4s, v15.4s, v5.4s
 	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
 	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
 	WORD $0x4e35d652 // fadd v18.4s, v18.4s, v21.4s
 	WORD $0x4e36d673 // fadd v19.4s, v19.4s, v22.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
+	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
 	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
 	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
 	WORD $0x6ea1fa6f // fsqrt v15.4s, v19.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
-	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
-	WORD $0x6e27de15 // fmul v21.4s, v16.4s, v7.4s
-	WORD $0x6e27de36 // fmul v22.4s, v17.4s, v7.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x4e27d5ce // fadd v14.4s, v14.4s, v7.4s
+	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
+	WORD $0x6e28de15 // fmul v21.4s, v16.4s, v8.4s
+	WORD $0x6e28de36 // fmul v22.4s, v17.4s, v8.4s
 	WORD $0x6e2efeb5 // fdiv v21.4s, v21.4s, v14.4s
 	WORD $0x6e2ffed6 // fdiv v22.4s, v22.4s, v15.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e21df18 // fmul v24.4s, v24.4s, v1.4s
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
 	WORD $0x4eb5d718 // fsub v24.4s, v24.4s, v21.4s
 	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
 	FMOVQ F16, 0(R7)
@@ -950,9 +686,9 @@ loop:
 	WORD $0x0e612a73 // xtn v19.4h, v19.4s
 	FMOVD F19, 8(R5)
 	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
-	FMOVD F14, 0(R10)
+	FMOVD F14, 0(R9)
 	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
-	FMOVD F15, 8(R10)
+	FMOVD F15, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -961,8 +697,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
-	PRFM 2048(R10), PLDL1KEEP
-	ADD $16, R10
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
 	ADD $8, R0
 
 test:
@@ -977,63 +713,63 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 	MOVD 8(R0), R6
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
-	MOVD 40(R0), R10
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 176(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 176(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 192(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 32(R4), F0
@@ -1069,9 +805,9 @@ loop:
 	FMOVD 8(R5), F25
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
-	FMOVD 0(R10), F26
+	FMOVD 0(R9), F26
 	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
-	FMOVD 8(R10), F27
+	FMOVD 8(R9), F27
 	WORD $0x0f10a77b // sxtl v27.4s, v27.4h
 	WORD $0x6e381f5c // eor v28.16b, v26.16b, v24.16b
 	WORD $0x6e391f7d // eor v29.16b, v27.16b, v25.16b
@@ -1103,32 +839,32 @@ loop:
 	WORD $0x4e3bd739 // fadd v25.4s, v25.4s, v27.4s
 	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
 	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x6e2ade5a // fmul v26.4s, v18.4s, v10.4s
-	WORD $0x6e2ade7b // fmul v27.4s, v19.4s, v10.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
+	WORD $0x6e2dde5a // fmul v26.4s, v18.4s, v13.4s
+	WORD $0x6e2dde7b // fmul v27.4s, v19.4s, v13.4s
 	WORD $0x6e32df5a // fmul v26.4s, v26.4s, v18.4s
 	WORD $0x6e33df7b // fmul v27.4s, v27.4s, v19.4s
 	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
 	WORD $0x4e3bd6f7 // fadd v23.4s, v23.4s, v27.4s
-	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
-	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
-	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
-	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
+	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
 	WORD $0x4e33d6b5 // fadd v21.4s, v21.4s, v19.4s
 	WORD $0x6ea1fad2 // fsqrt v18.4s, v22.4s
 	WORD $0x6ea1faf3 // fsqrt v19.4s, v23.4s
-	WORD $0x6e2dde52 // fmul v18.4s, v18.4s, v13.4s
-	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
-	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
-	WORD $0x4e2ed673 // fadd v19.4s, v19.4s, v14.4s
-	WORD $0x6e2fde9a // fmul v26.4s, v20.4s, v15.4s
-	WORD $0x6e2fdebb // fmul v27.4s, v21.4s, v15.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x6e2ede73 // fmul v19.4s, v19.4s, v14.4s
+	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
+	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
+	WORD $0x6e30de9a // fmul v26.4s, v20.4s, v16.4s
+	WORD $0x6e30debb // fmul v27.4s, v21.4s, v16.4s
 	WORD $0x6e32ff5a // fdiv v26.4s, v26.4s, v18.4s
 	WORD $0x6e33ff7b // fdiv v27.4s, v27.4s, v19.4s
-	WORD $0x6e30df18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x6e30df39 // fmul v25.4s, v25.4s, v16.4s
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
 	WORD $0x4ebad718 // fsub v24.4s, v24.4s, v26.4s
 	WORD $0x4ebbd739 // fsub v25.4s, v25.4s, v27.4s
 	FMOVQ F20, 0(R7)
@@ -1172,9 +908,9 @@ loop:
 	FMOVD F18, 0(R5)
 	FMOVD F19, 8(R5)
 	WORD $0x0e614ad6 // sqxtn v22.4h, v22.4s
-	FMOVD F22, 0(R10)
+	FMOVD F22, 0(R9)
 	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
-	FMOVD F20, 8(R10)
+	FMOVD F20, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1183,8 +919,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
-	PRFM 2048(R10), PLDL1KEEP
-	ADD $16, R10
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
 	ADD $8, R0
 
 test:
@@ -1206,40 +942,40 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 144(R4), F0
@@ -1276,32 +1012,32 @@ loop:
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
 	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
-	WORD $0x6e25ddd6 // fmul v22.4s, v14.4s, v5.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e28ddb5 // fmul v21.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd6 // fmul v22.4s, v14.4s, v8.4s
 	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
 	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
 	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
 	WORD $0x4e36d652 // fadd v18.4s, v18.4s, v22.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
 	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
 	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
-	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
-	WORD $0x4e29d5ce // fadd v14.4s, v14.4s, v9.4s
-	WORD $0x6e2addf5 // fmul v21.4s, v15.4s, v10.4s
-	WORD $0x6e2ade16 // fmul v22.4s, v16.4s, v10.4s
+	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x4e2ad5ad // fadd v13.4s, v13.4s, v10.4s
+	WORD $0x4e2ad5ce // fadd v14.4s, v14.4s, v10.4s
+	WORD $0x6e2bddf5 // fmul v21.4s, v15.4s, v11.4s
+	WORD $0x6e2bde16 // fmul v22.4s, v16.4s, v11.4s
 	WORD $0x6e2dfeb5 // fdiv v21.4s, v21.4s, v13.4s
 	WORD $0x6e2efed6 // fdiv v22.4s, v22.4s, v14.4s
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
-	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x6e24de94 // fmul v20.4s, v20.4s, v4.4s
 	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
 	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
 	WORD $0x4ea0f9ed // fabs v13.4s, v15.4s
@@ -1381,46 +1117,46 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -1453,34 +1189,34 @@ loop:
 	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
 	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
 	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
-	WORD $0x6e26ddf6 // fmul v22.4s, v15.4s, v6.4s
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e29ddf6 // fmul v22.4s, v15.4s, v9.4s
 	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
 	WORD $0x4e36d673 // fadd v19.4s, v19.4s, v22.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
 	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
 	WORD $0x6ea1fa6f // fsqrt v15.4s, v19.4s
-	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
-	WORD $0x4e2ad5ef // fadd v15.4s, v15.4s, v10.4s
-	WORD $0x6e2bde36 // fmul v22.4s, v17.4s, v11.4s
+	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
+	WORD $0x4e2bd5ef // fadd v15.4s, v15.4s, v11.4s
+	WORD $0x6e2cde36 // fmul v22.4s, v17.4s, v12.4s
 	WORD $0x6e2ffed6 // fdiv v22.4s, v22.4s, v15.4s
-	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
 	WORD $0x4eb6d6b5 // fsub v21.4s, v21.4s, v22.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x6e26ddcf // fmul v15.4s, v14.4s, v6.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6e29ddcf // fmul v15.4s, v14.4s, v9.4s
 	WORD $0x6e2eddef // fmul v15.4s, v15.4s, v14.4s
 	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
 	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
-	WORD $0x4e2ad5ce // fadd v14.4s, v14.4s, v10.4s
-	WORD $0x6e2bde0f // fmul v15.4s, v16.4s, v11.4s
+	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
+	WORD $0x4e2bd5ce // fadd v14.4s, v14.4s, v11.4s
+	WORD $0x6e2cde0f // fmul v15.4s, v16.4s, v12.4s
 	WORD $0x6e2efdef // fdiv v15.4s, v15.4s, v14.4s
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
 	WORD $0x4eafd694 // fsub v20.4s, v20.4s, v15.4s
 	WORD $0x4ea1862e // add v14.4s, v17.4s, v1.4s
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
@@ -1553,77 +1289,77 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	LSR $1, R2
 	MOVD $slots-384(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 28(R1), R3
+	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
+	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 8(R1), R3
+	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 160(R4)
-	MOVWU 48(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 52(R1), R3
+	MOVWU 76(R1), R3
 	VDUP R3, V1.S4
 	FMOVQ F1, 176(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 192(R4)
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	WORD $0x4ea28402 // add v2.4s, v0.4s, v2.4s
 	FMOVQ F2, 208(R4)
-	MOVWU 40(R1), R3
+	MOVWU 64(R1), R3
 	VDUP R3, V2.S4
 	FMOVQ F2, 224(R4)
-	MOVWU 44(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V2.S4
 	FMOVQ F2, 240(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 256(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 352(R4)
 	FMOVQ 160(R4), F0
@@ -1665,34 +1401,34 @@ loop:
 	WORD $0x4f3057be // shl v30.4s, v29.4s, #16
 	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
 	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e24df9c // fmul v28.4s, v28.4s, v4.4s
-	WORD $0x6e25df1f // fmul v31.4s, v24.4s, v5.4s
+	WORD $0x6e27df9c // fmul v28.4s, v28.4s, v7.4s
+	WORD $0x6e28df1f // fmul v31.4s, v24.4s, v8.4s
 	WORD $0x6e38dfff // fmul v31.4s, v31.4s, v24.4s
 	WORD $0x4e3fd79c // fadd v28.4s, v28.4s, v31.4s
-	WORD $0x6e26df5a // fmul v26.4s, v26.4s, v6.4s
-	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
+	WORD $0x6e25df5a // fmul v26.4s, v26.4s, v5.4s
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
 	WORD $0x4e38d75a // fadd v26.4s, v26.4s, v24.4s
 	WORD $0x6ea1fb98 // fsqrt v24.4s, v28.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
-	WORD $0x6e2adf5f // fmul v31.4s, v26.4s, v10.4s
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x4e2ad718 // fadd v24.4s, v24.4s, v10.4s
+	WORD $0x6e2bdf5f // fmul v31.4s, v26.4s, v11.4s
 	WORD $0x6e38ffff // fdiv v31.4s, v31.4s, v24.4s
-	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
+	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
 	WORD $0x4ebfd7de // fsub v30.4s, v30.4s, v31.4s
 	WORD $0x6e23def7 // fmul v23.4s, v23.4s, v3.4s
-	WORD $0x6e24df7b // fmul v27.4s, v27.4s, v4.4s
-	WORD $0x6e25def8 // fmul v24.4s, v23.4s, v5.4s
+	WORD $0x6e27df7b // fmul v27.4s, v27.4s, v7.4s
+	WORD $0x6e28def8 // fmul v24.4s, v23.4s, v8.4s
 	WORD $0x6e37df18 // fmul v24.4s, v24.4s, v23.4s
 	WORD $0x4e38d77b // fadd v27.4s, v27.4s, v24.4s
-	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
+	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
 	WORD $0x4e37d739 // fadd v25.4s, v25.4s, v23.4s
 	WORD $0x6ea1fb77 // fsqrt v23.4s, v27.4s
-	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
-	WORD $0x4e29d6f7 // fadd v23.4s, v23.4s, v9.4s
-	WORD $0x6e2adf38 // fmul v24.4s, v25.4s, v10.4s
+	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
+	WORD $0x4e2ad6f7 // fadd v23.4s, v23.4s, v10.4s
+	WORD $0x6e2bdf38 // fmul v24.4s, v25.4s, v11.4s
 	WORD $0x6e37ff18 // fdiv v24.4s, v24.4s, v23.4s
-	WORD $0x6e2bdfbd // fmul v29.4s, v29.4s, v11.4s
+	WORD $0x6e24dfbd // fmul v29.4s, v29.4s, v4.4s
 	WORD $0x4eb8d7bd // fsub v29.4s, v29.4s, v24.4s
 	WORD $0x4eb39c17 // mul v23.4s, v0.4s, v19.4s
 	WORD $0x4eb486f8 // add v24.4s, v23.4s, v20.4s
@@ -1761,7 +1497,214 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradFloat32Float32Nearest(SB), 0, $192-24
+TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $272-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 56(R0), R9
+	MOVD 64(R0), R10
+	MOVD 88(R0), R11
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-272(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 176(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 208(R4), F3
+	FMOVQ 0(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 128(R4), F9
+	FMOVQ 144(R4), F10
+	FMOVQ 160(R4), F11
+	FMOVQ 176(R4), F12
+	FMOVQ 192(R4), F13
+	FMOVQ 32(R4), F14
+	FMOVQ 48(R4), F15
+	B test
+
+block:
+	VLD1R (R9), [V16.S4]
+	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
+	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
+	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
+	FMOVQ F16, 224(R4)
+	VLD1R (R10), [V16.S4]
+	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
+	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
+	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
+	FMOVQ F16, 240(R4)
+
+loop:
+	FMOVQ 0(R6), F16
+	FMOVQ 16(R6), F17
+	FMOVS 0(R7), F18
+	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
+	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	FMOVS 4(R7), F19
+	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
+	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
+	WORD $0x4e241e54 // and v20.16b, v18.16b, v4.16b
+	WORD $0x4e241e75 // and v21.16b, v19.16b, v4.16b
+	FMOVQ 224(R4), F22
+	WORD $0x4eb68697 // add v23.4s, v20.4s, v22.4s
+	WORD $0x4eb686b6 // add v22.4s, v21.4s, v22.4s
+	WORD $0x4f3456f7 // shl v23.4s, v23.4s, #20
+	WORD $0x4f3456d6 // shl v22.4s, v22.4s, #20
+	WORD $0x6ea28e98 // cmeq v24.4s, v20.4s, v2.4s
+	WORD $0x4e781ef7 // bic v23.16b, v23.16b, v24.16b
+	WORD $0x6ea28eb8 // cmeq v24.4s, v21.4s, v2.4s
+	WORD $0x4e781ed6 // bic v22.16b, v22.16b, v24.16b
+	WORD $0x6e341e52 // eor v18.16b, v18.16b, v20.16b
+	WORD $0x6e351e73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x4f385652 // shl v18.4s, v18.4s, #24
+	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
+	WORD $0x4eb21ef7 // orr v23.16b, v23.16b, v18.16b
+	WORD $0x4eb31ed6 // orr v22.16b, v22.16b, v19.16b
+	FMOVS 0(R8), F18
+	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
+	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	FMOVS 4(R8), F19
+	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
+	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
+	FMOVQ 240(R4), F20
+	WORD $0x4eb48655 // add v21.4s, v18.4s, v20.4s
+	WORD $0x4eb48674 // add v20.4s, v19.4s, v20.4s
+	WORD $0x4f3456b5 // shl v21.4s, v21.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x6ea28e52 // cmeq v18.4s, v18.4s, v2.4s
+	WORD $0x4e721eb5 // bic v21.16b, v21.16b, v18.16b
+	WORD $0x6ea28e73 // cmeq v19.4s, v19.4s, v2.4s
+	WORD $0x4e731e94 // bic v20.16b, v20.16b, v19.16b
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
+	WORD $0x6e2ade18 // fmul v24.4s, v16.4s, v10.4s
+	WORD $0x6e2ade39 // fmul v25.4s, v17.4s, v10.4s
+	WORD $0x6e30df18 // fmul v24.4s, v24.4s, v16.4s
+	WORD $0x6e31df39 // fmul v25.4s, v25.4s, v17.4s
+	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
+	WORD $0x4e39d694 // fadd v20.4s, v20.4s, v25.4s
+	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
+	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x4e30d6f7 // fadd v23.4s, v23.4s, v16.4s
+	WORD $0x4e31d6d6 // fadd v22.4s, v22.4s, v17.4s
+	WORD $0x6ea1fab0 // fsqrt v16.4s, v21.4s
+	WORD $0x6ea1fa91 // fsqrt v17.4s, v20.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x4e2cd610 // fadd v16.4s, v16.4s, v12.4s
+	WORD $0x4e2cd631 // fadd v17.4s, v17.4s, v12.4s
+	WORD $0x6e2ddef8 // fmul v24.4s, v23.4s, v13.4s
+	WORD $0x6e2dded9 // fmul v25.4s, v22.4s, v13.4s
+	WORD $0x6e30ff18 // fdiv v24.4s, v24.4s, v16.4s
+	WORD $0x6e31ff39 // fdiv v25.4s, v25.4s, v17.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x4eb8d652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4eb9d673 // fsub v19.4s, v19.4s, v25.4s
+	FMOVQ F23, 8320(R11)
+	FMOVQ F22, 8336(R11)
+	WORD $0x4ea0faf7 // fabs v23.4s, v23.4s
+	WORD $0x4ea0fad6 // fabs v22.4s, v22.4s
+	WORD $0x6eb7e470 // fcmgt v16.4s, v3.4s, v23.4s
+	WORD $0x6e631ef0 // bsl v16.16b, v23.16b, v3.16b
+	WORD $0x6eb6e471 // fcmgt v17.4s, v3.4s, v22.4s
+	WORD $0x6e631ed1 // bsl v17.16b, v22.16b, v3.16b
+	WORD $0x4eb06400 // smax v0.4s, v0.4s, v16.4s
+	WORD $0x4eb16400 // smax v0.4s, v0.4s, v17.4s
+	FMOVQ F21, 12480(R11)
+	FMOVQ F20, 12496(R11)
+	WORD $0x4ea0fab5 // fabs v21.4s, v21.4s
+	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
+	WORD $0x6eb5e470 // fcmgt v16.4s, v3.4s, v21.4s
+	WORD $0x6e631eb0 // bsl v16.16b, v21.16b, v3.16b
+	WORD $0x6eb4e471 // fcmgt v17.4s, v3.4s, v20.4s
+	WORD $0x6e631e91 // bsl v17.16b, v20.16b, v3.16b
+	WORD $0x4eb06421 // smax v1.4s, v1.4s, v16.4s
+	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $8, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $8, R8
+	ADD $32, R11
+	ADD $8, R0
+	TST $127, R0
+	BNE loop
+	WORD $0x6eb0a810 // umaxv s16, v0.4s
+	FMOVS F16, (R9)
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	WORD $0x6eb0a830 // umaxv s16, v1.4s
+	FMOVS F16, (R10)
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	ADD $4, R9
+	ADD $4, R10
+
+test:
+	CMP R2, R0
+	BLT block
+	RET
+
+TEXT ·neonAmsgradFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1778,35 +1721,35 @@ TEXT ·neonAMSGradFloat32Float32Nearest(SB), 0, $192-24
 	FMOVQ F0, 0(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+4(SB), R3
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
-	FMOVQ F2, 16(R4)
+	FMOVQ F2, 144(R4)
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 32(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
@@ -1828,62 +1771,62 @@ loop:
 	FMOVQ 16(R7), F14
 	FMOVQ 0(R8), F15
 	FMOVQ 16(R8), F16
-	FMOVQ 0(R5), F17
-	FMOVQ 16(R5), F18
-	FMOVQ 0(R9), F19
-	FMOVQ 16(R9), F20
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
-	WORD $0x6e21de35 // fmul v21.4s, v17.4s, v1.4s
-	WORD $0x6e21de56 // fmul v22.4s, v18.4s, v1.4s
-	WORD $0x4e621eb5 // bic v21.16b, v21.16b, v2.16b
-	WORD $0x4e621ed6 // bic v22.16b, v22.16b, v2.16b
+	WORD $0x6e29de75 // fmul v21.4s, v19.4s, v9.4s
+	WORD $0x6e29de96 // fmul v22.4s, v20.4s, v9.4s
+	WORD $0x4e6a1eb5 // bic v21.16b, v21.16b, v10.16b
+	WORD $0x4e6a1ed6 // bic v22.16b, v22.16b, v10.16b
 	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
 	WORD $0x4eb6d58c // fsub v12.4s, v12.4s, v22.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e24dd75 // fmul v21.4s, v11.4s, v4.4s
-	WORD $0x6e24dd96 // fmul v22.4s, v12.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25dd75 // fmul v21.4s, v11.4s, v5.4s
+	WORD $0x6e25dd96 // fmul v22.4s, v12.4s, v5.4s
 	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
 	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
 	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x6eafe66b // fcmgt v11.4s, v19.4s, v15.4s
-	WORD $0x6e6f1e6b // bsl v11.16b, v19.16b, v15.16b
-	WORD $0x6eb0e68c // fcmgt v12.4s, v20.4s, v16.4s
-	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
-	WORD $0x4e33e675 // fcmeq v21.4s, v19.4s, v19.4s
-	WORD $0x6e731d75 // bsl v21.16b, v11.16b, v19.16b
-	WORD $0x4e34e68b // fcmeq v11.4s, v20.4s, v20.4s
-	WORD $0x6e741d8b // bsl v11.16b, v12.16b, v20.16b
+	WORD $0x6eafe62b // fcmgt v11.4s, v17.4s, v15.4s
+	WORD $0x6e6f1e2b // bsl v11.16b, v17.16b, v15.16b
+	WORD $0x6eb0e64c // fcmgt v12.4s, v18.4s, v16.4s
+	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
+	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
+	WORD $0x6e711d75 // bsl v21.16b, v11.16b, v17.16b
+	WORD $0x4e32e64b // fcmeq v11.4s, v18.4s, v18.4s
+	WORD $0x6e721d8b // bsl v11.16b, v12.16b, v18.16b
 	WORD $0x6ea1faac // fsqrt v12.4s, v21.4s
-	WORD $0x6ea1f973 // fsqrt v19.4s, v11.4s
-	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
-	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
-	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
-	WORD $0x4e28d673 // fadd v19.4s, v19.4s, v8.4s
-	WORD $0x6e29ddb4 // fmul v20.4s, v13.4s, v9.4s
-	WORD $0x6e29ddd6 // fmul v22.4s, v14.4s, v9.4s
-	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
-	WORD $0x6e33fed6 // fdiv v22.4s, v22.4s, v19.4s
-	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x4eb4d631 // fsub v17.4s, v17.4s, v20.4s
-	WORD $0x4eb6d652 // fsub v18.4s, v18.4s, v22.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x4e27d631 // fadd v17.4s, v17.4s, v7.4s
+	WORD $0x6e28ddb2 // fmul v18.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd6 // fmul v22.4s, v14.4s, v8.4s
+	WORD $0x6e2cfe52 // fdiv v18.4s, v18.4s, v12.4s
+	WORD $0x6e31fed6 // fdiv v22.4s, v22.4s, v17.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
+	WORD $0x4eb2d673 // fsub v19.4s, v19.4s, v18.4s
+	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
 	FMOVQ F13, 0(R7)
 	FMOVQ F14, 16(R7)
 	FMOVQ F15, 0(R8)
 	FMOVQ F16, 16(R8)
-	FMOVQ F17, 0(R5)
-	FMOVQ F18, 16(R5)
 	FMOVQ F21, 0(R9)
 	FMOVQ F11, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1901,7 +1844,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradBFloat16Float32Nearest(SB), 0, $208-24
+TEXT ·neonAmsgradBFloat16Float32Nearest(SB), 0, $208-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1916,37 +1859,37 @@ TEXT ·neonAMSGradBFloat16Float32Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 0(R4), F0
@@ -1974,76 +1917,76 @@ loop:
 	FMOVQ 16(R7), F15
 	FMOVQ 0(R8), F16
 	FMOVQ 16(R8), F17
-	FMOVD 0(R5), F18
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	FMOVD 8(R5), F19
-	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
-	FMOVQ 0(R9), F20
-	FMOVQ 16(R9), F21
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVD 0(R5), F20
+	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	FMOVD 8(R5), F21
+	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
+	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
+	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x6e22dd96 // fmul v22.4s, v12.4s, v2.4s
-	WORD $0x6e22ddb7 // fmul v23.4s, v13.4s, v2.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd96 // fmul v22.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb7 // fmul v23.4s, v13.4s, v5.4s
 	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
 	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
 	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x6eb0e68c // fcmgt v12.4s, v20.4s, v16.4s
-	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
-	WORD $0x6eb1e6ad // fcmgt v13.4s, v21.4s, v17.4s
-	WORD $0x6e711ead // bsl v13.16b, v21.16b, v17.16b
-	WORD $0x4e34e696 // fcmeq v22.4s, v20.4s, v20.4s
-	WORD $0x6e741d96 // bsl v22.16b, v12.16b, v20.16b
-	WORD $0x4e35e6ac // fcmeq v12.4s, v21.4s, v21.4s
-	WORD $0x6e751dac // bsl v12.16b, v13.16b, v21.16b
+	WORD $0x6eb0e64c // fcmgt v12.4s, v18.4s, v16.4s
+	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
+	WORD $0x6eb1e66d // fcmgt v13.4s, v19.4s, v17.4s
+	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
+	WORD $0x4e32e656 // fcmeq v22.4s, v18.4s, v18.4s
+	WORD $0x6e721d96 // bsl v22.16b, v12.16b, v18.16b
+	WORD $0x4e33e66c // fcmeq v12.4s, v19.4s, v19.4s
+	WORD $0x6e731dac // bsl v12.16b, v13.16b, v19.16b
 	WORD $0x6ea1facd // fsqrt v13.4s, v22.4s
-	WORD $0x6ea1f994 // fsqrt v20.4s, v12.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
-	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
-	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
-	WORD $0x6e27ddd5 // fmul v21.4s, v14.4s, v7.4s
-	WORD $0x6e27ddf7 // fmul v23.4s, v15.4s, v7.4s
-	WORD $0x6e2dfeb5 // fdiv v21.4s, v21.4s, v13.4s
-	WORD $0x6e34fef7 // fdiv v23.4s, v23.4s, v20.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x4eb5d652 // fsub v18.4s, v18.4s, v21.4s
-	WORD $0x4eb7d673 // fsub v19.4s, v19.4s, v23.4s
+	WORD $0x6ea1f992 // fsqrt v18.4s, v12.4s
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x4e27d5ad // fadd v13.4s, v13.4s, v7.4s
+	WORD $0x4e27d652 // fadd v18.4s, v18.4s, v7.4s
+	WORD $0x6e28ddd3 // fmul v19.4s, v14.4s, v8.4s
+	WORD $0x6e28ddf7 // fmul v23.4s, v15.4s, v8.4s
+	WORD $0x6e2dfe73 // fdiv v19.4s, v19.4s, v13.4s
+	WORD $0x6e32fef7 // fdiv v23.4s, v23.4s, v18.4s
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
+	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
+	WORD $0x4eb3d694 // fsub v20.4s, v20.4s, v19.4s
+	WORD $0x4eb7d6b5 // fsub v21.4s, v21.4s, v23.4s
 	FMOVQ F14, 0(R7)
 	FMOVQ F15, 16(R7)
 	FMOVQ F16, 0(R8)
 	FMOVQ F17, 16(R8)
-	WORD $0x4e32e64d // fcmeq v13.4s, v18.4s, v18.4s
-	WORD $0x6e691e4d // bsl v13.16b, v18.16b, v9.16b
-	WORD $0x4e33e66e // fcmeq v14.4s, v19.4s, v19.4s
-	WORD $0x6e691e6e // bsl v14.16b, v19.16b, v9.16b
-	WORD $0x4eaa85af // add v15.4s, v13.4s, v10.4s
-	WORD $0x4eaa85d0 // add v16.4s, v14.4s, v10.4s
-	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e2b1dad // and v13.16b, v13.16b, v11.16b
-	WORD $0x4e2b1dce // and v14.16b, v14.16b, v11.16b
-	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 0(R5)
-	WORD $0x0e612a10 // xtn v16.4h, v16.4s
-	FMOVD F16, 8(R5)
 	FMOVQ F22, 0(R9)
 	FMOVQ F12, 16(R9)
+	WORD $0x4e34e68c // fcmeq v12.4s, v20.4s, v20.4s
+	WORD $0x6e691e8c // bsl v12.16b, v20.16b, v9.16b
+	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
+	WORD $0x6e691ead // bsl v13.16b, v21.16b, v9.16b
+	WORD $0x4eaa858e // add v14.4s, v12.4s, v10.4s
+	WORD $0x4eaa85af // add v15.4s, v13.4s, v10.4s
+	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
+	WORD $0x4e2b1d8c // and v12.16b, v12.16b, v11.16b
+	WORD $0x4e2b1dad // and v13.16b, v13.16b, v11.16b
+	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
+	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x0e6129ce // xtn v14.4h, v14.4s
+	FMOVD F14, 0(R5)
+	WORD $0x0e6129ef // xtn v15.4h, v15.4s
+	FMOVD F15, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2061,7 +2004,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradFloat16Float32Nearest(SB), 0, $160-24
+TEXT ·neonAmsgradFloat16Float32Nearest(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2076,28 +2019,28 @@ TEXT ·neonAMSGradFloat16Float32Nearest(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
+	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
+	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
+	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	FMOVQ 0(R4), F0
@@ -2120,60 +2063,60 @@ loop:
 	FMOVQ 16(R7), F12
 	FMOVQ 0(R8), F13
 	FMOVQ 16(R8), F14
-	FMOVD 0(R5), F15
-	FMOVD 8(R5), F16
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	FMOVQ 0(R9), F17
-	FMOVQ 16(R9), F18
+	FMOVQ 0(R9), F15
+	FMOVQ 16(R9), F16
+	FMOVD 0(R5), F17
+	FMOVD 8(R5), F18
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
-	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e22dd33 // fmul v19.4s, v9.4s, v2.4s
-	WORD $0x6e22dd54 // fmul v20.4s, v10.4s, v2.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25dd33 // fmul v19.4s, v9.4s, v5.4s
+	WORD $0x6e25dd54 // fmul v20.4s, v10.4s, v5.4s
 	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
 	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
 	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
-	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
-	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
 	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
 	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
-	WORD $0x6eade629 // fcmgt v9.4s, v17.4s, v13.4s
-	WORD $0x6e6d1e29 // bsl v9.16b, v17.16b, v13.16b
-	WORD $0x6eaee64a // fcmgt v10.4s, v18.4s, v14.4s
-	WORD $0x6e6e1e4a // bsl v10.16b, v18.16b, v14.16b
-	WORD $0x4e31e633 // fcmeq v19.4s, v17.4s, v17.4s
-	WORD $0x6e711d33 // bsl v19.16b, v9.16b, v17.16b
-	WORD $0x4e32e649 // fcmeq v9.4s, v18.4s, v18.4s
-	WORD $0x6e721d49 // bsl v9.16b, v10.16b, v18.16b
+	WORD $0x6eade5e9 // fcmgt v9.4s, v15.4s, v13.4s
+	WORD $0x6e6d1de9 // bsl v9.16b, v15.16b, v13.16b
+	WORD $0x6eaee60a // fcmgt v10.4s, v16.4s, v14.4s
+	WORD $0x6e6e1e0a // bsl v10.16b, v16.16b, v14.16b
+	WORD $0x4e2fe5f3 // fcmeq v19.4s, v15.4s, v15.4s
+	WORD $0x6e6f1d33 // bsl v19.16b, v9.16b, v15.16b
+	WORD $0x4e30e609 // fcmeq v9.4s, v16.4s, v16.4s
+	WORD $0x6e701d49 // bsl v9.16b, v10.16b, v16.16b
 	WORD $0x6ea1fa6a // fsqrt v10.4s, v19.4s
-	WORD $0x6ea1f931 // fsqrt v17.4s, v9.4s
-	WORD $0x6e25dd4a // fmul v10.4s, v10.4s, v5.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
-	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
-	WORD $0x6e27dd72 // fmul v18.4s, v11.4s, v7.4s
-	WORD $0x6e27dd94 // fmul v20.4s, v12.4s, v7.4s
-	WORD $0x6e2afe52 // fdiv v18.4s, v18.4s, v10.4s
-	WORD $0x6e31fe94 // fdiv v20.4s, v20.4s, v17.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x4eb2d5ef // fsub v15.4s, v15.4s, v18.4s
-	WORD $0x4eb4d610 // fsub v16.4s, v16.4s, v20.4s
+	WORD $0x6ea1f92f // fsqrt v15.4s, v9.4s
+	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x4e27d54a // fadd v10.4s, v10.4s, v7.4s
+	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
+	WORD $0x6e28dd70 // fmul v16.4s, v11.4s, v8.4s
+	WORD $0x6e28dd94 // fmul v20.4s, v12.4s, v8.4s
+	WORD $0x6e2afe10 // fdiv v16.4s, v16.4s, v10.4s
+	WORD $0x6e2ffe94 // fdiv v20.4s, v20.4s, v15.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x4eb0d631 // fsub v17.4s, v17.4s, v16.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
 	FMOVQ F11, 0(R7)
 	FMOVQ F12, 16(R7)
 	FMOVQ F13, 0(R8)
 	FMOVQ F14, 16(R8)
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
-	FMOVD F15, 0(R5)
-	FMOVD F16, 8(R5)
 	FMOVQ F19, 0(R9)
 	FMOVQ F9, 16(R9)
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
+	FMOVD F17, 0(R5)
+	FMOVD F18, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2191,7 +2134,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradBFloat16Float32Compensated(SB), 0, $240-24
+TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2199,7 +2142,7 @@ TEXT ·neonAMSGradBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
-	MOVD 40(R0), R10
+	MOVD 48(R0), R10
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-240(SP), R4
@@ -2207,43 +2150,43 @@ TEXT ·neonAMSGradBFloat16Float32Compensated(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -2273,96 +2216,96 @@ loop:
 	FMOVQ 16(R7), F17
 	FMOVQ 0(R8), F18
 	FMOVQ 16(R8), F19
-	FMOVD 0(R5), F20
-	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVD 8(R5), F21
-	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	FMOVD 0(R10), F22
-	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
-	FMOVD 8(R10), F23
-	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
-	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
-	WORD $0x4eb786b7 // add v23.4s, v21.4s, v23.4s
-	WORD $0x4e36e6d8 // fcmeq v24.4s, v22.4s, v22.4s
-	WORD $0x6e741ed8 // bsl v24.16b, v22.16b, v20.16b
-	WORD $0x4e37e6f4 // fcmeq v20.4s, v23.4s, v23.4s
-	WORD $0x6e751ef4 // bsl v20.16b, v23.16b, v21.16b
-	FMOVQ 0(R9), F21
-	FMOVQ 16(R9), F22
+	FMOVQ 0(R9), F20
+	FMOVQ 16(R9), F21
+	FMOVD 0(R5), F22
+	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
+	FMOVD 8(R5), F23
+	WORD $0x2f10a6f7 // uxtl v23.4s, v23.4h
+	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
+	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
+	FMOVD 0(R10), F24
+	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
+	FMOVD 8(R10), F25
+	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
+	WORD $0x4eb886d8 // add v24.4s, v22.4s, v24.4s
+	WORD $0x4eb986f9 // add v25.4s, v23.4s, v25.4s
+	WORD $0x4e38e71a // fcmeq v26.4s, v24.4s, v24.4s
+	WORD $0x6e761f1a // bsl v26.16b, v24.16b, v22.16b
+	WORD $0x4e39e736 // fcmeq v22.4s, v25.4s, v25.4s
+	WORD $0x6e771f36 // bsl v22.16b, v25.16b, v23.16b
 	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
 	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
-	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
-	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
-	WORD $0x6e22ddd7 // fmul v23.4s, v14.4s, v2.4s
-	WORD $0x6e22ddf9 // fmul v25.4s, v15.4s, v2.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x6e25ddd7 // fmul v23.4s, v14.4s, v5.4s
+	WORD $0x6e25ddf8 // fmul v24.4s, v15.4s, v5.4s
 	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
-	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x6e2fdf18 // fmul v24.4s, v24.4s, v15.4s
 	WORD $0x4e37d652 // fadd v18.4s, v18.4s, v23.4s
-	WORD $0x4e39d673 // fadd v19.4s, v19.4s, v25.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
+	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
 	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6eb2e6ae // fcmgt v14.4s, v21.4s, v18.4s
-	WORD $0x6e721eae // bsl v14.16b, v21.16b, v18.16b
-	WORD $0x6eb3e6cf // fcmgt v15.4s, v22.4s, v19.4s
-	WORD $0x6e731ecf // bsl v15.16b, v22.16b, v19.16b
-	WORD $0x4e35e6b7 // fcmeq v23.4s, v21.4s, v21.4s
-	WORD $0x6e751dd7 // bsl v23.16b, v14.16b, v21.16b
-	WORD $0x4e36e6ce // fcmeq v14.4s, v22.4s, v22.4s
-	WORD $0x6e761dee // bsl v14.16b, v15.16b, v22.16b
+	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
+	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
+	WORD $0x6eb3e6af // fcmgt v15.4s, v21.4s, v19.4s
+	WORD $0x6e731eaf // bsl v15.16b, v21.16b, v19.16b
+	WORD $0x4e34e697 // fcmeq v23.4s, v20.4s, v20.4s
+	WORD $0x6e741dd7 // bsl v23.16b, v14.16b, v20.16b
+	WORD $0x4e35e6ae // fcmeq v14.4s, v21.4s, v21.4s
+	WORD $0x6e751dee // bsl v14.16b, v15.16b, v21.16b
 	WORD $0x6ea1faef // fsqrt v15.4s, v23.4s
-	WORD $0x6ea1f9d5 // fsqrt v21.4s, v14.4s
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
-	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
-	WORD $0x6e27de16 // fmul v22.4s, v16.4s, v7.4s
-	WORD $0x6e27de39 // fmul v25.4s, v17.4s, v7.4s
-	WORD $0x6e2ffed6 // fdiv v22.4s, v22.4s, v15.4s
-	WORD $0x6e35ff39 // fdiv v25.4s, v25.4s, v21.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
-	WORD $0x4eb6d718 // fsub v24.4s, v24.4s, v22.4s
-	WORD $0x4eb9d694 // fsub v20.4s, v20.4s, v25.4s
+	WORD $0x6ea1f9d4 // fsqrt v20.4s, v14.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
+	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
+	WORD $0x6e28de15 // fmul v21.4s, v16.4s, v8.4s
+	WORD $0x6e28de38 // fmul v24.4s, v17.4s, v8.4s
+	WORD $0x6e2ffeb5 // fdiv v21.4s, v21.4s, v15.4s
+	WORD $0x6e34ff18 // fdiv v24.4s, v24.4s, v20.4s
+	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
+	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
+	WORD $0x4eb5d75a // fsub v26.4s, v26.4s, v21.4s
+	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
 	FMOVQ F16, 0(R7)
 	FMOVQ F17, 16(R7)
 	FMOVQ F18, 0(R8)
 	FMOVQ F19, 16(R8)
-	WORD $0x4e38e70f // fcmeq v15.4s, v24.4s, v24.4s
-	WORD $0x6e691f0f // bsl v15.16b, v24.16b, v9.16b
-	WORD $0x4e34e690 // fcmeq v16.4s, v20.4s, v20.4s
-	WORD $0x6e691e90 // bsl v16.16b, v20.16b, v9.16b
-	WORD $0x4eaa85f1 // add v17.4s, v15.4s, v10.4s
-	WORD $0x4eaa8612 // add v18.4s, v16.4s, v10.4s
-	WORD $0x6f3005f3 // ushr v19.4s, v15.4s, #16
-	WORD $0x6f300614 // ushr v20.4s, v16.4s, #16
-	WORD $0x4e2b1e73 // and v19.16b, v19.16b, v11.16b
-	WORD $0x4e2b1e94 // and v20.16b, v20.16b, v11.16b
-	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
-	WORD $0x4eb48652 // add v18.4s, v18.4s, v20.4s
-	WORD $0x4e2c1e31 // and v17.16b, v17.16b, v12.16b
-	WORD $0x4e2c1e52 // and v18.16b, v18.16b, v12.16b
-	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
-	WORD $0x6f300654 // ushr v20.4s, v18.4s, #16
-	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
-	WORD $0x6eb28610 // sub v16.4s, v16.4s, v18.4s
-	WORD $0x4ead65ef // smax v15.4s, v15.4s, v13.4s
-	WORD $0x4ead6610 // smax v16.4s, v16.4s, v13.4s
-	WORD $0x0e612a73 // xtn v19.4h, v19.4s
-	FMOVD F19, 0(R5)
-	WORD $0x0e612a94 // xtn v20.4h, v20.4s
-	FMOVD F20, 8(R5)
-	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
-	FMOVD F15, 0(R10)
-	WORD $0x0e614a10 // sqxtn v16.4h, v16.4s
-	FMOVD F16, 8(R10)
 	FMOVQ F23, 0(R9)
 	FMOVQ F14, 16(R9)
+	WORD $0x4e3ae74e // fcmeq v14.4s, v26.4s, v26.4s
+	WORD $0x6e691f4e // bsl v14.16b, v26.16b, v9.16b
+	WORD $0x4e36e6cf // fcmeq v15.4s, v22.4s, v22.4s
+	WORD $0x6e691ecf // bsl v15.16b, v22.16b, v9.16b
+	WORD $0x4eaa85d0 // add v16.4s, v14.4s, v10.4s
+	WORD $0x4eaa85f1 // add v17.4s, v15.4s, v10.4s
+	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
+	WORD $0x6f3005f3 // ushr v19.4s, v15.4s, #16
+	WORD $0x4e2b1e52 // and v18.16b, v18.16b, v11.16b
+	WORD $0x4e2b1e73 // and v19.16b, v19.16b, v11.16b
+	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
+	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
+	WORD $0x4e2c1e10 // and v16.16b, v16.16b, v12.16b
+	WORD $0x4e2c1e31 // and v17.16b, v17.16b, v12.16b
+	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
+	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
+	WORD $0x6eb085ce // sub v14.4s, v14.4s, v16.4s
+	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
+	WORD $0x4ead65ce // smax v14.4s, v14.4s, v13.4s
+	WORD $0x4ead65ef // smax v15.4s, v15.4s, v13.4s
+	WORD $0x0e612a52 // xtn v18.4h, v18.4s
+	FMOVD F18, 0(R5)
+	WORD $0x0e612a73 // xtn v19.4h, v19.4s
+	FMOVD F19, 8(R5)
+	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
+	FMOVD F14, 0(R10)
+	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
+	FMOVD F15, 8(R10)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2382,7 +2325,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradFloat16Float32Compensated(SB), 0, $304-24
+TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2390,63 +2333,63 @@ TEXT ·neonAMSGradFloat16Float32Compensated(SB), 0, $304-24
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
-	MOVD 40(R0), R10
+	MOVD 48(R0), R10
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 176(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 176(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 192(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 32(R4), F0
@@ -2465,19 +2408,19 @@ TEXT ·neonAMSGradFloat16Float32Compensated(SB), 0, $304-24
 	FMOVQ 160(R4), F13
 	FMOVQ 176(R4), F14
 	FMOVQ 192(R4), F15
-	FMOVQ 208(R4), F16
-	FMOVQ 224(R4), F17
 	B test
 
 loop:
-	FMOVD 0(R6), F18
-	FMOVD 8(R6), F19
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
-	FMOVQ 0(R7), F20
-	FMOVQ 16(R7), F21
-	FMOVQ 0(R8), F22
-	FMOVQ 16(R8), F23
+	FMOVD 0(R6), F16
+	FMOVD 8(R6), F17
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
+	FMOVQ 0(R8), F20
+	FMOVQ 16(R8), F21
+	FMOVQ 0(R9), F22
+	FMOVQ 16(R9), F23
 	FMOVD 0(R5), F24
 	FMOVD 8(R5), F25
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
@@ -2514,92 +2457,92 @@ loop:
 	WORD $0x6e3cdf7b // fmul v27.4s, v27.4s, v28.4s
 	WORD $0x4e3ad718 // fadd v24.4s, v24.4s, v26.4s
 	WORD $0x4e3bd739 // fadd v25.4s, v25.4s, v27.4s
-	FMOVQ 0(R9), F26
-	FMOVQ 16(R9), F27
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x6e2ade5c // fmul v28.4s, v18.4s, v10.4s
-	WORD $0x6e2ade7d // fmul v29.4s, v19.4s, v10.4s
-	WORD $0x6e32df9c // fmul v28.4s, v28.4s, v18.4s
-	WORD $0x6e33dfbd // fmul v29.4s, v29.4s, v19.4s
-	WORD $0x4e3cd6d6 // fadd v22.4s, v22.4s, v28.4s
-	WORD $0x4e3dd6f7 // fadd v23.4s, v23.4s, v29.4s
-	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
-	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
-	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
-	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
-	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
-	WORD $0x4e33d6b5 // fadd v21.4s, v21.4s, v19.4s
-	WORD $0x6eb6e752 // fcmgt v18.4s, v26.4s, v22.4s
-	WORD $0x6e761f52 // bsl v18.16b, v26.16b, v22.16b
-	WORD $0x6eb7e773 // fcmgt v19.4s, v27.4s, v23.4s
-	WORD $0x6e771f73 // bsl v19.16b, v27.16b, v23.16b
-	WORD $0x4e3ae75c // fcmeq v28.4s, v26.4s, v26.4s
-	WORD $0x6e7a1e5c // bsl v28.16b, v18.16b, v26.16b
-	WORD $0x4e3be772 // fcmeq v18.4s, v27.4s, v27.4s
-	WORD $0x6e7b1e72 // bsl v18.16b, v19.16b, v27.16b
-	WORD $0x6ea1fb93 // fsqrt v19.4s, v28.4s
-	WORD $0x6ea1fa5a // fsqrt v26.4s, v18.4s
-	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
-	WORD $0x6e2ddf5a // fmul v26.4s, v26.4s, v13.4s
-	WORD $0x4e2ed673 // fadd v19.4s, v19.4s, v14.4s
-	WORD $0x4e2ed75a // fadd v26.4s, v26.4s, v14.4s
-	WORD $0x6e2fde9b // fmul v27.4s, v20.4s, v15.4s
-	WORD $0x6e2fdebd // fmul v29.4s, v21.4s, v15.4s
-	WORD $0x6e33ff7b // fdiv v27.4s, v27.4s, v19.4s
-	WORD $0x6e3affbd // fdiv v29.4s, v29.4s, v26.4s
-	WORD $0x6e30df18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x6e30df39 // fmul v25.4s, v25.4s, v16.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
+	WORD $0x6e2dde1a // fmul v26.4s, v16.4s, v13.4s
+	WORD $0x6e2dde3b // fmul v27.4s, v17.4s, v13.4s
+	WORD $0x6e30df5a // fmul v26.4s, v26.4s, v16.4s
+	WORD $0x6e31df7b // fmul v27.4s, v27.4s, v17.4s
+	WORD $0x4e3ad694 // fadd v20.4s, v20.4s, v26.4s
+	WORD $0x4e3bd6b5 // fadd v21.4s, v21.4s, v27.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	WORD $0x6eb4e6d0 // fcmgt v16.4s, v22.4s, v20.4s
+	WORD $0x6e741ed0 // bsl v16.16b, v22.16b, v20.16b
+	WORD $0x6eb5e6f1 // fcmgt v17.4s, v23.4s, v21.4s
+	WORD $0x6e751ef1 // bsl v17.16b, v23.16b, v21.16b
+	WORD $0x4e36e6da // fcmeq v26.4s, v22.4s, v22.4s
+	WORD $0x6e761e1a // bsl v26.16b, v16.16b, v22.16b
+	WORD $0x4e37e6f0 // fcmeq v16.4s, v23.4s, v23.4s
+	WORD $0x6e771e30 // bsl v16.16b, v17.16b, v23.16b
+	WORD $0x6ea1fb51 // fsqrt v17.4s, v26.4s
+	WORD $0x6ea1fa16 // fsqrt v22.4s, v16.4s
+	WORD $0x6e2ede31 // fmul v17.4s, v17.4s, v14.4s
+	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
+	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
+	WORD $0x4e2fd6d6 // fadd v22.4s, v22.4s, v15.4s
+	FMOVQ 208(R4), F23
+	WORD $0x6e37de5b // fmul v27.4s, v18.4s, v23.4s
+	WORD $0x6e37de77 // fmul v23.4s, v19.4s, v23.4s
+	WORD $0x6e31ff7b // fdiv v27.4s, v27.4s, v17.4s
+	WORD $0x6e36fef7 // fdiv v23.4s, v23.4s, v22.4s
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
 	WORD $0x4ebbd718 // fsub v24.4s, v24.4s, v27.4s
-	WORD $0x4ebdd739 // fsub v25.4s, v25.4s, v29.4s
-	FMOVQ F20, 0(R7)
-	FMOVQ F21, 16(R7)
-	FMOVQ F22, 0(R8)
-	FMOVQ F23, 16(R8)
-	WORD $0x0e216b13 // fcvtn v19.4h, v24.4s
-	WORD $0x0e216b34 // fcvtn v20.4h, v25.4s
-	WORD $0x4e221f15 // and v21.16b, v24.16b, v2.16b
-	WORD $0x4e221f36 // and v22.16b, v25.16b, v2.16b
-	WORD $0x6ea0e6b7 // fcmgt v23.4s, v21.4s, v0.4s
-	WORD $0x6e601eb7 // bsl v23.16b, v21.16b, v0.16b
-	WORD $0x6ea0e6d5 // fcmgt v21.4s, v22.4s, v0.4s
-	WORD $0x6e601ed5 // bsl v21.16b, v22.16b, v0.16b
-	WORD $0x6eb7e436 // fcmgt v22.4s, v1.4s, v23.4s
-	WORD $0x6e611ef6 // bsl v22.16b, v23.16b, v1.16b
-	WORD $0x6eb5e437 // fcmgt v23.4s, v1.4s, v21.4s
-	WORD $0x6e611eb7 // bsl v23.16b, v21.16b, v1.16b
-	WORD $0x6ea386d6 // sub v22.4s, v22.4s, v3.4s
-	WORD $0x6ea386f7 // sub v23.4s, v23.4s, v3.4s
-	WORD $0x6eb68636 // sub v22.4s, v17.4s, v22.4s
-	WORD $0x6eb78637 // sub v23.4s, v17.4s, v23.4s
-	WORD $0x0e217a75 // fcvtl v21.4s, v19.4h
-	WORD $0x0e217a9a // fcvtl v26.4s, v20.4h
-	WORD $0x4eb5d718 // fsub v24.4s, v24.4s, v21.4s
-	WORD $0x4ebad739 // fsub v25.4s, v25.4s, v26.4s
-	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
-	WORD $0x6e37df39 // fmul v25.4s, v25.4s, v23.4s
-	WORD $0x6eb8e495 // fcmgt v21.4s, v4.4s, v24.4s
-	WORD $0x6e641f15 // bsl v21.16b, v24.16b, v4.16b
-	WORD $0x6eb9e496 // fcmgt v22.4s, v4.4s, v25.4s
-	WORD $0x6e641f36 // bsl v22.16b, v25.16b, v4.16b
-	WORD $0x6ea5e6b7 // fcmgt v23.4s, v21.4s, v5.4s
-	WORD $0x6e651eb7 // bsl v23.16b, v21.16b, v5.16b
-	WORD $0x6ea5e6d5 // fcmgt v21.4s, v22.4s, v5.4s
-	WORD $0x6e651ed5 // bsl v21.16b, v22.16b, v5.16b
-	WORD $0x4e26d6f7 // fadd v23.4s, v23.4s, v6.4s
-	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
-	WORD $0x6ea686f7 // sub v23.4s, v23.4s, v6.4s
-	WORD $0x6ea686b5 // sub v21.4s, v21.4s, v6.4s
-	FMOVD F19, 0(R5)
-	FMOVD F20, 8(R5)
-	WORD $0x0e614af7 // sqxtn v23.4h, v23.4s
-	FMOVD F23, 0(R10)
-	WORD $0x0e614ab5 // sqxtn v21.4h, v21.4s
-	FMOVD F21, 8(R10)
-	FMOVQ F28, 0(R9)
-	FMOVQ F18, 16(R9)
+	WORD $0x4eb7d739 // fsub v25.4s, v25.4s, v23.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
+	FMOVQ F20, 0(R8)
+	FMOVQ F21, 16(R8)
+	FMOVQ F26, 0(R9)
+	FMOVQ F16, 16(R9)
+	WORD $0x0e216b10 // fcvtn v16.4h, v24.4s
+	WORD $0x0e216b31 // fcvtn v17.4h, v25.4s
+	WORD $0x4e221f12 // and v18.16b, v24.16b, v2.16b
+	WORD $0x4e221f33 // and v19.16b, v25.16b, v2.16b
+	WORD $0x6ea0e654 // fcmgt v20.4s, v18.4s, v0.4s
+	WORD $0x6e601e54 // bsl v20.16b, v18.16b, v0.16b
+	WORD $0x6ea0e672 // fcmgt v18.4s, v19.4s, v0.4s
+	WORD $0x6e601e72 // bsl v18.16b, v19.16b, v0.16b
+	WORD $0x6eb4e433 // fcmgt v19.4s, v1.4s, v20.4s
+	WORD $0x6e611e93 // bsl v19.16b, v20.16b, v1.16b
+	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
+	WORD $0x6e611e54 // bsl v20.16b, v18.16b, v1.16b
+	WORD $0x6ea38673 // sub v19.4s, v19.4s, v3.4s
+	WORD $0x6ea38694 // sub v20.4s, v20.4s, v3.4s
+	FMOVQ 224(R4), F18
+	WORD $0x6eb38653 // sub v19.4s, v18.4s, v19.4s
+	WORD $0x6eb48652 // sub v18.4s, v18.4s, v20.4s
+	WORD $0x0e217a14 // fcvtl v20.4s, v16.4h
+	WORD $0x0e217a35 // fcvtl v21.4s, v17.4h
+	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
+	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
+	WORD $0x6e33df18 // fmul v24.4s, v24.4s, v19.4s
+	WORD $0x6e32df39 // fmul v25.4s, v25.4s, v18.4s
+	WORD $0x6eb8e492 // fcmgt v18.4s, v4.4s, v24.4s
+	WORD $0x6e641f12 // bsl v18.16b, v24.16b, v4.16b
+	WORD $0x6eb9e493 // fcmgt v19.4s, v4.4s, v25.4s
+	WORD $0x6e641f33 // bsl v19.16b, v25.16b, v4.16b
+	WORD $0x6ea5e654 // fcmgt v20.4s, v18.4s, v5.4s
+	WORD $0x6e651e54 // bsl v20.16b, v18.16b, v5.16b
+	WORD $0x6ea5e672 // fcmgt v18.4s, v19.4s, v5.4s
+	WORD $0x6e651e72 // bsl v18.16b, v19.16b, v5.16b
+	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x6ea68694 // sub v20.4s, v20.4s, v6.4s
+	WORD $0x6ea68652 // sub v18.4s, v18.4s, v6.4s
+	FMOVD F16, 0(R5)
+	FMOVD F17, 8(R5)
+	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
+	FMOVD F20, 0(R10)
+	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
+	FMOVD F18, 8(R10)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2619,7 +2562,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradFloat16Float16Nearest(SB), 0, $224-24
+TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2634,40 +2577,40 @@ TEXT ·neonAMSGradFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 144(R4), F0
@@ -2698,102 +2641,98 @@ loop:
 	FMOVD 8(R8), F18
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	FMOVD 0(R5), F19
-	FMOVD 8(R5), F20
+	FMOVD 0(R9), F19
+	FMOVD 8(R9), F20
 	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
-	FMOVD 0(R9), F21
-	FMOVD 8(R9), F22
+	FMOVD 0(R5), F21
+	FMOVD 8(R5), F22
 	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
 	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
 	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x6e26ddb7 // fmul v23.4s, v13.4s, v6.4s
-	WORD $0x6e26ddd8 // fmul v24.4s, v14.4s, v6.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6e29ddb7 // fmul v23.4s, v13.4s, v9.4s
+	WORD $0x6e29ddd8 // fmul v24.4s, v14.4s, v9.4s
 	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
 	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
 	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
 	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
-	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6eb1e6ad // fcmgt v13.4s, v21.4s, v17.4s
-	WORD $0x6e711ead // bsl v13.16b, v21.16b, v17.16b
-	WORD $0x6eb2e6ce // fcmgt v14.4s, v22.4s, v18.4s
-	WORD $0x6e721ece // bsl v14.16b, v22.16b, v18.16b
-	WORD $0x4e35e6b7 // fcmeq v23.4s, v21.4s, v21.4s
-	WORD $0x6e751db7 // bsl v23.16b, v13.16b, v21.16b
-	WORD $0x4e36e6cd // fcmeq v13.4s, v22.4s, v22.4s
-	WORD $0x6e761dcd // bsl v13.16b, v14.16b, v22.16b
+	WORD $0x6eb1e66d // fcmgt v13.4s, v19.4s, v17.4s
+	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
+	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
+	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
+	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
+	WORD $0x6e731db7 // bsl v23.16b, v13.16b, v19.16b
+	WORD $0x4e34e68d // fcmeq v13.4s, v20.4s, v20.4s
+	WORD $0x6e741dcd // bsl v13.16b, v14.16b, v20.16b
 	WORD $0x6ea1faee // fsqrt v14.4s, v23.4s
-	WORD $0x6ea1f9b5 // fsqrt v21.4s, v13.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x4e2ad5ce // fadd v14.4s, v14.4s, v10.4s
-	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
-	WORD $0x6e2bddf6 // fmul v22.4s, v15.4s, v11.4s
-	WORD $0x6e2bde18 // fmul v24.4s, v16.4s, v11.4s
-	WORD $0x6e2efed6 // fdiv v22.4s, v22.4s, v14.4s
-	WORD $0x6e35ff18 // fdiv v24.4s, v24.4s, v21.4s
-	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
-	WORD $0x4eb6d673 // fsub v19.4s, v19.4s, v22.4s
-	WORD $0x4eb8d694 // fsub v20.4s, v20.4s, v24.4s
+	WORD $0x6ea1f9b3 // fsqrt v19.4s, v13.4s
+	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
+	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x4e2bd5ce // fadd v14.4s, v14.4s, v11.4s
+	WORD $0x4e2bd673 // fadd v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cddf4 // fmul v20.4s, v15.4s, v12.4s
+	WORD $0x6e2cde18 // fmul v24.4s, v16.4s, v12.4s
+	WORD $0x6e2efe94 // fdiv v20.4s, v20.4s, v14.4s
+	WORD $0x6e33ff18 // fdiv v24.4s, v24.4s, v19.4s
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	WORD $0x4eb4d6b5 // fsub v21.4s, v21.4s, v20.4s
+	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
 	WORD $0x4ea0f9ee // fabs v14.4s, v15.4s
-	WORD $0x4ea0fa15 // fabs v21.4s, v16.4s
+	WORD $0x4ea0fa13 // fabs v19.4s, v16.4s
 	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1df6 // and v22.16b, v15.16b, v14.16b
-	WORD $0x6eb5e415 // fcmgt v21.4s, v0.4s, v21.4s
-	WORD $0x4e351e18 // and v24.16b, v16.16b, v21.16b
-	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
+	WORD $0x4e2e1df4 // and v20.16b, v15.16b, v14.16b
+	WORD $0x6eb3e413 // fcmgt v19.4s, v0.4s, v19.4s
+	WORD $0x4e331e18 // and v24.16b, v16.16b, v19.16b
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
 	WORD $0x6e21df18 // fmul v24.4s, v24.4s, v1.4s
-	WORD $0x4ea1bad6 // fcvtzs v22.4s, v22.4s
+	WORD $0x4ea1ba94 // fcvtzs v20.4s, v20.4s
 	WORD $0x4ea1bb18 // fcvtzs v24.4s, v24.4s
-	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
 	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
-	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
 	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
-	WORD $0x6e6f1ece // bsl v14.16b, v22.16b, v15.16b
-	WORD $0x6e701f15 // bsl v21.16b, v24.16b, v16.16b
+	WORD $0x6e6f1e8e // bsl v14.16b, v20.16b, v15.16b
+	WORD $0x6e701f13 // bsl v19.16b, v24.16b, v16.16b
 	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
+	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
 	FMOVD F14, 0(R7)
-	FMOVD F21, 8(R7)
+	FMOVD F19, 8(R7)
 	WORD $0x4ea0fa2e // fabs v14.4s, v17.4s
 	WORD $0x4ea0fa4f // fabs v15.4s, v18.4s
 	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
 	WORD $0x4e2e1e30 // and v16.16b, v17.16b, v14.16b
 	WORD $0x6eafe40f // fcmgt v15.4s, v0.4s, v15.4s
-	WORD $0x4e2f1e55 // and v21.16b, v18.16b, v15.16b
+	WORD $0x4e2f1e53 // and v19.16b, v18.16b, v15.16b
 	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
-	WORD $0x4ea1ba16 // fcvtzs v22.4s, v16.4s
-	WORD $0x4ea1bab8 // fcvtzs v24.4s, v21.4s
-	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x4ea1ba14 // fcvtzs v20.4s, v16.4s
+	WORD $0x4ea1ba78 // fcvtzs v24.4s, v19.4s
+	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
 	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
-	WORD $0x6eb6e610 // fcmgt v16.4s, v16.4s, v22.4s
+	WORD $0x6eb4e610 // fcmgt v16.4s, v16.4s, v20.4s
 	WORD $0x4e301c70 // and v16.16b, v3.16b, v16.16b
-	WORD $0x6eb8e6b5 // fcmgt v21.4s, v21.4s, v24.4s
-	WORD $0x4e351c75 // and v21.16b, v3.16b, v21.16b
-	WORD $0x4e30d6d6 // fadd v22.4s, v22.4s, v16.4s
-	WORD $0x4e35d718 // fadd v24.4s, v24.4s, v21.4s
-	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6eb8e673 // fcmgt v19.4s, v19.4s, v24.4s
+	WORD $0x4e331c73 // and v19.16b, v3.16b, v19.16b
+	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
+	WORD $0x4e33d718 // fadd v24.4s, v24.4s, v19.4s
+	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
 	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
-	WORD $0x6e711ece // bsl v14.16b, v22.16b, v17.16b
+	WORD $0x6e711e8e // bsl v14.16b, v20.16b, v17.16b
 	WORD $0x6e721f0f // bsl v15.16b, v24.16b, v18.16b
 	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
 	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
 	FMOVD F14, 0(R8)
 	FMOVD F15, 8(R8)
-	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
-	WORD $0x0e216a94 // fcvtn v20.4h, v20.4s
-	FMOVD F19, 0(R5)
-	FMOVD F20, 8(R5)
 	WORD $0x4ea0faee // fabs v14.4s, v23.4s
 	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
 	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
@@ -2820,6 +2759,10 @@ loop:
 	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
 	FMOVD F14, 0(R9)
 	FMOVD F15, 8(R9)
+	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
+	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
+	FMOVD F21, 0(R5)
+	FMOVD F22, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2837,7 +2780,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradBFloat16BFloat16Nearest(SB), 0, $240-24
+TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2850,26 +2793,26 @@ TEXT ·neonAMSGradBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
@@ -2880,32 +2823,32 @@ TEXT ·neonAMSGradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 176(R4), F1
 	FMOVQ 192(R4), F2
 	FMOVQ 208(R4), F3
-	FMOVQ 96(R4), F4
+	FMOVQ 160(R4), F4
 	FMOVQ 16(R4), F5
 	FMOVQ 32(R4), F6
 	FMOVQ 48(R4), F7
 	FMOVQ 64(R4), F8
 	FMOVQ 80(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 144(R4), F12
-	FMOVQ 160(R4), F13
+	FMOVQ 96(R4), F10
+	FMOVQ 112(R4), F11
+	FMOVQ 128(R4), F12
+	FMOVQ 144(R4), F13
 	B test
 
 loop:
@@ -2918,50 +2861,50 @@ loop:
 	FMOVQ 0(R8), F18
 	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
 	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 0(R5), F20
+	FMOVQ 0(R9), F20
 	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
 	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 0(R9), F22
+	FMOVQ 0(R5), F22
 	WORD $0x4f3056d7 // shl v23.4s, v22.4s, #16
 	WORD $0x4e201ed6 // and v22.16b, v22.16b, v0.16b
 	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e27ddf8 // fmul v24.4s, v15.4s, v7.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
+	WORD $0x6e2addf8 // fmul v24.4s, v15.4s, v10.4s
 	WORD $0x6e2fdf18 // fmul v24.4s, v24.4s, v15.4s
 	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
 	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6eb3e6ef // fcmgt v15.4s, v23.4s, v19.4s
-	WORD $0x6e731eef // bsl v15.16b, v23.16b, v19.16b
-	WORD $0x4e37e6f8 // fcmeq v24.4s, v23.4s, v23.4s
-	WORD $0x6e771df8 // bsl v24.16b, v15.16b, v23.16b
+	WORD $0x6eb3e6af // fcmgt v15.4s, v21.4s, v19.4s
+	WORD $0x6e731eaf // bsl v15.16b, v21.16b, v19.16b
+	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
+	WORD $0x6e751df8 // bsl v24.16b, v15.16b, v21.16b
 	WORD $0x6ea1fb0f // fsqrt v15.4s, v24.4s
-	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
-	WORD $0x4e2bd5ef // fadd v15.4s, v15.4s, v11.4s
-	WORD $0x6e2cde37 // fmul v23.4s, v17.4s, v12.4s
-	WORD $0x6e2ffef7 // fdiv v23.4s, v23.4s, v15.4s
-	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x4eb7d6b5 // fsub v21.4s, v21.4s, v23.4s
+	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x4e2cd5ef // fadd v15.4s, v15.4s, v12.4s
+	WORD $0x6e2dde35 // fmul v21.4s, v17.4s, v13.4s
+	WORD $0x6e2ffeb5 // fdiv v21.4s, v21.4s, v15.4s
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x4eb5d6f7 // fsub v23.4s, v23.4s, v21.4s
 	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	WORD $0x6e27ddcf // fmul v15.4s, v14.4s, v7.4s
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x6e2addcf // fmul v15.4s, v14.4s, v10.4s
 	WORD $0x6e2eddef // fmul v15.4s, v15.4s, v14.4s
 	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6eb2e6ce // fcmgt v14.4s, v22.4s, v18.4s
-	WORD $0x6e721ece // bsl v14.16b, v22.16b, v18.16b
-	WORD $0x4e36e6cf // fcmeq v15.4s, v22.4s, v22.4s
-	WORD $0x6e761dcf // bsl v15.16b, v14.16b, v22.16b
+	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
+	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
+	WORD $0x4e34e68f // fcmeq v15.4s, v20.4s, v20.4s
+	WORD $0x6e741dcf // bsl v15.16b, v14.16b, v20.16b
 	WORD $0x6ea1f9ee // fsqrt v14.4s, v15.4s
-	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
-	WORD $0x4e2bd5ce // fadd v14.4s, v14.4s, v11.4s
-	WORD $0x6e2cde16 // fmul v22.4s, v16.4s, v12.4s
-	WORD $0x6e2efed6 // fdiv v22.4s, v22.4s, v14.4s
-	WORD $0x6e2dde94 // fmul v20.4s, v20.4s, v13.4s
-	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
+	WORD $0x6e2bddce // fmul v14.4s, v14.4s, v11.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x6e2dde14 // fmul v20.4s, v16.4s, v13.4s
+	WORD $0x6e2efe94 // fdiv v20.4s, v20.4s, v14.4s
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
+	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
 	WORD $0x4ea1862e // add v14.4s, v17.4s, v1.4s
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
 	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
@@ -2994,18 +2937,6 @@ loop:
 	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
 	WORD $0x4eb11e10 // orr v16.16b, v16.16b, v17.16b
 	FMOVQ F16, 0(R8)
-	WORD $0x4ea186ae // add v14.4s, v21.4s, v1.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4e221eb5 // and v21.16b, v21.16b, v2.16b
-	WORD $0x4eb585ce // add v14.4s, v14.4s, v21.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4ea18690 // add v16.4s, v20.4s, v1.4s
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4e221e94 // and v20.16b, v20.16b, v2.16b
-	WORD $0x4eb48610 // add v16.4s, v16.4s, v20.4s
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4eb01dce // orr v14.16b, v14.16b, v16.16b
-	FMOVQ F14, 0(R5)
 	WORD $0x6eb8e46e // fcmgt v14.4s, v3.4s, v24.4s
 	WORD $0x6e781c6e // bsl v14.16b, v3.16b, v24.16b
 	WORD $0x4e24e718 // fcmeq v24.4s, v24.4s, v4.4s
@@ -3026,6 +2957,18 @@ loop:
 	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
 	WORD $0x4eaf1e10 // orr v16.16b, v16.16b, v15.16b
 	FMOVQ F16, 0(R9)
+	WORD $0x4ea186ee // add v14.4s, v23.4s, v1.4s
+	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
+	WORD $0x4e221ef7 // and v23.16b, v23.16b, v2.16b
+	WORD $0x4eb785ce // add v14.4s, v14.4s, v23.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4ea186cf // add v15.4s, v22.4s, v1.4s
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x4e221ed6 // and v22.16b, v22.16b, v2.16b
+	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
+	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
+	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
+	FMOVQ F14, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3043,7 +2986,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAMSGradBFloat16BFloat16Stochastic(SB), 0, $384-24
+TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3056,92 +2999,92 @@ TEXT ·neonAMSGradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	LSR $1, R2
 	MOVD $slots-384(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
 	MOVWU 28(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 112(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 128(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 36(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 160(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F1
 	FMOVQ F1, 176(R4)
-	MOVWU 48(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V1.S4
-	MOVWU 52(R1), R3
+	MOVWU 76(R1), R3
 	VDUP R3, V2.S4
 	FMOVQ F2, 192(R4)
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVWU 40(R1), R3
+	MOVWU 64(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 224(R4)
-	MOVWU 44(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	FMOVQ F1, 272(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 352(R4)
 	FMOVQ 176(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 320(R4), F2
-	FMOVQ 96(R4), F3
+	FMOVQ 160(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
 	FMOVQ 64(R4), F7
 	FMOVQ 80(R4), F8
-	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	FMOVQ 144(R4), F11
-	FMOVQ 160(R4), F12
+	FMOVQ 96(R4), F9
+	FMOVQ 112(R4), F10
+	FMOVQ 128(R4), F11
+	FMOVQ 144(R4), F12
 	FMOVQ 224(R4), F13
 	FMOVQ 240(R4), F14
 	FMOVQ 256(R4), F15
@@ -3162,75 +3105,75 @@ loop:
 	FMOVQ 0(R8), F25
 	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
 	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	FMOVQ 0(R5), F27
+	FMOVQ 0(R9), F27
 	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
 	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	FMOVQ 0(R9), F29
+	FMOVQ 0(R5), F29
 	WORD $0x4f3057be // shl v30.4s, v29.4s, #16
 	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
 	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
-	WORD $0x6e25df5a // fmul v26.4s, v26.4s, v5.4s
-	WORD $0x6e26dedf // fmul v31.4s, v22.4s, v6.4s
+	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
+	WORD $0x6e29dedf // fmul v31.4s, v22.4s, v9.4s
 	WORD $0x6e36dfff // fmul v31.4s, v31.4s, v22.4s
 	WORD $0x4e3fd75a // fadd v26.4s, v26.4s, v31.4s
-	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
 	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	WORD $0x6ebae7d6 // fcmgt v22.4s, v30.4s, v26.4s
-	WORD $0x6e7a1fd6 // bsl v22.16b, v30.16b, v26.16b
-	WORD $0x4e3ee7df // fcmeq v31.4s, v30.4s, v30.4s
-	WORD $0x6e7e1edf // bsl v31.16b, v22.16b, v30.16b
+	WORD $0x6ebae796 // fcmgt v22.4s, v28.4s, v26.4s
+	WORD $0x6e7a1f96 // bsl v22.16b, v28.16b, v26.16b
+	WORD $0x4e3ce79f // fcmeq v31.4s, v28.4s, v28.4s
+	WORD $0x6e7c1edf // bsl v31.16b, v22.16b, v28.16b
 	WORD $0x6ea1fbf6 // fsqrt v22.4s, v31.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
-	WORD $0x6e2bdf1e // fmul v30.4s, v24.4s, v11.4s
-	WORD $0x6e36ffde // fdiv v30.4s, v30.4s, v22.4s
-	WORD $0x6e2cdf9c // fmul v28.4s, v28.4s, v12.4s
-	WORD $0x4ebed79c // fsub v28.4s, v28.4s, v30.4s
+	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
+	WORD $0x4e2bd6d6 // fadd v22.4s, v22.4s, v11.4s
+	WORD $0x6e2cdf1c // fmul v28.4s, v24.4s, v12.4s
+	WORD $0x6e36ff9c // fdiv v28.4s, v28.4s, v22.4s
+	WORD $0x6e25dfde // fmul v30.4s, v30.4s, v5.4s
+	WORD $0x4ebcd7de // fsub v30.4s, v30.4s, v28.4s
 	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
-	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
-	WORD $0x6e26deb6 // fmul v22.4s, v21.4s, v6.4s
+	WORD $0x6e28df39 // fmul v25.4s, v25.4s, v8.4s
+	WORD $0x6e29deb6 // fmul v22.4s, v21.4s, v9.4s
 	WORD $0x6e35ded6 // fmul v22.4s, v22.4s, v21.4s
 	WORD $0x4e36d739 // fadd v25.4s, v25.4s, v22.4s
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
 	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
-	WORD $0x6eb9e7b5 // fcmgt v21.4s, v29.4s, v25.4s
-	WORD $0x6e791fb5 // bsl v21.16b, v29.16b, v25.16b
-	WORD $0x4e3de7b6 // fcmeq v22.4s, v29.4s, v29.4s
-	WORD $0x6e7d1eb6 // bsl v22.16b, v21.16b, v29.16b
+	WORD $0x6eb9e775 // fcmgt v21.4s, v27.4s, v25.4s
+	WORD $0x6e791f75 // bsl v21.16b, v27.16b, v25.16b
+	WORD $0x4e3be776 // fcmeq v22.4s, v27.4s, v27.4s
+	WORD $0x6e7b1eb6 // bsl v22.16b, v21.16b, v27.16b
 	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
-	WORD $0x6e2bdefd // fmul v29.4s, v23.4s, v11.4s
-	WORD $0x6e35ffbd // fdiv v29.4s, v29.4s, v21.4s
-	WORD $0x6e2cdf7b // fmul v27.4s, v27.4s, v12.4s
-	WORD $0x4ebdd77b // fsub v27.4s, v27.4s, v29.4s
+	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
+	WORD $0x4e2bd6b5 // fadd v21.4s, v21.4s, v11.4s
+	WORD $0x6e2cdefb // fmul v27.4s, v23.4s, v12.4s
+	WORD $0x6e35ff7b // fdiv v27.4s, v27.4s, v21.4s
+	WORD $0x6e25dfbd // fmul v29.4s, v29.4s, v5.4s
+	WORD $0x4ebbd7bd // fsub v29.4s, v29.4s, v27.4s
 	WORD $0x4eb39c15 // mul v21.4s, v0.4s, v19.4s
-	WORD $0x4eb486bd // add v29.4s, v21.4s, v20.4s
-	WORD $0x6e2d1fbd // eor v29.16b, v29.16b, v13.16b
-	WORD $0x4eaf9fbd // mul v29.4s, v29.4s, v15.4s
-	WORD $0x6f3107be // ushr v30.4s, v29.4s, #15
-	WORD $0x6e3e1fbd // eor v29.16b, v29.16b, v30.16b
-	WORD $0x4eae87bd // add v29.4s, v29.4s, v14.4s
-	FMOVQ 272(R4), F30
-	WORD $0x4ebe86b5 // add v21.4s, v21.4s, v30.4s
+	WORD $0x4eb486bb // add v27.4s, v21.4s, v20.4s
+	WORD $0x6e2d1f7b // eor v27.16b, v27.16b, v13.16b
+	WORD $0x4eaf9f7b // mul v27.4s, v27.4s, v15.4s
+	WORD $0x6f31077c // ushr v28.4s, v27.4s, #15
+	WORD $0x6e3c1f7b // eor v27.16b, v27.16b, v28.16b
+	WORD $0x4eae877b // add v27.4s, v27.4s, v14.4s
+	FMOVQ 272(R4), F28
+	WORD $0x4ebc86b5 // add v21.4s, v21.4s, v28.4s
 	WORD $0x6e2d1eb5 // eor v21.16b, v21.16b, v13.16b
 	WORD $0x4eaf9eb5 // mul v21.4s, v21.4s, v15.4s
-	WORD $0x6f3106be // ushr v30.4s, v21.4s, #15
-	WORD $0x6e3e1eb5 // eor v21.16b, v21.16b, v30.16b
+	WORD $0x6f3106bc // ushr v28.4s, v21.4s, #15
+	WORD $0x6e3c1eb5 // eor v21.16b, v21.16b, v28.16b
 	WORD $0x4eae86b5 // add v21.4s, v21.4s, v14.4s
-	WORD $0x4eb09fbe // mul v30.4s, v29.4s, v16.4s
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4ebe8718 // add v24.4s, v24.4s, v30.4s
+	WORD $0x4eb09f7c // mul v28.4s, v27.4s, v16.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
 	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eb09ebe // mul v30.4s, v21.4s, v16.4s
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4ebe86f7 // add v23.4s, v23.4s, v30.4s
+	WORD $0x4eb09ebc // mul v28.4s, v21.4s, v16.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4ebc86f7 // add v23.4s, v23.4s, v28.4s
 	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
 	WORD $0x4eb71f18 // orr v24.16b, v24.16b, v23.16b
 	FMOVQ F24, 0(R7)
-	WORD $0x4eb19fb7 // mul v23.4s, v29.4s, v17.4s
+	WORD $0x4eb19f77 // mul v23.4s, v27.4s, v17.4s
 	WORD $0x6ebae458 // fcmgt v24.4s, v2.4s, v26.4s
 	WORD $0x6e7a1c58 // bsl v24.16b, v2.16b, v26.16b
 	WORD $0x4e23e75a // fcmeq v26.4s, v26.4s, v3.4s
@@ -3239,39 +3182,39 @@ loop:
 	WORD $0x4eb78718 // add v24.4s, v24.4s, v23.4s
 	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
 	WORD $0x4eb19eba // mul v26.4s, v21.4s, v17.4s
-	WORD $0x6eb9e45e // fcmgt v30.4s, v2.4s, v25.4s
-	WORD $0x6e791c5e // bsl v30.16b, v2.16b, v25.16b
+	WORD $0x6eb9e45c // fcmgt v28.4s, v2.4s, v25.4s
+	WORD $0x6e791c5c // bsl v28.16b, v2.16b, v25.16b
 	WORD $0x4e23e739 // fcmeq v25.4s, v25.4s, v3.4s
-	WORD $0x4e791fde // bic v30.16b, v30.16b, v25.16b
+	WORD $0x4e791f9c // bic v28.16b, v28.16b, v25.16b
 	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x4eba87de // add v30.4s, v30.4s, v26.4s
-	WORD $0x4e211fde // and v30.16b, v30.16b, v1.16b
-	WORD $0x4ebe1f18 // orr v24.16b, v24.16b, v30.16b
+	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
+	WORD $0x4e211f9c // and v28.16b, v28.16b, v1.16b
+	WORD $0x4ebc1f18 // orr v24.16b, v24.16b, v28.16b
 	FMOVQ F24, 0(R8)
-	WORD $0x4eb29fbd // mul v29.4s, v29.4s, v18.4s
-	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x4ebd879c // add v28.4s, v28.4s, v29.4s
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4eb29eb5 // mul v21.4s, v21.4s, v18.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4eb5877b // add v27.4s, v27.4s, v21.4s
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	WORD $0x4ebb1f9c // orr v28.16b, v28.16b, v27.16b
-	FMOVQ F28, 0(R5)
-	WORD $0x6ebfe455 // fcmgt v21.4s, v2.4s, v31.4s
-	WORD $0x6e7f1c55 // bsl v21.16b, v2.16b, v31.16b
+	WORD $0x6ebfe458 // fcmgt v24.4s, v2.4s, v31.4s
+	WORD $0x6e7f1c58 // bsl v24.16b, v2.16b, v31.16b
 	WORD $0x4e23e7ff // fcmeq v31.4s, v31.4s, v3.4s
-	WORD $0x4e7f1eb5 // bic v21.16b, v21.16b, v31.16b
-	WORD $0x4eb786b5 // add v21.4s, v21.4s, v23.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x4e7f1f18 // bic v24.16b, v24.16b, v31.16b
+	WORD $0x4eb78718 // add v24.4s, v24.4s, v23.4s
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
 	WORD $0x6eb6e457 // fcmgt v23.4s, v2.4s, v22.4s
 	WORD $0x6e761c57 // bsl v23.16b, v2.16b, v22.16b
 	WORD $0x4e23e6d6 // fcmeq v22.4s, v22.4s, v3.4s
 	WORD $0x4e761ef7 // bic v23.16b, v23.16b, v22.16b
 	WORD $0x4eba86f7 // add v23.4s, v23.4s, v26.4s
 	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4eb71eb5 // orr v21.16b, v21.16b, v23.16b
-	FMOVQ F21, 0(R9)
+	WORD $0x4eb71f18 // orr v24.16b, v24.16b, v23.16b
+	FMOVQ F24, 0(R9)
+	WORD $0x4eb29f7b // mul v27.4s, v27.4s, v18.4s
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x4ebb87de // add v30.4s, v30.4s, v27.4s
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x4eb29eb5 // mul v21.4s, v21.4s, v18.4s
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x4eb587bd // add v29.4s, v29.4s, v21.4s
+	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
+	WORD $0x4ebd1fde // orr v30.16b, v30.16b, v29.16b
+	FMOVQ F30, 0(R5)
 	FMOVQ 352(R4), F21
 	WORD $0x4eb58400 // add v0.4s, v0.4s, v21.4s
 	PRFM 2048(R5), PLDL1KEEP
@@ -3291,211 +3234,6 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxInt8(SB), 0, $240-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD 32(R0), R9
-	MOVD 40(R0), R10
-	MOVD 48(R0), R11
-	MOVD 56(R0), R12
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-240(SP), R4
-	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 16(R4), F2
-	FMOVQ 176(R4), F3
-	FMOVQ 0(R4), F4
-	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 96(R4), F7
-	FMOVQ 112(R4), F8
-	FMOVQ 128(R4), F9
-	FMOVQ 144(R4), F10
-	FMOVQ 160(R4), F11
-	FMOVQ 32(R4), F12
-	FMOVQ 48(R4), F13
-	B test
-
-block:
-	VLD1R (R9), [V14.S4]
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
-	FMOVQ F14, 192(R4)
-	VLD1R (R10), [V14.S4]
-	WORD $0x4ead85ce // add v14.4s, v14.4s, v13.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
-	FMOVQ F14, 208(R4)
-
-loop:
-	FMOVS 0(R7), F14
-	WORD $0x2f08a5ce // uxtl v14.8h, v14.8b
-	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
-	FMOVS 4(R7), F15
-	WORD $0x2f08a5ef // uxtl v15.8h, v15.8b
-	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	WORD $0x4e241dd0 // and v16.16b, v14.16b, v4.16b
-	WORD $0x4e241df1 // and v17.16b, v15.16b, v4.16b
-	FMOVQ 192(R4), F18
-	WORD $0x4eb28613 // add v19.4s, v16.4s, v18.4s
-	WORD $0x4eb28632 // add v18.4s, v17.4s, v18.4s
-	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x6ea28e14 // cmeq v20.4s, v16.4s, v2.4s
-	WORD $0x4e741e73 // bic v19.16b, v19.16b, v20.16b
-	WORD $0x6ea28e34 // cmeq v20.4s, v17.4s, v2.4s
-	WORD $0x4e741e52 // bic v18.16b, v18.16b, v20.16b
-	WORD $0x6e301dce // eor v14.16b, v14.16b, v16.16b
-	WORD $0x6e311def // eor v15.16b, v15.16b, v17.16b
-	WORD $0x4f3855ce // shl v14.4s, v14.4s, #24
-	WORD $0x4f3855ef // shl v15.4s, v15.4s, #24
-	WORD $0x4eae1e73 // orr v19.16b, v19.16b, v14.16b
-	WORD $0x4eaf1e52 // orr v18.16b, v18.16b, v15.16b
-	FMOVS 0(R8), F14
-	WORD $0x2f08a5ce // uxtl v14.8h, v14.8b
-	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
-	FMOVS 4(R8), F15
-	WORD $0x2f08a5ef // uxtl v15.8h, v15.8b
-	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	FMOVQ 208(R4), F16
-	WORD $0x4eb085d1 // add v17.4s, v14.4s, v16.4s
-	WORD $0x4eb085f0 // add v16.4s, v15.4s, v16.4s
-	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
-	WORD $0x4f345610 // shl v16.4s, v16.4s, #20
-	WORD $0x6ea28dce // cmeq v14.4s, v14.4s, v2.4s
-	WORD $0x4e6e1e31 // bic v17.16b, v17.16b, v14.16b
-	WORD $0x6ea28def // cmeq v15.4s, v15.4s, v2.4s
-	WORD $0x4e6f1e10 // bic v16.16b, v16.16b, v15.16b
-	FMOVQ 0(R5), F14
-	FMOVQ 16(R5), F15
-	FMOVQ 0(R6), F20
-	FMOVQ 16(R6), F21
-	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
-	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x4ea0fa96 // fabs v22.4s, v20.4s
-	WORD $0x4ea0fab7 // fabs v23.4s, v21.4s
-	WORD $0x4e27d6d6 // fadd v22.4s, v22.4s, v7.4s
-	WORD $0x4e27d6f7 // fadd v23.4s, v23.4s, v7.4s
-	WORD $0x6eb6e638 // fcmgt v24.4s, v17.4s, v22.4s
-	WORD $0x6e761e38 // bsl v24.16b, v17.16b, v22.16b
-	WORD $0x6eb7e616 // fcmgt v22.4s, v16.4s, v23.4s
-	WORD $0x6e771e16 // bsl v22.16b, v16.16b, v23.16b
-	WORD $0x4e31e637 // fcmeq v23.4s, v17.4s, v17.4s
-	WORD $0x6e711f17 // bsl v23.16b, v24.16b, v17.16b
-	WORD $0x4e30e611 // fcmeq v17.4s, v16.4s, v16.4s
-	WORD $0x6e701ed1 // bsl v17.16b, v22.16b, v16.16b
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
-	WORD $0x4e35d652 // fadd v18.4s, v18.4s, v21.4s
-	WORD $0x6e2ade70 // fmul v16.4s, v19.4s, v10.4s
-	WORD $0x6e2ade54 // fmul v20.4s, v18.4s, v10.4s
-	WORD $0x6e37fe10 // fdiv v16.4s, v16.4s, v23.4s
-	WORD $0x6e31fe94 // fdiv v20.4s, v20.4s, v17.4s
-	WORD $0x4e22e6f5 // fcmeq v21.4s, v23.4s, v2.4s
-	WORD $0x4e751e10 // bic v16.16b, v16.16b, v21.16b
-	WORD $0x4e22e635 // fcmeq v21.4s, v17.4s, v2.4s
-	WORD $0x4e751e94 // bic v20.16b, v20.16b, v21.16b
-	WORD $0x6e2bddce // fmul v14.4s, v14.4s, v11.4s
-	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
-	WORD $0x4eb0d5ce // fsub v14.4s, v14.4s, v16.4s
-	WORD $0x4eb4d5ef // fsub v15.4s, v15.4s, v20.4s
-	FMOVQ F19, 0(R11)
-	FMOVQ F18, 16(R11)
-	FMOVQ F23, 0(R12)
-	FMOVQ F17, 16(R12)
-	FMOVQ F14, 0(R5)
-	FMOVQ F15, 16(R5)
-	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
-	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
-	WORD $0x6eb3e46e // fcmgt v14.4s, v3.4s, v19.4s
-	WORD $0x6e631e6e // bsl v14.16b, v19.16b, v3.16b
-	WORD $0x6eb2e46f // fcmgt v15.4s, v3.4s, v18.4s
-	WORD $0x6e631e4f // bsl v15.16b, v18.16b, v3.16b
-	WORD $0x4eae6400 // smax v0.4s, v0.4s, v14.4s
-	WORD $0x4eaf6400 // smax v0.4s, v0.4s, v15.4s
-	WORD $0x4ea0faf7 // fabs v23.4s, v23.4s
-	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
-	WORD $0x6eb7e46e // fcmgt v14.4s, v3.4s, v23.4s
-	WORD $0x6e631eee // bsl v14.16b, v23.16b, v3.16b
-	WORD $0x6eb1e46f // fcmgt v15.4s, v3.4s, v17.4s
-	WORD $0x6e631e2f // bsl v15.16b, v17.16b, v3.16b
-	WORD $0x4eae6421 // smax v1.4s, v1.4s, v14.4s
-	WORD $0x4eaf6421 // smax v1.4s, v1.4s, v15.4s
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $8, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $8, R8
-	ADD $32, R11
-	ADD $32, R12
-	ADD $8, R0
-	TST $127, R0
-	BNE loop
-	WORD $0x6eb0a80e // umaxv s14, v0.4s
-	FMOVS F14, (R9)
-	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
-	WORD $0x6eb0a82e // umaxv s14, v1.4s
-	FMOVS F14, (R10)
-	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
-	ADD $4, R9
-	ADD $4, R10
-
-test:
-	CMP R2, R0
-	BLT block
-	RET
-
 TEXT ·neonAdamaxFloat32Float32Nearest(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -3512,30 +3250,30 @@ TEXT ·neonAdamaxFloat32Float32Nearest(SB), 0, $176-24
 	FMOVQ F0, 0(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 16(R4)
-	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
-	FMOVQ F2, 32(R4)
-	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 112(R4)
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
@@ -3560,10 +3298,10 @@ loop:
 	FMOVQ 16(R5), F17
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
-	WORD $0x6e22de12 // fmul v18.4s, v16.4s, v2.4s
-	WORD $0x6e22de33 // fmul v19.4s, v17.4s, v2.4s
-	WORD $0x4e631e52 // bic v18.16b, v18.16b, v3.16b
-	WORD $0x4e631e73 // bic v19.16b, v19.16b, v3.16b
+	WORD $0x6e28de12 // fmul v18.4s, v16.4s, v8.4s
+	WORD $0x6e28de33 // fmul v19.4s, v17.4s, v8.4s
+	WORD $0x4e691e52 // bic v18.16b, v18.16b, v9.16b
+	WORD $0x4e691e73 // bic v19.16b, v19.16b, v9.16b
 	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
 	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
@@ -3580,22 +3318,22 @@ loop:
 	WORD $0x6e6e1e93 // bsl v19.16b, v20.16b, v14.16b
 	WORD $0x4e2fe5ee // fcmeq v14.4s, v15.4s, v15.4s
 	WORD $0x6e6f1e4e // bsl v14.16b, v18.16b, v15.16b
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x6e27dd4a // fmul v10.4s, v10.4s, v7.4s
-	WORD $0x6e27dd6b // fmul v11.4s, v11.4s, v7.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
 	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
 	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
-	WORD $0x6e28dd8a // fmul v10.4s, v12.4s, v8.4s
-	WORD $0x6e28ddab // fmul v11.4s, v13.4s, v8.4s
+	WORD $0x6e26dd8a // fmul v10.4s, v12.4s, v6.4s
+	WORD $0x6e26ddab // fmul v11.4s, v13.4s, v6.4s
 	WORD $0x6e33fd4a // fdiv v10.4s, v10.4s, v19.4s
 	WORD $0x6e2efd6b // fdiv v11.4s, v11.4s, v14.4s
-	WORD $0x4e21e66f // fcmeq v15.4s, v19.4s, v1.4s
+	WORD $0x4e27e66f // fcmeq v15.4s, v19.4s, v7.4s
 	WORD $0x4e6f1d4a // bic v10.16b, v10.16b, v15.16b
-	WORD $0x4e21e5cf // fcmeq v15.4s, v14.4s, v1.4s
+	WORD $0x4e27e5cf // fcmeq v15.4s, v14.4s, v7.4s
 	WORD $0x4e6f1d6b // bic v11.16b, v11.16b, v15.16b
-	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
 	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
 	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
 	FMOVQ F12, 0(R7)
@@ -3633,34 +3371,34 @@ TEXT ·neonAdamaxBFloat16Float32Nearest(SB), 0, $192-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
@@ -3695,12 +3433,12 @@ loop:
 	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
-	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
 	WORD $0x4ea0f973 // fabs v19.4s, v11.4s
 	WORD $0x4ea0f994 // fabs v20.4s, v12.4s
-	WORD $0x4e22d673 // fadd v19.4s, v19.4s, v2.4s
-	WORD $0x4e22d694 // fadd v20.4s, v20.4s, v2.4s
+	WORD $0x4e25d673 // fadd v19.4s, v19.4s, v5.4s
+	WORD $0x4e25d694 // fadd v20.4s, v20.4s, v5.4s
 	WORD $0x6eb3e5f5 // fcmgt v21.4s, v15.4s, v19.4s
 	WORD $0x6e731df5 // bsl v21.16b, v15.16b, v19.16b
 	WORD $0x6eb4e613 // fcmgt v19.4s, v16.4s, v20.4s
@@ -3709,22 +3447,22 @@ loop:
 	WORD $0x6e6f1eb4 // bsl v20.16b, v21.16b, v15.16b
 	WORD $0x4e30e60f // fcmeq v15.4s, v16.4s, v16.4s
 	WORD $0x6e701e6f // bsl v15.16b, v19.16b, v16.16b
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
-	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x6e26ddab // fmul v11.4s, v13.4s, v6.4s
 	WORD $0x6e26ddcc // fmul v12.4s, v14.4s, v6.4s
 	WORD $0x6e34fd6b // fdiv v11.4s, v11.4s, v20.4s
 	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
-	WORD $0x4e23e690 // fcmeq v16.4s, v20.4s, v3.4s
+	WORD $0x4e27e690 // fcmeq v16.4s, v20.4s, v7.4s
 	WORD $0x4e701d6b // bic v11.16b, v11.16b, v16.16b
-	WORD $0x4e23e5f0 // fcmeq v16.4s, v15.4s, v3.4s
+	WORD $0x4e27e5f0 // fcmeq v16.4s, v15.4s, v7.4s
 	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
 	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
 	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
 	FMOVQ F13, 0(R7)
@@ -3778,26 +3516,26 @@ TEXT ·neonAdamaxFloat16Float32Nearest(SB), 0, $144-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
@@ -3824,12 +3562,12 @@ loop:
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
 	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
-	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
 	WORD $0x4ea0f910 // fabs v16.4s, v8.4s
 	WORD $0x4ea0f931 // fabs v17.4s, v9.4s
-	WORD $0x4e22d610 // fadd v16.4s, v16.4s, v2.4s
-	WORD $0x4e22d631 // fadd v17.4s, v17.4s, v2.4s
+	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
+	WORD $0x4e25d631 // fadd v17.4s, v17.4s, v5.4s
 	WORD $0x6eb0e592 // fcmgt v18.4s, v12.4s, v16.4s
 	WORD $0x6e701d92 // bsl v18.16b, v12.16b, v16.16b
 	WORD $0x6eb1e5b0 // fcmgt v16.4s, v13.4s, v17.4s
@@ -3838,22 +3576,22 @@ loop:
 	WORD $0x6e6c1e51 // bsl v17.16b, v18.16b, v12.16b
 	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
 	WORD $0x6e6d1e0c // bsl v12.16b, v16.16b, v13.16b
-	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
-	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
-	WORD $0x6e25dd08 // fmul v8.4s, v8.4s, v5.4s
-	WORD $0x6e25dd29 // fmul v9.4s, v9.4s, v5.4s
+	WORD $0x6e22dd4a // fmul v10.4s, v10.4s, v2.4s
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
 	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
 	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
 	WORD $0x6e26dd48 // fmul v8.4s, v10.4s, v6.4s
 	WORD $0x6e26dd69 // fmul v9.4s, v11.4s, v6.4s
 	WORD $0x6e31fd08 // fdiv v8.4s, v8.4s, v17.4s
 	WORD $0x6e2cfd29 // fdiv v9.4s, v9.4s, v12.4s
-	WORD $0x4e23e62d // fcmeq v13.4s, v17.4s, v3.4s
+	WORD $0x4e27e62d // fcmeq v13.4s, v17.4s, v7.4s
 	WORD $0x4e6d1d08 // bic v8.16b, v8.16b, v13.16b
-	WORD $0x4e23e58d // fcmeq v13.4s, v12.4s, v3.4s
+	WORD $0x4e27e58d // fcmeq v13.4s, v12.4s, v7.4s
 	WORD $0x4e6d1d29 // bic v9.16b, v9.16b, v13.16b
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
 	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
 	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
 	FMOVQ F10, 0(R7)
@@ -3886,48 +3624,48 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	MOVD 8(R0), R6
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
-	MOVD 40(R0), R10
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-224(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 0(R4), F0
@@ -3962,9 +3700,9 @@ loop:
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
 	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
 	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	FMOVD 0(R10), F21
+	FMOVD 0(R9), F21
 	WORD $0x0f10a6b5 // sxtl v21.4s, v21.4h
-	FMOVD 8(R10), F22
+	FMOVD 8(R9), F22
 	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
 	WORD $0x4eb58675 // add v21.4s, v19.4s, v21.4s
 	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
@@ -3974,12 +3712,12 @@ loop:
 	WORD $0x6e741ed3 // bsl v19.16b, v22.16b, v20.16b
 	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
 	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e22de52 // fmul v18.4s, v18.4s, v2.4s
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
 	WORD $0x4ea0f9b4 // fabs v20.4s, v13.4s
 	WORD $0x4ea0f9d5 // fabs v21.4s, v14.4s
-	WORD $0x4e23d694 // fadd v20.4s, v20.4s, v3.4s
-	WORD $0x4e23d6b5 // fadd v21.4s, v21.4s, v3.4s
+	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
+	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
 	WORD $0x6eb4e636 // fcmgt v22.4s, v17.4s, v20.4s
 	WORD $0x6e741e36 // bsl v22.16b, v17.16b, v20.16b
 	WORD $0x6eb5e654 // fcmgt v20.4s, v18.4s, v21.4s
@@ -3988,22 +3726,22 @@ loop:
 	WORD $0x6e711ed5 // bsl v21.16b, v22.16b, v17.16b
 	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
 	WORD $0x6e721e91 // bsl v17.16b, v20.16b, v18.16b
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6e26dded // fmul v13.4s, v15.4s, v6.4s
-	WORD $0x6e26de0e // fmul v14.4s, v16.4s, v6.4s
+	WORD $0x6e27dded // fmul v13.4s, v15.4s, v7.4s
+	WORD $0x6e27de0e // fmul v14.4s, v16.4s, v7.4s
 	WORD $0x6e35fdad // fdiv v13.4s, v13.4s, v21.4s
 	WORD $0x6e31fdce // fdiv v14.4s, v14.4s, v17.4s
 	WORD $0x4e20e6b2 // fcmeq v18.4s, v21.4s, v0.4s
 	WORD $0x4e721dad // bic v13.16b, v13.16b, v18.16b
 	WORD $0x4e20e632 // fcmeq v18.4s, v17.4s, v0.4s
 	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x6e22de73 // fmul v19.4s, v19.4s, v2.4s
 	WORD $0x4eadd6f7 // fsub v23.4s, v23.4s, v13.4s
 	WORD $0x4eaed673 // fsub v19.4s, v19.4s, v14.4s
 	FMOVQ F15, 0(R7)
@@ -4035,9 +3773,9 @@ loop:
 	WORD $0x0e612a52 // xtn v18.4h, v18.4s
 	FMOVD F18, 8(R5)
 	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
-	FMOVD F13, 0(R10)
+	FMOVD F13, 0(R9)
 	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
-	FMOVD F14, 8(R10)
+	FMOVD F14, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4046,8 +3784,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
-	PRFM 2048(R10), PLDL1KEEP
-	ADD $16, R10
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
 	ADD $8, R0
 
 test:
@@ -4062,57 +3800,57 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 	MOVD 8(R0), R6
 	MOVD 16(R0), R7
 	MOVD 24(R0), R8
-	MOVD 40(R0), R10
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
 	FMOVQ 32(R4), F0
@@ -4146,9 +3884,9 @@ loop:
 	FMOVD 8(R5), F23
 	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
 	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
-	FMOVD 0(R10), F24
+	FMOVD 0(R9), F24
 	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
-	FMOVD 8(R10), F25
+	FMOVD 8(R9), F25
 	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
 	WORD $0x6e361f1a // eor v26.16b, v24.16b, v22.16b
 	WORD $0x6e371f3b // eor v27.16b, v25.16b, v23.16b
@@ -4180,12 +3918,12 @@ loop:
 	WORD $0x4e39d6f7 // fadd v23.4s, v23.4s, v25.4s
 	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
 	WORD $0x4ea0fa18 // fabs v24.4s, v16.4s
 	WORD $0x4ea0fa39 // fabs v25.4s, v17.4s
-	WORD $0x4e2ad718 // fadd v24.4s, v24.4s, v10.4s
-	WORD $0x4e2ad739 // fadd v25.4s, v25.4s, v10.4s
+	WORD $0x4e2dd718 // fadd v24.4s, v24.4s, v13.4s
+	WORD $0x4e2dd739 // fadd v25.4s, v25.4s, v13.4s
 	WORD $0x6eb8e69a // fcmgt v26.4s, v20.4s, v24.4s
 	WORD $0x6e781e9a // bsl v26.16b, v20.16b, v24.16b
 	WORD $0x6eb9e6b8 // fcmgt v24.4s, v21.4s, v25.4s
@@ -4194,22 +3932,22 @@ loop:
 	WORD $0x6e741f59 // bsl v25.16b, v26.16b, v20.16b
 	WORD $0x4e35e6b4 // fcmeq v20.4s, v21.4s, v21.4s
 	WORD $0x6e751f14 // bsl v20.16b, v24.16b, v21.16b
-	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
-	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
-	WORD $0x6e2cde31 // fmul v17.4s, v17.4s, v12.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
 	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
 	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
-	WORD $0x6e2dde50 // fmul v16.4s, v18.4s, v13.4s
-	WORD $0x6e2dde71 // fmul v17.4s, v19.4s, v13.4s
+	WORD $0x6e2ede50 // fmul v16.4s, v18.4s, v14.4s
+	WORD $0x6e2ede71 // fmul v17.4s, v19.4s, v14.4s
 	WORD $0x6e39fe10 // fdiv v16.4s, v16.4s, v25.4s
 	WORD $0x6e34fe31 // fdiv v17.4s, v17.4s, v20.4s
 	WORD $0x4e22e735 // fcmeq v21.4s, v25.4s, v2.4s
 	WORD $0x4e751e10 // bic v16.16b, v16.16b, v21.16b
 	WORD $0x4e22e695 // fcmeq v21.4s, v20.4s, v2.4s
 	WORD $0x4e751e31 // bic v17.16b, v17.16b, v21.16b
-	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
 	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
 	WORD $0x4eb1d6f7 // fsub v23.4s, v23.4s, v17.4s
 	FMOVQ F18, 0(R7)
@@ -4253,9 +3991,9 @@ loop:
 	FMOVD F16, 0(R5)
 	FMOVD F17, 8(R5)
 	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
-	FMOVD F20, 0(R10)
+	FMOVD F20, 0(R9)
 	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
-	FMOVD F18, 8(R10)
+	FMOVD F18, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4264,8 +4002,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
-	PRFM 2048(R10), PLDL1KEEP
-	ADD $16, R10
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
 	ADD $8, R0
 
 test:
@@ -4287,37 +4025,37 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 128(R4), F0
@@ -4353,12 +4091,12 @@ loop:
 	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
 	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
 	WORD $0x4ea0f994 // fabs v20.4s, v12.4s
 	WORD $0x4ea0f9b5 // fabs v21.4s, v13.4s
-	WORD $0x4e25d694 // fadd v20.4s, v20.4s, v5.4s
-	WORD $0x4e25d6b5 // fadd v21.4s, v21.4s, v5.4s
+	WORD $0x4e28d694 // fadd v20.4s, v20.4s, v8.4s
+	WORD $0x4e28d6b5 // fadd v21.4s, v21.4s, v8.4s
 	WORD $0x6eb4e616 // fcmgt v22.4s, v16.4s, v20.4s
 	WORD $0x6e741e16 // bsl v22.16b, v16.16b, v20.16b
 	WORD $0x6eb5e634 // fcmgt v20.4s, v17.4s, v21.4s
@@ -4367,22 +4105,22 @@ loop:
 	WORD $0x6e701ed5 // bsl v21.16b, v22.16b, v16.16b
 	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
 	WORD $0x6e711e90 // bsl v16.16b, v20.16b, v17.16b
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
-	WORD $0x6e28dd8c // fmul v12.4s, v12.4s, v8.4s
-	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x6e29ddcc // fmul v12.4s, v14.4s, v9.4s
 	WORD $0x6e29dded // fmul v13.4s, v15.4s, v9.4s
 	WORD $0x6e35fd8c // fdiv v12.4s, v12.4s, v21.4s
 	WORD $0x6e30fdad // fdiv v13.4s, v13.4s, v16.4s
-	WORD $0x4e26e6b1 // fcmeq v17.4s, v21.4s, v6.4s
+	WORD $0x4e2ae6b1 // fcmeq v17.4s, v21.4s, v10.4s
 	WORD $0x4e711d8c // bic v12.16b, v12.16b, v17.16b
-	WORD $0x4e26e611 // fcmeq v17.4s, v16.4s, v6.4s
+	WORD $0x4e2ae611 // fcmeq v17.4s, v16.4s, v10.4s
 	WORD $0x4e711dad // bic v13.16b, v13.16b, v17.16b
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
 	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
 	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
 	WORD $0x4ea0f9cc // fabs v12.4s, v14.4s
@@ -4462,40 +4200,40 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	LSR $1, R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 0(R4), F0
@@ -4526,38 +4264,38 @@ loop:
 	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
 	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
 	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
 	WORD $0x4ea0f9b4 // fabs v20.4s, v13.4s
-	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
+	WORD $0x4e29d694 // fadd v20.4s, v20.4s, v9.4s
 	WORD $0x6eb4e635 // fcmgt v21.4s, v17.4s, v20.4s
 	WORD $0x6e741e35 // bsl v21.16b, v17.16b, v20.16b
 	WORD $0x4e31e634 // fcmeq v20.4s, v17.4s, v17.4s
 	WORD $0x6e711eb4 // bsl v20.16b, v21.16b, v17.16b
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
 	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
 	WORD $0x6e2added // fmul v13.4s, v15.4s, v10.4s
 	WORD $0x6e34fdad // fdiv v13.4s, v13.4s, v20.4s
-	WORD $0x4e27e691 // fcmeq v17.4s, v20.4s, v7.4s
+	WORD $0x4e2be691 // fcmeq v17.4s, v20.4s, v11.4s
 	WORD $0x4e711dad // bic v13.16b, v13.16b, v17.16b
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
 	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
 	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x4ea0f98d // fabs v13.4s, v12.4s
-	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
 	WORD $0x6eade615 // fcmgt v21.4s, v16.4s, v13.4s
 	WORD $0x6e6d1e15 // bsl v21.16b, v16.16b, v13.16b
 	WORD $0x4e30e60d // fcmeq v13.4s, v16.4s, v16.4s
 	WORD $0x6e701ead // bsl v13.16b, v21.16b, v16.16b
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x6e29dd8c // fmul v12.4s, v12.4s, v9.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
 	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
 	WORD $0x6e2addcc // fmul v12.4s, v14.4s, v10.4s
 	WORD $0x6e2dfd8c // fdiv v12.4s, v12.4s, v13.4s
-	WORD $0x4e27e5b0 // fcmeq v16.4s, v13.4s, v7.4s
+	WORD $0x4e2be5b0 // fcmeq v16.4s, v13.4s, v11.4s
 	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
-	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
 	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
 	WORD $0x4ea185ec // add v12.4s, v15.4s, v1.4s
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
@@ -4628,71 +4366,71 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	LSR $1, R2
 	MOVD $slots-352(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	MOVWU 32(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 80(R4)
 	MOVWU 16(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 96(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 112(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 128(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F1
 	FMOVQ F1, 144(R4)
-	MOVWU 48(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V1.S4
-	MOVWU 52(R1), R3
+	MOVWU 76(R1), R3
 	VDUP R3, V2.S4
 	FMOVQ F2, 160(R4)
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVWU 40(R1), R3
+	MOVWU 64(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 192(R4)
-	MOVWU 44(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	FMOVQ F1, 240(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
 	FMOVQ 144(R4), F0
@@ -4732,38 +4470,38 @@ loop:
 	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
 	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
 	WORD $0x6e23ded6 // fmul v22.4s, v22.4s, v3.4s
-	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
 	WORD $0x4ea0fadd // fabs v29.4s, v22.4s
-	WORD $0x4e25d7bd // fadd v29.4s, v29.4s, v5.4s
+	WORD $0x4e28d7bd // fadd v29.4s, v29.4s, v8.4s
 	WORD $0x6ebde75e // fcmgt v30.4s, v26.4s, v29.4s
 	WORD $0x6e7d1f5e // bsl v30.16b, v26.16b, v29.16b
 	WORD $0x4e3ae75d // fcmeq v29.4s, v26.4s, v26.4s
 	WORD $0x6e7a1fdd // bsl v29.16b, v30.16b, v26.16b
-	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
 	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
 	WORD $0x6e29df16 // fmul v22.4s, v24.4s, v9.4s
 	WORD $0x6e3dfed6 // fdiv v22.4s, v22.4s, v29.4s
-	WORD $0x4e26e7ba // fcmeq v26.4s, v29.4s, v6.4s
+	WORD $0x4e2ae7ba // fcmeq v26.4s, v29.4s, v10.4s
 	WORD $0x4e7a1ed6 // bic v22.16b, v22.16b, v26.16b
-	WORD $0x6e2adf9c // fmul v28.4s, v28.4s, v10.4s
+	WORD $0x6e24df9c // fmul v28.4s, v28.4s, v4.4s
 	WORD $0x4eb6d79c // fsub v28.4s, v28.4s, v22.4s
 	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
-	WORD $0x6e24df39 // fmul v25.4s, v25.4s, v4.4s
+	WORD $0x6e27df39 // fmul v25.4s, v25.4s, v7.4s
 	WORD $0x4ea0fab6 // fabs v22.4s, v21.4s
-	WORD $0x4e25d6d6 // fadd v22.4s, v22.4s, v5.4s
+	WORD $0x4e28d6d6 // fadd v22.4s, v22.4s, v8.4s
 	WORD $0x6eb6e73e // fcmgt v30.4s, v25.4s, v22.4s
 	WORD $0x6e761f3e // bsl v30.16b, v25.16b, v22.16b
 	WORD $0x4e39e736 // fcmeq v22.4s, v25.4s, v25.4s
 	WORD $0x6e791fd6 // bsl v22.16b, v30.16b, v25.16b
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
 	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
 	WORD $0x6e29def5 // fmul v21.4s, v23.4s, v9.4s
 	WORD $0x6e36feb5 // fdiv v21.4s, v21.4s, v22.4s
-	WORD $0x4e26e6d9 // fcmeq v25.4s, v22.4s, v6.4s
+	WORD $0x4e2ae6d9 // fcmeq v25.4s, v22.4s, v10.4s
 	WORD $0x4e791eb5 // bic v21.16b, v21.16b, v25.16b
-	WORD $0x6e2adf7b // fmul v27.4s, v27.4s, v10.4s
+	WORD $0x6e24df7b // fmul v27.4s, v27.4s, v4.4s
 	WORD $0x4eb5d77b // fsub v27.4s, v27.4s, v21.4s
 	WORD $0x4eb19c15 // mul v21.4s, v0.4s, v17.4s
 	WORD $0x4eb286be // add v30.4s, v21.4s, v18.4s
@@ -4830,6 +4568,209 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $240-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 56(R0), R9
+	MOVD 64(R0), R10
+	MOVD 88(R0), R11
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-240(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 176(R4), F3
+	FMOVQ 0(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 128(R4), F9
+	FMOVQ 144(R4), F10
+	FMOVQ 160(R4), F11
+	FMOVQ 32(R4), F12
+	FMOVQ 48(R4), F13
+	B test
+
+block:
+	VLD1R (R9), [V14.S4]
+	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
+	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
+	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
+	FMOVQ F14, 192(R4)
+	VLD1R (R10), [V14.S4]
+	WORD $0x4ead85ce // add v14.4s, v14.4s, v13.4s
+	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
+	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
+	FMOVQ F14, 208(R4)
+
+loop:
+	FMOVQ 0(R6), F14
+	FMOVQ 16(R6), F15
+	FMOVS 0(R7), F16
+	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
+	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
+	FMOVS 4(R7), F17
+	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
+	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
+	WORD $0x4e241e12 // and v18.16b, v16.16b, v4.16b
+	WORD $0x4e241e33 // and v19.16b, v17.16b, v4.16b
+	FMOVQ 192(R4), F20
+	WORD $0x4eb48655 // add v21.4s, v18.4s, v20.4s
+	WORD $0x4eb48674 // add v20.4s, v19.4s, v20.4s
+	WORD $0x4f3456b5 // shl v21.4s, v21.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x6ea28e56 // cmeq v22.4s, v18.4s, v2.4s
+	WORD $0x4e761eb5 // bic v21.16b, v21.16b, v22.16b
+	WORD $0x6ea28e76 // cmeq v22.4s, v19.4s, v2.4s
+	WORD $0x4e761e94 // bic v20.16b, v20.16b, v22.16b
+	WORD $0x6e321e10 // eor v16.16b, v16.16b, v18.16b
+	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
+	WORD $0x4f385610 // shl v16.4s, v16.4s, #24
+	WORD $0x4f385631 // shl v17.4s, v17.4s, #24
+	WORD $0x4eb01eb5 // orr v21.16b, v21.16b, v16.16b
+	WORD $0x4eb11e94 // orr v20.16b, v20.16b, v17.16b
+	FMOVS 0(R8), F16
+	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
+	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
+	FMOVS 4(R8), F17
+	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
+	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
+	FMOVQ 208(R4), F18
+	WORD $0x4eb28613 // add v19.4s, v16.4s, v18.4s
+	WORD $0x4eb28632 // add v18.4s, v17.4s, v18.4s
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
+	WORD $0x6ea28e10 // cmeq v16.4s, v16.4s, v2.4s
+	WORD $0x4e701e73 // bic v19.16b, v19.16b, v16.16b
+	WORD $0x6ea28e31 // cmeq v17.4s, v17.4s, v2.4s
+	WORD $0x4e711e52 // bic v18.16b, v18.16b, v17.16b
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x4ea0f9d6 // fabs v22.4s, v14.4s
+	WORD $0x4ea0f9f7 // fabs v23.4s, v15.4s
+	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
+	WORD $0x4e2ad6f7 // fadd v23.4s, v23.4s, v10.4s
+	WORD $0x6eb6e678 // fcmgt v24.4s, v19.4s, v22.4s
+	WORD $0x6e761e78 // bsl v24.16b, v19.16b, v22.16b
+	WORD $0x6eb7e656 // fcmgt v22.4s, v18.4s, v23.4s
+	WORD $0x6e771e56 // bsl v22.16b, v18.16b, v23.16b
+	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
+	WORD $0x6e731f17 // bsl v23.16b, v24.16b, v19.16b
+	WORD $0x4e32e653 // fcmeq v19.4s, v18.4s, v18.4s
+	WORD $0x6e721ed3 // bsl v19.16b, v22.16b, v18.16b
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x4e2ed6b5 // fadd v21.4s, v21.4s, v14.4s
+	WORD $0x4e2fd694 // fadd v20.4s, v20.4s, v15.4s
+	WORD $0x6e2bdeae // fmul v14.4s, v21.4s, v11.4s
+	WORD $0x6e2bde8f // fmul v15.4s, v20.4s, v11.4s
+	WORD $0x6e37fdce // fdiv v14.4s, v14.4s, v23.4s
+	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
+	WORD $0x4e22e6f2 // fcmeq v18.4s, v23.4s, v2.4s
+	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
+	WORD $0x4e22e672 // fcmeq v18.4s, v19.4s, v2.4s
+	WORD $0x4e721def // bic v15.16b, v15.16b, v18.16b
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4eaed610 // fsub v16.4s, v16.4s, v14.4s
+	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
+	FMOVQ F21, 8320(R11)
+	FMOVQ F20, 8336(R11)
+	WORD $0x4ea0fab5 // fabs v21.4s, v21.4s
+	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
+	WORD $0x6eb5e46e // fcmgt v14.4s, v3.4s, v21.4s
+	WORD $0x6e631eae // bsl v14.16b, v21.16b, v3.16b
+	WORD $0x6eb4e46f // fcmgt v15.4s, v3.4s, v20.4s
+	WORD $0x6e631e8f // bsl v15.16b, v20.16b, v3.16b
+	WORD $0x4eae6400 // smax v0.4s, v0.4s, v14.4s
+	WORD $0x4eaf6400 // smax v0.4s, v0.4s, v15.4s
+	FMOVQ F23, 12480(R11)
+	FMOVQ F19, 12496(R11)
+	WORD $0x4ea0faf7 // fabs v23.4s, v23.4s
+	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
+	WORD $0x6eb7e46e // fcmgt v14.4s, v3.4s, v23.4s
+	WORD $0x6e631eee // bsl v14.16b, v23.16b, v3.16b
+	WORD $0x6eb3e46f // fcmgt v15.4s, v3.4s, v19.4s
+	WORD $0x6e631e6f // bsl v15.16b, v19.16b, v3.16b
+	WORD $0x4eae6421 // smax v1.4s, v1.4s, v14.4s
+	WORD $0x4eaf6421 // smax v1.4s, v1.4s, v15.4s
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $8, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $8, R8
+	ADD $32, R11
+	ADD $8, R0
+	TST $127, R0
+	BNE loop
+	WORD $0x6eb0a80e // umaxv s14, v0.4s
+	FMOVS F14, (R9)
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	WORD $0x6eb0a82e // umaxv s14, v1.4s
+	FMOVS F14, (R10)
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	ADD $4, R9
+	ADD $4, R10
+
+test:
+	CMP R2, R0
+	BLT block
+	RET
+
 TEXT ·neonAdamaxUpdateFloat32Float32Nearest(SB), 0, $128-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -4844,23 +4785,23 @@ TEXT ·neonAdamaxUpdateFloat32Float32Nearest(SB), 0, $128-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
@@ -4880,12 +4821,12 @@ loop:
 	FMOVQ 16(R8), F12
 	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
 	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
-	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
-	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x4ea0f8ed // fabs v13.4s, v7.4s
 	WORD $0x4ea0f90e // fabs v14.4s, v8.4s
-	WORD $0x4e22d5ad // fadd v13.4s, v13.4s, v2.4s
-	WORD $0x4e22d5ce // fadd v14.4s, v14.4s, v2.4s
+	WORD $0x4e24d5ad // fadd v13.4s, v13.4s, v4.4s
+	WORD $0x4e24d5ce // fadd v14.4s, v14.4s, v4.4s
 	WORD $0x6eade56f // fcmgt v15.4s, v11.4s, v13.4s
 	WORD $0x6e6d1d6f // bsl v15.16b, v11.16b, v13.16b
 	WORD $0x6eaee58d // fcmgt v13.4s, v12.4s, v14.4s
@@ -4894,19 +4835,19 @@ loop:
 	WORD $0x6e6b1dee // bsl v14.16b, v15.16b, v11.16b
 	WORD $0x4e2ce58b // fcmeq v11.4s, v12.4s, v12.4s
 	WORD $0x6e6c1dab // bsl v11.16b, v13.16b, v12.16b
-	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
-	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
-	WORD $0x6e25dce7 // fmul v7.4s, v7.4s, v5.4s
-	WORD $0x6e25dd08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
 	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
 	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
-	WORD $0x6e26dd27 // fmul v7.4s, v9.4s, v6.4s
-	WORD $0x6e26dd48 // fmul v8.4s, v10.4s, v6.4s
+	WORD $0x6e25dd27 // fmul v7.4s, v9.4s, v5.4s
+	WORD $0x6e25dd48 // fmul v8.4s, v10.4s, v5.4s
 	WORD $0x6e2efce7 // fdiv v7.4s, v7.4s, v14.4s
 	WORD $0x6e2bfd08 // fdiv v8.4s, v8.4s, v11.4s
-	WORD $0x4e23e5cc // fcmeq v12.4s, v14.4s, v3.4s
+	WORD $0x4e26e5cc // fcmeq v12.4s, v14.4s, v6.4s
 	WORD $0x4e6c1ce7 // bic v7.16b, v7.16b, v12.16b
-	WORD $0x4e23e56c // fcmeq v12.4s, v11.4s, v3.4s
+	WORD $0x4e26e56c // fcmeq v12.4s, v11.4s, v6.4s
 	WORD $0x4e6c1d08 // bic v8.16b, v8.16b, v12.16b
 	FMOVQ F9, 0(R7)
 	FMOVQ F10, 16(R7)
@@ -4929,32 +4870,145 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonWidenFloat16(SB), 0, $16-24
+TEXT ·neonTouchFloat32Float32Nearest(SB), 0, $32-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-16(SP), R4
+	MOVD $slots-32(SP), R4
 	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	WORD $0x4e20e400 // fcmeq v0.4s, v0.4s, v0.4s
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R4), F0
 	B test
 
 loop:
-	FMOVD 0(R6), F0
-	FMOVD 8(R6), F1
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	FMOVQ F0, 0(R5)
+	FMOVQ 0(R6), F1
+	FMOVQ 16(R6), F2
+	FMOVQ 0(R7), F3
+	FMOVQ 16(R7), F4
+	FMOVQ 0(R8), F5
+	FMOVQ 16(R8), F6
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	VMOV V0.B16, V9.B16
+	WORD $0x6e611c69 // bsl v9.16b, v3.16b, v1.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x6e621c83 // bsl v3.16b, v4.16b, v2.16b
+	VMOV V0.B16, V4.B16
+	WORD $0x6e611ca4 // bsl v4.16b, v5.16b, v1.16b
+	VMOV V0.B16, V5.B16
+	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
+	VMOV V0.B16, V6.B16
+	WORD $0x6e611ce6 // bsl v6.16b, v7.16b, v1.16b
+	VMOV V0.B16, V1.B16
+	WORD $0x6e621d01 // bsl v1.16b, v8.16b, v2.16b
+	FMOVQ F9, 0(R7)
+	FMOVQ F3, 16(R7)
+	FMOVQ F4, 0(R8)
+	FMOVQ F5, 16(R8)
+	FMOVQ F6, 0(R5)
 	FMOVQ F1, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
 	ADD $8, R0
 
 test:
 	CMP R2, R0
 	BLT loop
+	RET
+
+TEXT ·neonSumSquaresFloat32(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 8(R0), R5
+	MOVD 16(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	FMOVQ 0(R6), F0
+	FMOVQ F0, 0(R4)
+	FMOVQ 16(R6), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 32(R6), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 48(R6), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 64(R6), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 80(R6), F0
+	FMOVQ F0, 80(R4)
+	FMOVQ 96(R6), F0
+	FMOVQ F0, 96(R4)
+	FMOVQ 112(R6), F0
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	FMOVQ 32(R5), F10
+	FMOVQ 48(R5), F11
+	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
+	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
+	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
+	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
+	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
+	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
+	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $64, R5
+	ADD $16, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	FMOVQ F0, 0(R6)
+	FMOVQ F1, 16(R6)
+	FMOVQ F2, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F4, 64(R6)
+	FMOVQ F5, 80(R6)
+	FMOVQ F6, 96(R6)
+	FMOVQ F7, 112(R6)
 	RET
 
 TEXT ·neonJoinFloat16(SB), 0, $96-24
@@ -4967,19 +5021,19 @@ TEXT ·neonJoinFloat16(SB), 0, $96-24
 	MOVD n+16(FP), R2
 	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 32(R4), F0
@@ -5050,28 +5104,28 @@ TEXT ·neonSplitFloat16(SB), 0, $144-24
 	MOVD n+16(FP), R2
 	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+56(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	FMOVQ 32(R4), F0
@@ -5137,6 +5191,34 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeFloat16Plain(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	FMOVD 8(R6), F1
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestFloat16Plain(SB), 0, $16-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5173,35 +5255,35 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVD n+16(FP), R2
 	MOVD $slots-224(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+112(SB), R3
@@ -5213,12 +5295,12 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	FMOVQ 128(R4), F1
-	FMOVQ 32(R4), F2
+	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
@@ -5227,28 +5309,28 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	FMOVQ 144(R4), F8
 	FMOVQ 160(R4), F9
 	FMOVQ 176(R4), F10
-	FMOVQ 16(R4), F11
+	FMOVQ 32(R4), F11
 	FMOVQ 192(R4), F12
 	B test
 
 loop:
 	WORD $0x4eab840d // add v13.4s, v0.4s, v11.4s
-	WORD $0x4ea29c0e // mul v14.4s, v0.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	WORD $0x4ea385ce // add v14.4s, v14.4s, v3.4s
-	WORD $0x4ea385ad // add v13.4s, v13.4s, v3.4s
-	WORD $0x6e241dce // eor v14.16b, v14.16b, v4.16b
-	WORD $0x6e241dad // eor v13.16b, v13.16b, v4.16b
-	WORD $0x4ea69dce // mul v14.4s, v14.4s, v6.4s
-	WORD $0x4ea69dad // mul v13.4s, v13.4s, v6.4s
+	WORD $0x4ea39c0e // mul v14.4s, v0.4s, v3.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x4ea485ce // add v14.4s, v14.4s, v4.4s
+	WORD $0x4ea485ad // add v13.4s, v13.4s, v4.4s
+	WORD $0x6e251dce // eor v14.16b, v14.16b, v5.16b
+	WORD $0x6e251dad // eor v13.16b, v13.16b, v5.16b
+	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
+	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
 	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
 	WORD $0x6f3105b0 // ushr v16.4s, v13.4s, #15
 	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
 	WORD $0x6e301dad // eor v13.16b, v13.16b, v16.16b
-	WORD $0x4ea585ce // add v14.4s, v14.4s, v5.4s
-	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
-	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
-	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
+	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
+	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
+	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
 	FMOVQ 0(R5), F15
 	FMOVQ 16(R5), F16
 	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
@@ -5289,6 +5371,34 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeFloat16FirstMoment(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	FMOVD 8(R6), F1
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestFloat16FirstMoment(SB), 0, $64-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5298,13 +5408,13 @@ TEXT ·neonNearestFloat16FirstMoment(SB), 0, $64-24
 	MOVD n+16(FP), R2
 	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -5353,35 +5463,35 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVD n+16(FP), R2
 	MOVD $slots-224(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+112(SB), R3
@@ -5393,12 +5503,12 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	FMOVQ 128(R4), F1
-	FMOVQ 32(R4), F2
+	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
@@ -5407,28 +5517,28 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	FMOVQ 144(R4), F8
 	FMOVQ 160(R4), F9
 	FMOVQ 176(R4), F10
-	FMOVQ 16(R4), F11
+	FMOVQ 32(R4), F11
 	FMOVQ 192(R4), F12
 	B test
 
 loop:
 	WORD $0x4eab840d // add v13.4s, v0.4s, v11.4s
-	WORD $0x4ea29c0e // mul v14.4s, v0.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	WORD $0x4ea385ce // add v14.4s, v14.4s, v3.4s
-	WORD $0x4ea385ad // add v13.4s, v13.4s, v3.4s
-	WORD $0x6e241dce // eor v14.16b, v14.16b, v4.16b
-	WORD $0x6e241dad // eor v13.16b, v13.16b, v4.16b
-	WORD $0x4ea69dce // mul v14.4s, v14.4s, v6.4s
-	WORD $0x4ea69dad // mul v13.4s, v13.4s, v6.4s
+	WORD $0x4ea39c0e // mul v14.4s, v0.4s, v3.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x4ea485ce // add v14.4s, v14.4s, v4.4s
+	WORD $0x4ea485ad // add v13.4s, v13.4s, v4.4s
+	WORD $0x6e251dce // eor v14.16b, v14.16b, v5.16b
+	WORD $0x6e251dad // eor v13.16b, v13.16b, v5.16b
+	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
+	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
 	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
 	WORD $0x6f3105b0 // ushr v16.4s, v13.4s, #15
 	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
 	WORD $0x6e301dad // eor v13.16b, v13.16b, v16.16b
-	WORD $0x4ea585ce // add v14.4s, v14.4s, v5.4s
-	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
-	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
-	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
+	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
+	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
+	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
 	FMOVQ 0(R5), F15
 	FMOVQ 16(R5), F16
 	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
@@ -5469,6 +5579,34 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeFloat16SecondMoment(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	FMOVD 8(R6), F1
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestFloat16SecondMoment(SB), 0, $80-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5478,16 +5616,16 @@ TEXT ·neonNearestFloat16SecondMoment(SB), 0, $80-24
 	MOVD n+16(FP), R2
 	MOVD $slots-80(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 0(R4), F0
@@ -5543,39 +5681,39 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVD n+16(FP), R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 48(R4)
+	FMOVQ F2, 64(R4)
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVD $constants<>+112(SB), R3
@@ -5584,13 +5722,13 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	FMOVQ 144(R4), F1
 	FMOVQ 160(R4), F2
-	FMOVQ 32(R4), F3
+	FMOVQ 0(R4), F3
 	FMOVQ 48(R4), F4
 	FMOVQ 64(R4), F5
 	FMOVQ 80(R4), F6
@@ -5599,37 +5737,37 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	FMOVQ 128(R4), F9
 	FMOVQ 176(R4), F10
 	FMOVQ 192(R4), F11
-	FMOVQ 16(R4), F12
+	FMOVQ 32(R4), F12
 	FMOVQ 208(R4), F13
 	B test
 
 loop:
 	WORD $0x4eac840e // add v14.4s, v0.4s, v12.4s
-	WORD $0x4ea39c0f // mul v15.4s, v0.4s, v3.4s
-	WORD $0x4ea39dce // mul v14.4s, v14.4s, v3.4s
-	WORD $0x4ea585ef // add v15.4s, v15.4s, v5.4s
-	WORD $0x4ea585ce // add v14.4s, v14.4s, v5.4s
-	WORD $0x6e261def // eor v15.16b, v15.16b, v6.16b
-	WORD $0x6e261dce // eor v14.16b, v14.16b, v6.16b
-	WORD $0x4ea89def // mul v15.4s, v15.4s, v8.4s
-	WORD $0x4ea89dce // mul v14.4s, v14.4s, v8.4s
+	WORD $0x4ea49c0f // mul v15.4s, v0.4s, v4.4s
+	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
+	WORD $0x4ea685ef // add v15.4s, v15.4s, v6.4s
+	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
+	WORD $0x6e271def // eor v15.16b, v15.16b, v7.16b
+	WORD $0x6e271dce // eor v14.16b, v14.16b, v7.16b
+	WORD $0x4ea99def // mul v15.4s, v15.4s, v9.4s
+	WORD $0x4ea99dce // mul v14.4s, v14.4s, v9.4s
 	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
 	WORD $0x6f3105d1 // ushr v17.4s, v14.4s, #15
 	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
 	WORD $0x6e311dce // eor v14.16b, v14.16b, v17.16b
-	WORD $0x4ea785ef // add v15.4s, v15.4s, v7.4s
-	WORD $0x4ea785ce // add v14.4s, v14.4s, v7.4s
-	WORD $0x4ea99def // mul v15.4s, v15.4s, v9.4s
-	WORD $0x4ea99dce // mul v14.4s, v14.4s, v9.4s
+	WORD $0x4ea885ef // add v15.4s, v15.4s, v8.4s
+	WORD $0x4ea885ce // add v14.4s, v14.4s, v8.4s
+	WORD $0x4ea39def // mul v15.4s, v15.4s, v3.4s
+	WORD $0x4ea39dce // mul v14.4s, v14.4s, v3.4s
 	FMOVQ 0(R5), F16
 	FMOVQ 16(R5), F17
 	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
 	WORD $0x6e701c32 // bsl v18.16b, v1.16b, v16.16b
 	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
 	WORD $0x6e711c33 // bsl v19.16b, v1.16b, v17.16b
-	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
+	WORD $0x4e25e610 // fcmeq v16.4s, v16.4s, v5.4s
 	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
-	WORD $0x4e24e631 // fcmeq v17.4s, v17.4s, v4.4s
+	WORD $0x4e25e631 // fcmeq v17.4s, v17.4s, v5.4s
 	WORD $0x4e711e73 // bic v19.16b, v19.16b, v17.16b
 	WORD $0x6eb2e450 // fcmgt v16.4s, v2.4s, v18.4s
 	WORD $0x4e301c50 // and v16.16b, v2.16b, v16.16b
@@ -5663,34 +5801,89 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonWidenBFloat16(SB), 0, $16-24
+TEXT ·neonSumSquaresFloat16(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
+	MOVD 8(R0), R5
+	MOVD 16(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-16(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
+	FMOVQ 0(R6), F0
+	FMOVQ F0, 0(R4)
+	FMOVQ 16(R6), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 32(R6), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 48(R6), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 64(R6), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 80(R6), F0
+	FMOVQ F0, 80(R4)
+	FMOVQ 96(R6), F0
+	FMOVQ F0, 96(R4)
+	FMOVQ 112(R6), F0
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	FMOVD 0(R6), F0
-	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
-	FMOVD 8(R6), F1
-	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
-	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
-	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
-	FMOVQ F0, 0(R5)
-	FMOVQ F1, 16(R5)
+	FMOVD 0(R5), F8
+	FMOVD 8(R5), F9
+	FMOVD 16(R5), F10
+	FMOVD 24(R5), F11
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
+	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
+	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
+	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
+	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
+	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
+	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	ADD $8, R0
+	ADD $16, R0
 
 test:
 	CMP R2, R0
 	BLT loop
+	FMOVQ F0, 0(R6)
+	FMOVQ F1, 16(R6)
+	FMOVQ F2, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F4, 64(R6)
+	FMOVQ F5, 80(R6)
+	FMOVQ F6, 96(R6)
+	FMOVQ F7, 112(R6)
 	RET
 
 TEXT ·neonJoinBFloat16(SB), 0, $16-24
@@ -5746,19 +5939,19 @@ TEXT ·neonSplitBFloat16(SB), 0, $96-24
 	MOVD n+16(FP), R2
 	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+32(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0
@@ -5809,6 +6002,36 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeBFloat16Plain(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	FMOVD 8(R6), F1
+	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
+	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
+	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestBFloat16Plain(SB), 0, $64-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5818,13 +6041,13 @@ TEXT ·neonNearestBFloat16Plain(SB), 0, $64-24
 	MOVD n+16(FP), R2
 	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -5871,70 +6094,70 @@ TEXT ·neonStochasticBFloat16Plain(SB), 0, $176-24
 	MOVD n+16(FP), R2
 	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 32(R4), F1
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
 	FMOVQ 48(R4), F2
 	FMOVQ 64(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
 	FMOVQ 112(R4), F6
 	FMOVQ 128(R4), F7
-	FMOVQ 16(R4), F8
+	FMOVQ 32(R4), F8
 	FMOVQ 144(R4), F9
 	B test
 
 loop:
 	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
-	WORD $0x4ea19c0b // mul v11.4s, v0.4s, v1.4s
-	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
-	WORD $0x4ea2856b // add v11.4s, v11.4s, v2.4s
-	WORD $0x4ea2854a // add v10.4s, v10.4s, v2.4s
-	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
-	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
-	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
-	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
+	WORD $0x4ea29c0b // mul v11.4s, v0.4s, v2.4s
+	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
+	WORD $0x4ea3856b // add v11.4s, v11.4s, v3.4s
+	WORD $0x4ea3854a // add v10.4s, v10.4s, v3.4s
+	WORD $0x6e241d6b // eor v11.16b, v11.16b, v4.16b
+	WORD $0x6e241d4a // eor v10.16b, v10.16b, v4.16b
+	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
+	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
 	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
 	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
 	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
 	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
-	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
-	WORD $0x4ea4854a // add v10.4s, v10.4s, v4.4s
-	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
-	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
+	WORD $0x4ea5856b // add v11.4s, v11.4s, v5.4s
+	WORD $0x4ea5854a // add v10.4s, v10.4s, v5.4s
+	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
+	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
 	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
@@ -5961,6 +6184,36 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeBFloat16FirstMoment(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	FMOVD 8(R6), F1
+	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
+	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
+	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestBFloat16FirstMoment(SB), 0, $64-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5970,13 +6223,13 @@ TEXT ·neonNearestBFloat16FirstMoment(SB), 0, $64-24
 	MOVD n+16(FP), R2
 	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -6023,70 +6276,70 @@ TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $176-24
 	MOVD n+16(FP), R2
 	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 32(R4), F1
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
 	FMOVQ 48(R4), F2
 	FMOVQ 64(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
 	FMOVQ 112(R4), F6
 	FMOVQ 128(R4), F7
-	FMOVQ 16(R4), F8
+	FMOVQ 32(R4), F8
 	FMOVQ 144(R4), F9
 	B test
 
 loop:
 	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
-	WORD $0x4ea19c0b // mul v11.4s, v0.4s, v1.4s
-	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
-	WORD $0x4ea2856b // add v11.4s, v11.4s, v2.4s
-	WORD $0x4ea2854a // add v10.4s, v10.4s, v2.4s
-	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
-	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
-	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
-	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
+	WORD $0x4ea29c0b // mul v11.4s, v0.4s, v2.4s
+	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
+	WORD $0x4ea3856b // add v11.4s, v11.4s, v3.4s
+	WORD $0x4ea3854a // add v10.4s, v10.4s, v3.4s
+	WORD $0x6e241d6b // eor v11.16b, v11.16b, v4.16b
+	WORD $0x6e241d4a // eor v10.16b, v10.16b, v4.16b
+	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
+	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
 	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
 	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
 	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
 	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
-	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
-	WORD $0x4ea4854a // add v10.4s, v10.4s, v4.4s
-	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
-	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
+	WORD $0x4ea5856b // add v11.4s, v11.4s, v5.4s
+	WORD $0x4ea5854a // add v10.4s, v10.4s, v5.4s
+	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
+	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
 	FMOVQ 0(R5), F12
 	FMOVQ 16(R5), F13
 	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
@@ -6113,6 +6366,36 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDecodeBFloat16SecondMoment(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	FMOVD 8(R6), F1
+	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
+	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
+	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonNearestBFloat16SecondMoment(SB), 0, $96-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -6122,19 +6405,19 @@ TEXT ·neonNearestBFloat16SecondMoment(SB), 0, $96-24
 	MOVD n+16(FP), R2
 	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 32(R4), F0
@@ -6191,47 +6474,47 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
 	MOVD n+16(FP), R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+4(SB), R3
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 48(R4)
+	FMOVQ F2, 64(R4)
 	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	FMOVQ 160(R4), F1
-	FMOVQ 32(R4), F2
+	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
@@ -6239,28 +6522,28 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
 	FMOVQ 144(R4), F9
-	FMOVQ 16(R4), F10
+	FMOVQ 32(R4), F10
 	FMOVQ 176(R4), F11
 	B test
 
 loop:
 	WORD $0x4eaa840c // add v12.4s, v0.4s, v10.4s
-	WORD $0x4ea29c0d // mul v13.4s, v0.4s, v2.4s
-	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
-	WORD $0x4ea485ad // add v13.4s, v13.4s, v4.4s
-	WORD $0x4ea4858c // add v12.4s, v12.4s, v4.4s
-	WORD $0x6e251dad // eor v13.16b, v13.16b, v5.16b
-	WORD $0x6e251d8c // eor v12.16b, v12.16b, v5.16b
-	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
-	WORD $0x4ea79d8c // mul v12.4s, v12.4s, v7.4s
+	WORD $0x4ea39c0d // mul v13.4s, v0.4s, v3.4s
+	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
+	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
+	WORD $0x4ea5858c // add v12.4s, v12.4s, v5.4s
+	WORD $0x6e261dad // eor v13.16b, v13.16b, v6.16b
+	WORD $0x6e261d8c // eor v12.16b, v12.16b, v6.16b
+	WORD $0x4ea89dad // mul v13.4s, v13.4s, v8.4s
+	WORD $0x4ea89d8c // mul v12.4s, v12.4s, v8.4s
 	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
 	WORD $0x6f31058f // ushr v15.4s, v12.4s, #15
 	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
 	WORD $0x6e2f1d8c // eor v12.16b, v12.16b, v15.16b
-	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
-	WORD $0x4ea6858c // add v12.4s, v12.4s, v6.4s
-	WORD $0x4ea89dad // mul v13.4s, v13.4s, v8.4s
-	WORD $0x4ea89d8c // mul v12.4s, v12.4s, v8.4s
+	WORD $0x4ea785ad // add v13.4s, v13.4s, v7.4s
+	WORD $0x4ea7858c // add v12.4s, v12.4s, v7.4s
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
+	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
 	FMOVQ 0(R5), F14
 	FMOVQ 16(R5), F15
 	WORD $0x4e2ee5d0 // fcmeq v16.4s, v14.4s, v14.4s
@@ -6271,9 +6554,9 @@ loop:
 	WORD $0x6e701c2f // bsl v15.16b, v1.16b, v16.16b
 	WORD $0x6eaee431 // fcmgt v17.4s, v1.4s, v14.4s
 	WORD $0x6e6e1c31 // bsl v17.16b, v1.16b, v14.16b
-	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
+	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
 	WORD $0x4e701def // bic v15.16b, v15.16b, v16.16b
-	WORD $0x4e23e5ce // fcmeq v14.4s, v14.4s, v3.4s
+	WORD $0x4e24e5ce // fcmeq v14.4s, v14.4s, v4.4s
 	WORD $0x4e6e1e31 // bic v17.16b, v17.16b, v14.16b
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
@@ -6295,19 +6578,108 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonSumSquaresBFloat16(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 8(R0), R5
+	MOVD 16(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	FMOVQ 0(R6), F0
+	FMOVQ F0, 0(R4)
+	FMOVQ 16(R6), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 32(R6), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 48(R6), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 64(R6), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 80(R6), F0
+	FMOVQ F0, 80(R4)
+	FMOVQ 96(R6), F0
+	FMOVQ F0, 96(R4)
+	FMOVQ 112(R6), F0
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVD 0(R5), F8
+	WORD $0x2f10a508 // uxtl v8.4s, v8.4h
+	FMOVD 8(R5), F9
+	WORD $0x2f10a529 // uxtl v9.4s, v9.4h
+	FMOVD 16(R5), F10
+	WORD $0x2f10a54a // uxtl v10.4s, v10.4h
+	FMOVD 24(R5), F11
+	WORD $0x2f10a56b // uxtl v11.4s, v11.4h
+	WORD $0x4f305508 // shl v8.4s, v8.4s, #16
+	WORD $0x4f305529 // shl v9.4s, v9.4s, #16
+	WORD $0x4f30554a // shl v10.4s, v10.4s, #16
+	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
+	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
+	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
+	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
+	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
+	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
+	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
+	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
+	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
+	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
+	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
+	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
+	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
+	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
+	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $16, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	FMOVQ F0, 0(R6)
+	FMOVQ F1, 16(R6)
+	FMOVQ F2, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F4, 64(R6)
+	FMOVQ F5, 80(R6)
+	FMOVQ F6, 96(R6)
+	FMOVQ F7, 112(R6)
+	RET
+
 TEXT ·neonMeasureInt8(SB), 0, $48-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
-	MOVD 16(R0), R7
+	MOVD 16(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-48(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+104(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	FMOVQ 16(R4), F0
@@ -6333,9 +6705,9 @@ loop:
 	TST $127, R0
 	BNE loop
 	WORD $0x6eb0a803 // umaxv s3, v0.4s
-	FMOVS F3, (R7)
+	FMOVS F3, (R6)
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
-	ADD $4, R7
+	ADD $4, R6
 
 test:
 	CMP R2, R0
@@ -6352,13 +6724,13 @@ TEXT ·neonDecodeInt8FirstMoment(SB), 0, $80-24
 	MOVD n+16(FP), R2
 	MOVD $slots-80(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+8(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 16(R4), F0
@@ -6412,7 +6784,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonEncodeInt8FirstMoment(SB), 0, $176-24
+TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6422,19 +6794,19 @@ TEXT ·neonEncodeInt8FirstMoment(SB), 0, $176-24
 	MOVD n+16(FP), R2
 	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
-	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	WORD $0x6f340400 // ushr v0.4s, v0.4s, #12
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R4)
+	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 0(R4)
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
@@ -6447,10 +6819,10 @@ TEXT ·neonEncodeInt8FirstMoment(SB), 0, $176-24
 	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+8(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
 	MOVD $constants<>+140(SB), R3
@@ -6535,10 +6907,10 @@ TEXT ·neonDecodeInt8SecondMoment(SB), 0, $64-24
 	MOVD n+16(FP), R2
 	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+12(SB), R3
+	MOVD $constants<>+100(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	FMOVQ 0(R4), F0
@@ -6583,7 +6955,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonEncodeInt8SecondMoment(SB), 0, $176-24
+TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6593,19 +6965,19 @@ TEXT ·neonEncodeInt8SecondMoment(SB), 0, $176-24
 	MOVD n+16(FP), R2
 	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
 	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
-	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	WORD $0x6f340400 // ushr v0.4s, v0.4s, #12
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 0(R4)
+	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 0(R4)
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
@@ -6615,16 +6987,16 @@ TEXT ·neonEncodeInt8SecondMoment(SB), 0, $176-24
 	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+104(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+12(SB), R3
+	MOVD $constants<>+100(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+144(SB), R3
@@ -6692,261 +7064,6 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonSumSquaresFloat32(SB), 0, $144-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
-	MOVD ZR, R0
-	FMOVQ 0(R7), F0
-	FMOVQ F0, 0(R4)
-	FMOVQ 16(R7), F0
-	FMOVQ F0, 16(R4)
-	FMOVQ 32(R7), F0
-	FMOVQ F0, 32(R4)
-	FMOVQ 48(R7), F0
-	FMOVQ F0, 48(R4)
-	FMOVQ 64(R7), F0
-	FMOVQ F0, 64(R4)
-	FMOVQ 80(R7), F0
-	FMOVQ F0, 80(R4)
-	FMOVQ 96(R7), F0
-	FMOVQ F0, 96(R4)
-	FMOVQ 112(R7), F0
-	FMOVQ F0, 112(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	B test
-
-loop:
-	FMOVQ 0(R6), F8
-	FMOVQ 16(R6), F9
-	FMOVQ 32(R6), F10
-	FMOVQ 48(R6), F11
-	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
-	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
-	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
-	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
-	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
-	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
-	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
-	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
-	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
-	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $64, R6
-	ADD $16, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	FMOVQ F0, 0(R7)
-	FMOVQ F1, 16(R7)
-	FMOVQ F2, 32(R7)
-	FMOVQ F3, 48(R7)
-	FMOVQ F4, 64(R7)
-	FMOVQ F5, 80(R7)
-	FMOVQ F6, 96(R7)
-	FMOVQ F7, 112(R7)
-	RET
-
-TEXT ·neonSumSquaresFloat16(SB), 0, $144-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
-	MOVD ZR, R0
-	FMOVQ 0(R7), F0
-	FMOVQ F0, 0(R4)
-	FMOVQ 16(R7), F0
-	FMOVQ F0, 16(R4)
-	FMOVQ 32(R7), F0
-	FMOVQ F0, 32(R4)
-	FMOVQ 48(R7), F0
-	FMOVQ F0, 48(R4)
-	FMOVQ 64(R7), F0
-	FMOVQ F0, 64(R4)
-	FMOVQ 80(R7), F0
-	FMOVQ F0, 80(R4)
-	FMOVQ 96(R7), F0
-	FMOVQ F0, 96(R4)
-	FMOVQ 112(R7), F0
-	FMOVQ F0, 112(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	B test
-
-loop:
-	FMOVD 0(R6), F8
-	FMOVD 8(R6), F9
-	FMOVD 16(R6), F10
-	FMOVD 24(R6), F11
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
-	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
-	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
-	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
-	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
-	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
-	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
-	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
-	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
-	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	ADD $16, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	FMOVQ F0, 0(R7)
-	FMOVQ F1, 16(R7)
-	FMOVQ F2, 32(R7)
-	FMOVQ F3, 48(R7)
-	FMOVQ F4, 64(R7)
-	FMOVQ F5, 80(R7)
-	FMOVQ F6, 96(R7)
-	FMOVQ F7, 112(R7)
-	RET
-
-TEXT ·neonSumSquaresBFloat16(SB), 0, $144-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
-	MOVD ZR, R0
-	FMOVQ 0(R7), F0
-	FMOVQ F0, 0(R4)
-	FMOVQ 16(R7), F0
-	FMOVQ F0, 16(R4)
-	FMOVQ 32(R7), F0
-	FMOVQ F0, 32(R4)
-	FMOVQ 48(R7), F0
-	FMOVQ F0, 48(R4)
-	FMOVQ 64(R7), F0
-	FMOVQ F0, 64(R4)
-	FMOVQ 80(R7), F0
-	FMOVQ F0, 80(R4)
-	FMOVQ 96(R7), F0
-	FMOVQ F0, 96(R4)
-	FMOVQ 112(R7), F0
-	FMOVQ F0, 112(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	B test
-
-loop:
-	FMOVD 0(R6), F8
-	WORD $0x2f10a508 // uxtl v8.4s, v8.4h
-	FMOVD 8(R6), F9
-	WORD $0x2f10a529 // uxtl v9.4s, v9.4h
-	FMOVD 16(R6), F10
-	WORD $0x2f10a54a // uxtl v10.4s, v10.4h
-	FMOVD 24(R6), F11
-	WORD $0x2f10a56b // uxtl v11.4s, v11.4h
-	WORD $0x4f305508 // shl v8.4s, v8.4s, #16
-	WORD $0x4f305529 // shl v9.4s, v9.4s, #16
-	WORD $0x4f30554a // shl v10.4s, v10.4s, #16
-	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
-	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
-	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
-	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
-	WORD $0x4e617908 // fcvtl2 v8.2d, v8.4s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d421 // fadd v1.2d, v1.2d, v8.2d
-	WORD $0x0e617928 // fcvtl v8.2d, v9.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d442 // fadd v2.2d, v2.2d, v8.2d
-	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d463 // fadd v3.2d, v3.2d, v9.2d
-	WORD $0x0e617948 // fcvtl v8.2d, v10.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
-	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
-	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
-	WORD $0x4e6ad4a5 // fadd v5.2d, v5.2d, v10.2d
-	WORD $0x0e617968 // fcvtl v8.2d, v11.2s
-	WORD $0x6e68dd08 // fmul v8.2d, v8.2d, v8.2d
-	WORD $0x4e68d4c6 // fadd v6.2d, v6.2d, v8.2d
-	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	ADD $16, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	FMOVQ F0, 0(R7)
-	FMOVQ F1, 16(R7)
-	FMOVQ F2, 32(R7)
-	FMOVQ F3, 48(R7)
-	FMOVQ F4, 64(R7)
-	FMOVQ F5, 80(R7)
-	FMOVQ F6, 96(R7)
-	FMOVQ F7, 112(R7)
-	RET
-
 TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -6980,7 +7097,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V6.S4]
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
@@ -7074,7 +7191,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 384(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
 	MOVD $constants<>+228(SB), R3
@@ -7086,7 +7203,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
 	FMOVQ 0(R4), F0
@@ -7456,7 +7573,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V6.S4]
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
@@ -7550,7 +7667,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 384(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
 	MOVD $constants<>+228(SB), R3
@@ -7607,7 +7724,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 688(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 704(R4)
 	FMOVQ 0(R4), F0
@@ -8144,7 +8261,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V6.S4]
 	FMOVQ F6, 64(R4)
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
@@ -8245,7 +8362,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
 	MOVD $constants<>+232(SB), R3
@@ -8278,7 +8395,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
 	FMOVQ 0(R4), F0
@@ -8836,7 +8953,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V6.S4]
 	FMOVQ F6, 64(R4)
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
@@ -8937,7 +9054,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
 	MOVD $constants<>+232(SB), R3
@@ -9003,7 +9120,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+316(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 784(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 800(R4)
 	MOVD $constants<>+320(SB), R3
@@ -9048,7 +9165,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+348(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1024(R4)
-	MOVD $constants<>+0(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1040(R4)
 	MOVWU 36(R1), R3
@@ -9073,7 +9190,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 1152(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1168(R4)
 	FMOVQ 0(R4), F0

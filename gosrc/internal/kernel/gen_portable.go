@@ -13,60 +13,64 @@ import (
 
 func portableKernels() *Set {
 	s := new(Set)
-	s.Touch = portableTouch
-	s.Int8.Update[rule.Adam] = portableAdamInt8
-	s.Update[rule.Adam][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamFloat32Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAdamBFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamBFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamFloat16Float16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamBFloat16BFloat16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamBFloat16BFloat16Stochastic
-	s.Update[rule.AMSGrad][dtype.Float32][dtype.Float32][rule.Nearest] = portableAMSGradFloat32Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAMSGradBFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Nearest] = portableAMSGradFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAMSGradBFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Compensated] = portableAMSGradFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float16][rule.Nearest] = portableAMSGradFloat16Float16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAMSGradBFloat16BFloat16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAMSGradBFloat16BFloat16Stochastic
-	s.Int8.Update[rule.Adamax] = portableAdamaxInt8
-	s.Update[rule.Adamax][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxFloat32Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAdamaxBFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamaxFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamaxBFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamaxFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamaxFloat16Float16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamaxBFloat16BFloat16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamaxBFloat16BFloat16Stochastic
-	s.Update[rule.AdamaxUpdate][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
-	s.Float16.Widen = portableWidenFloat16
-	s.Float16.Join = portableJoinFloat16
-	s.Float16.Split = portableSplitFloat16
-	s.Float16.Nearest[dtype.Plain] = portableNearestFloat16Plain
-	s.Float16.Stochastic[dtype.Plain] = portableStochasticFloat16Plain
-	s.Float16.Nearest[dtype.FirstMoment] = portableNearestFloat16FirstMoment
-	s.Float16.Stochastic[dtype.FirstMoment] = portableStochasticFloat16FirstMoment
-	s.Float16.Nearest[dtype.SecondMoment] = portableNearestFloat16SecondMoment
-	s.Float16.Stochastic[dtype.SecondMoment] = portableStochasticFloat16SecondMoment
-	s.BFloat16.Widen = portableWidenBFloat16
-	s.BFloat16.Join = portableJoinBFloat16
-	s.BFloat16.Split = portableSplitBFloat16
-	s.BFloat16.Nearest[dtype.Plain] = portableNearestBFloat16Plain
-	s.BFloat16.Stochastic[dtype.Plain] = portableStochasticBFloat16Plain
-	s.BFloat16.Nearest[dtype.FirstMoment] = portableNearestBFloat16FirstMoment
-	s.BFloat16.Stochastic[dtype.FirstMoment] = portableStochasticBFloat16FirstMoment
-	s.BFloat16.Nearest[dtype.SecondMoment] = portableNearestBFloat16SecondMoment
-	s.BFloat16.Stochastic[dtype.SecondMoment] = portableStochasticBFloat16SecondMoment
-	s.Int8.Measure = portableMeasureInt8
-	s.Int8.Decode[dtype.FirstMoment] = portableDecodeInt8FirstMoment
-	s.Int8.Encode[dtype.FirstMoment] = portableEncodeInt8FirstMoment
-	s.Int8.Decode[dtype.SecondMoment] = portableDecodeInt8SecondMoment
-	s.Int8.Encode[dtype.SecondMoment] = portableEncodeInt8SecondMoment
-	s.SumSquares[dtype.Float32] = portableSumSquaresFloat32
-	s.SumSquares[dtype.Float16] = portableSumSquaresFloat16
-	s.SumSquares[dtype.BFloat16] = portableSumSquaresBFloat16
+	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamFloat32Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAdamBFloat16Float32Nearest
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamBFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamFloat16Float16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamBFloat16BFloat16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamFloat32Int8Nearest
+	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = portableAmsgradFloat32Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAmsgradBFloat16Float32Nearest
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = portableAmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAmsgradBFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = portableAmsgradFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = portableAmsgradFloat16Float16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAmsgradBFloat16BFloat16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAmsgradBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxFloat32Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAdamaxBFloat16Float32Nearest
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamaxBFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamaxFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamaxFloat16Float16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamaxBFloat16BFloat16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamaxFloat32Int8Nearest
+	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
+	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
+	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
+	s.Codecs[dtype.Float16].Join = portableJoinFloat16
+	s.Codecs[dtype.Float16].Split = portableSplitFloat16
+	s.Codecs[dtype.Float16].Decode[dtype.Plain] = portableDecodeFloat16Plain
+	s.Codecs[dtype.Float16].Nearest[dtype.Plain] = portableNearestFloat16Plain
+	s.Codecs[dtype.Float16].Stochastic[dtype.Plain] = portableStochasticFloat16Plain
+	s.Codecs[dtype.Float16].Decode[dtype.FirstMoment] = portableDecodeFloat16FirstMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.FirstMoment] = portableNearestFloat16FirstMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.FirstMoment] = portableStochasticFloat16FirstMoment
+	s.Codecs[dtype.Float16].Decode[dtype.SecondMoment] = portableDecodeFloat16SecondMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = portableNearestFloat16SecondMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = portableStochasticFloat16SecondMoment
+	s.Codecs[dtype.Float16].SumSquares = portableSumSquaresFloat16
+	s.Codecs[dtype.BFloat16].Join = portableJoinBFloat16
+	s.Codecs[dtype.BFloat16].Split = portableSplitBFloat16
+	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = portableDecodeBFloat16Plain
+	s.Codecs[dtype.BFloat16].Nearest[dtype.Plain] = portableNearestBFloat16Plain
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.Plain] = portableStochasticBFloat16Plain
+	s.Codecs[dtype.BFloat16].Decode[dtype.FirstMoment] = portableDecodeBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.FirstMoment] = portableNearestBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.FirstMoment] = portableStochasticBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Decode[dtype.SecondMoment] = portableDecodeBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = portableNearestBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = portableStochasticBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].SumSquares = portableSumSquaresBFloat16
+	s.Codecs[dtype.Int8].Measure = portableMeasureInt8
+	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = portableDecodeInt8FirstMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = portableStochasticInt8FirstMoment
+	s.Codecs[dtype.Int8].Decode[dtype.SecondMoment] = portableDecodeInt8SecondMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.SecondMoment] = portableStochasticInt8SecondMoment
 	s.Sample[rng.UnitInterval] = portableSampleUnitInterval
 	s.Sample[rng.BoxMuller] = portableSampleBoxMuller
 	s.Sample[rng.Inversion] = portableSampleInversion
@@ -74,182 +78,68 @@ func portableKernels() *Set {
 	return s
 }
 
-// portableTouch reads four float32 streams and writes three back unchanged.
-func portableTouch(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	v1 := args.Key0
-	for i := range n {
-		v0 := uint32(*at[uint32](s1, i))
-		v2 := v0 & v1
-		v3 := uint32(*at[uint32](s2, i))
-		v4 := v3 | v2
-		*at[uint32](s2, i) = uint32(v4)
-		v6 := uint32(*at[uint32](s3, i))
-		v7 := v6 | v2
-		*at[uint32](s3, i) = uint32(v7)
-		v9 := uint32(*at[uint32](s0, i))
-		v10 := v9 | v2
-		*at[uint32](s0, i) = uint32(v10)
-	}
-}
-
-// portableAdamInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-func portableAdamInt8(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	s5 := streams[5]
-	s6 := streams[6]
-	s7 := streams[7]
-	v35 := args.GradScale
-	v37 := args.Beta2
-	v39 := args.Gain2
-	v43 := args.Beta1
-	v45 := args.Gain1
-	v49 := args.RootCorrection2
-	v51 := args.Eps
-	v53 := args.StepSize
-	v56 := args.Decay
-	var largest4 float32
-	var largest5 float32
-	for i := range n {
-		v0 := uint32(*at[uint8](s2, i))
-		v1 := *at[float32](s4, i/dtype.QuantBlock)
-		v2 := uint32(0x7f)
-		v3 := v0 & v2
-		v4 := uint32(0x0)
-		v5 := uint32(0x0)
-		v6 := math.Float32bits(v1)
-		v7 := uint32(0xf81fffff)
-		v8 := v6 + v7
-		v9 := uint32(int32(v8) >> 20)
-		v10 := uint32(0x0)
-		v11 := uint32(max(int32(v9), int32(v10)))
-		v12 := v3 + v11
-		v13 := v12 << 20
-		v14 := pick(v3 == v4, v5, v13)
-		v15 := v0 ^ v3
-		v16 := v15 << 24
-		v17 := v14 | v16
-		v18 := math.Float32frombits(v17)
-		v19 := uint32(*at[uint8](s3, i))
-		v20 := *at[float32](s5, i/dtype.QuantBlock)
-		v21 := uint32(0x0)
-		v22 := uint32(0x0)
-		v23 := math.Float32bits(v20)
-		v24 := uint32(0xf01fffff)
-		v25 := v23 + v24
-		v26 := uint32(int32(v25) >> 20)
-		v27 := uint32(0x0)
-		v28 := uint32(max(int32(v26), int32(v27)))
-		v29 := v19 + v28
-		v30 := v29 << 20
-		v31 := pick(v19 == v21, v22, v30)
-		v32 := math.Float32frombits(v31)
-		v33 := *at[float32](s0, i)
-		v34 := *at[float32](s1, i)
-		v36 := float32(v34 * v35)
-		v38 := float32(v32 * v37)
-		v40 := float32(v36 * v39)
-		v41 := float32(v40 * v36)
-		v42 := v38 + v41
-		v44 := float32(v18 * v43)
-		v46 := float32(v36 * v45)
-		v47 := v44 + v46
-		v48 := float32(math.Sqrt(float64(v42)))
-		v50 := float32(v48 * v49)
-		v52 := v50 + v51
-		v54 := float32(v47 * v53)
-		v55 := float32(v54 / v52)
-		v57 := float32(v33 * v56)
-		v58 := v57 - v55
-		*at[float32](s6, i) = float32(v47)
-		*at[float32](s7, i) = float32(v42)
-		*at[float32](s0, i) = float32(v58)
-		v62 := float32(math.Abs(float64(v47)))
-		v63 := uint32(0x7f700000)
-		v64 := math.Float32frombits(v63)
-		v65 := pick(v62 < v64, v62, v64)
-		if largest4 = max(largest4, v65); (i+1)%dtype.QuantBlock == 0 {
-			*at[float32](s4, i/dtype.QuantBlock), largest4 = largest4, 0
-		}
-		v67 := float32(math.Abs(float64(v42)))
-		v68 := uint32(0x7f700000)
-		v69 := math.Float32frombits(v68)
-		v70 := pick(v67 < v69, v67, v69)
-		if largest5 = max(largest5, v70); (i+1)%dtype.QuantBlock == 0 {
-			*at[float32](s5, i/dtype.QuantBlock), largest5 = largest5, 0
-		}
-	}
-}
-
-// portableAdamFloat32Float32Nearest steps float32 weights that have float32 moments.
+// portableAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v4 := args.GradScale
-	v6 := args.L2
-	v12 := args.Beta2
-	v14 := args.Gain2
-	v18 := args.Beta1
-	v20 := args.Gain1
-	v24 := args.RootCorrection2
-	v26 := args.Eps
-	v28 := args.StepSize
-	v31 := args.Decay
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s3, i)
 		v3 := *at[float32](s0, i)
-		v5 := float32(v0 * v4)
-		v7 := float32(math.Float32frombits(0x0))
-		v8 := v7 - v6
-		v9 := float32(v3 * v8)
-		v10 := pick(v6 == v7, v7, v9)
-		v11 := v5 - v10
-		v13 := float32(v2 * v12)
-		v15 := float32(v11 * v14)
-		v16 := float32(v15 * v11)
-		v17 := v13 + v16
-		v19 := float32(v1 * v18)
-		v21 := float32(v11 * v20)
-		v22 := v19 + v21
-		v23 := float32(math.Sqrt(float64(v17)))
-		v25 := float32(v23 * v24)
-		v27 := v25 + v26
-		v29 := float32(v22 * v28)
-		v30 := float32(v29 / v27)
-		v32 := float32(v3 * v31)
-		v33 := v32 - v30
-		*at[float32](s2, i) = float32(v22)
-		*at[float32](s3, i) = float32(v17)
+		v14 := float32(v0 * v4)
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float32(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float32(v2 * v9)
+		v21 := float32(v19 * v10)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v1 * v7)
+		v25 := float32(v19 * v8)
+		v26 := v24 + v25
+		v27 := float32(math.Sqrt(float64(v23)))
+		v28 := float32(v27 * v11)
+		v29 := v28 + v12
+		v30 := float32(v26 * v13)
+		v31 := float32(v30 / v29)
+		v32 := float32(v3 * v6)
+		v33 := v32 - v31
+		*at[float32](s2, i) = float32(v26)
+		*at[float32](s3, i) = float32(v23)
 		*at[float32](s0, i) = float32(v33)
 	}
 }
 
-// portableAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// portableAdamBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 func portableAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v8 := args.GradScale
-	v10 := args.Beta2
-	v12 := args.Gain2
-	v16 := args.Beta1
-	v18 := args.Gain1
-	v22 := args.RootCorrection2
-	v24 := args.Eps
-	v26 := args.StepSize
-	v29 := args.Decay
+	v8 := args.Coefficients[0]
+	v9 := args.Coefficients[2]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[4]
+	v12 := args.Coefficients[5]
+	v13 := args.Coefficients[6]
+	v14 := args.Coefficients[7]
+	v15 := args.Coefficients[8]
+	v16 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint16](s1, i))
 		v1 := v0 << 16
@@ -259,23 +149,23 @@ func portableAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update
 		v5 := uint32(*at[uint16](s0, i))
 		v6 := v5 << 16
 		v7 := math.Float32frombits(v6)
-		v9 := float32(v2 * v8)
-		v11 := float32(v4 * v10)
-		v13 := float32(v9 * v12)
-		v14 := float32(v13 * v9)
-		v15 := v11 + v14
-		v17 := float32(v3 * v16)
-		v19 := float32(v9 * v18)
-		v20 := v17 + v19
-		v21 := float32(math.Sqrt(float64(v15)))
-		v23 := float32(v21 * v22)
-		v25 := v23 + v24
-		v27 := float32(v20 * v26)
-		v28 := float32(v27 / v25)
-		v30 := float32(v7 * v29)
-		v31 := v30 - v28
-		*at[float32](s2, i) = float32(v20)
-		*at[float32](s3, i) = float32(v15)
+		v17 := float32(v2 * v8)
+		v18 := float32(v4 * v12)
+		v19 := float32(v17 * v13)
+		v20 := float32(v19 * v17)
+		v21 := v18 + v20
+		v22 := float32(v3 * v10)
+		v23 := float32(v17 * v11)
+		v24 := v22 + v23
+		v25 := float32(math.Sqrt(float64(v21)))
+		v26 := float32(v25 * v14)
+		v27 := v26 + v15
+		v28 := float32(v24 * v16)
+		v29 := float32(v28 / v27)
+		v30 := float32(v7 * v9)
+		v31 := v30 - v29
+		*at[float32](s2, i) = float32(v24)
+		*at[float32](s3, i) = float32(v21)
 		v34 := uint32(0x7fc00000)
 		v35 := math.Float32frombits(v34)
 		v36 := pick(v31 != v31, v35, v31)
@@ -291,21 +181,21 @@ func portableAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update
 	}
 }
 
-// portableAdamFloat16Float32Nearest steps float16 weights that have float32 moments.
+// portableAdamFloat16Float32Nearest steps float16 weights that have float32 state.
 func portableAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v6 := args.GradScale
-	v8 := args.Beta2
-	v10 := args.Gain2
-	v14 := args.Beta1
-	v16 := args.Gain1
-	v20 := args.RootCorrection2
-	v22 := args.Eps
-	v24 := args.StepSize
-	v27 := args.Decay
+	v6 := args.Coefficients[0]
+	v7 := args.Coefficients[2]
+	v8 := args.Coefficients[3]
+	v9 := args.Coefficients[4]
+	v10 := args.Coefficients[5]
+	v11 := args.Coefficients[6]
+	v12 := args.Coefficients[7]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -313,44 +203,44 @@ func portableAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[
 		v3 := *at[float32](s3, i)
 		v4 := *at[uint16](s0, i)
 		v5 := dtype.WidenHalf(v4)
-		v7 := float32(v1 * v6)
-		v9 := float32(v3 * v8)
-		v11 := float32(v7 * v10)
-		v12 := float32(v11 * v7)
-		v13 := v9 + v12
-		v15 := float32(v2 * v14)
-		v17 := float32(v7 * v16)
-		v18 := v15 + v17
-		v19 := float32(math.Sqrt(float64(v13)))
-		v21 := float32(v19 * v20)
-		v23 := v21 + v22
-		v25 := float32(v18 * v24)
-		v26 := float32(v25 / v23)
-		v28 := float32(v5 * v27)
-		v29 := v28 - v26
-		*at[float32](s2, i) = float32(v18)
-		*at[float32](s3, i) = float32(v13)
+		v15 := float32(v1 * v6)
+		v16 := float32(v3 * v10)
+		v17 := float32(v15 * v11)
+		v18 := float32(v17 * v15)
+		v19 := v16 + v18
+		v20 := float32(v2 * v8)
+		v21 := float32(v15 * v9)
+		v22 := v20 + v21
+		v23 := float32(math.Sqrt(float64(v19)))
+		v24 := float32(v23 * v12)
+		v25 := v24 + v13
+		v26 := float32(v22 * v14)
+		v27 := float32(v26 / v25)
+		v28 := float32(v5 * v7)
+		v29 := v28 - v27
+		*at[float32](s2, i) = float32(v22)
+		*at[float32](s3, i) = float32(v19)
 		v32 := dtype.NarrowHalf(v29)
 		*at[uint16](s0, i) = uint16(v32)
 	}
 }
 
-// portableAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// portableAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 func portableAdamBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	s5 := streams[5]
-	v13 := args.GradScale
-	v15 := args.Beta2
-	v17 := args.Gain2
-	v21 := args.Beta1
-	v23 := args.Gain1
-	v27 := args.RootCorrection2
-	v29 := args.Eps
-	v31 := args.StepSize
-	v34 := args.Decay
+	s6 := streams[6]
+	v13 := args.Coefficients[0]
+	v14 := args.Coefficients[2]
+	v15 := args.Coefficients[3]
+	v16 := args.Coefficients[4]
+	v17 := args.Coefficients[5]
+	v18 := args.Coefficients[6]
+	v19 := args.Coefficients[7]
+	v20 := args.Coefficients[8]
+	v21 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint16](s1, i))
 		v1 := v0 << 16
@@ -360,28 +250,28 @@ func portableAdamBFloat16Float32Compensated(streams *call.Streams, args *call.Up
 		v5 := uint32(*at[uint16](s0, i))
 		v6 := v5 << 16
 		v7 := math.Float32frombits(v6)
-		v8 := uint32(*at[int16](s5, i))
+		v8 := uint32(*at[int16](s6, i))
 		v9 := math.Float32bits(v7)
 		v10 := v9 + v8
 		v11 := math.Float32frombits(v10)
 		v12 := pick(v11 != v11, v7, v11)
-		v14 := float32(v2 * v13)
-		v16 := float32(v4 * v15)
-		v18 := float32(v14 * v17)
-		v19 := float32(v18 * v14)
-		v20 := v16 + v19
-		v22 := float32(v3 * v21)
-		v24 := float32(v14 * v23)
-		v25 := v22 + v24
-		v26 := float32(math.Sqrt(float64(v20)))
-		v28 := float32(v26 * v27)
-		v30 := v28 + v29
-		v32 := float32(v25 * v31)
-		v33 := float32(v32 / v30)
-		v35 := float32(v12 * v34)
-		v36 := v35 - v33
-		*at[float32](s2, i) = float32(v25)
-		*at[float32](s3, i) = float32(v20)
+		v22 := float32(v2 * v13)
+		v23 := float32(v4 * v17)
+		v24 := float32(v22 * v18)
+		v25 := float32(v24 * v22)
+		v26 := v23 + v25
+		v27 := float32(v3 * v15)
+		v28 := float32(v22 * v16)
+		v29 := v27 + v28
+		v30 := float32(math.Sqrt(float64(v26)))
+		v31 := float32(v30 * v19)
+		v32 := v31 + v20
+		v33 := float32(v29 * v21)
+		v34 := float32(v33 / v32)
+		v35 := float32(v12 * v14)
+		v36 := v35 - v34
+		*at[float32](s2, i) = float32(v29)
+		*at[float32](s3, i) = float32(v26)
 		v39 := uint32(0x7fc00000)
 		v40 := math.Float32frombits(v39)
 		v41 := pick(v36 != v36, v40, v36)
@@ -400,26 +290,26 @@ func portableAdamBFloat16Float32Compensated(streams *call.Streams, args *call.Up
 		v54 := uint32(0xffff8001)
 		v55 := uint32(max(int32(v53), int32(v54)))
 		*at[uint16](s0, i) = uint16(v51)
-		*at[int16](s5, i) = int16(min(max(int32(v55), math.MinInt16), math.MaxInt16))
+		*at[int16](s6, i) = int16(min(max(int32(v55), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAdamFloat16Float32Compensated steps float16 weights that have float32 moments.
+// portableAdamFloat16Float32Compensated steps float16 weights that have float32 state.
 func portableAdamFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	s5 := streams[5]
-	v29 := args.GradScale
-	v31 := args.Beta2
-	v33 := args.Gain2
-	v37 := args.Beta1
-	v39 := args.Gain1
-	v43 := args.RootCorrection2
-	v45 := args.Eps
-	v47 := args.StepSize
-	v50 := args.Decay
+	s6 := streams[6]
+	v29 := args.Coefficients[0]
+	v30 := args.Coefficients[2]
+	v31 := args.Coefficients[3]
+	v32 := args.Coefficients[4]
+	v33 := args.Coefficients[5]
+	v34 := args.Coefficients[6]
+	v35 := args.Coefficients[7]
+	v36 := args.Coefficients[8]
+	v37 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -427,7 +317,7 @@ func portableAdamFloat16Float32Compensated(streams *call.Streams, args *call.Upd
 		v3 := *at[float32](s3, i)
 		v4 := *at[uint16](s0, i)
 		v5 := dtype.WidenHalf(v4)
-		v6 := uint32(*at[int16](s5, i))
+		v6 := uint32(*at[int16](s6, i))
 		v7 := math.Float32bits(v5)
 		v8 := v6 ^ v7
 		v9 := uint32(int32(v8) >> 31)
@@ -450,23 +340,23 @@ func portableAdamFloat16Float32Compensated(streams *call.Streams, args *call.Upd
 		v26 := math.Float32frombits(v24)
 		v27 := float32(v25 * v26)
 		v28 := v5 + v27
-		v30 := float32(v1 * v29)
-		v32 := float32(v3 * v31)
-		v34 := float32(v30 * v33)
-		v35 := float32(v34 * v30)
-		v36 := v32 + v35
-		v38 := float32(v2 * v37)
-		v40 := float32(v30 * v39)
-		v41 := v38 + v40
-		v42 := float32(math.Sqrt(float64(v36)))
-		v44 := float32(v42 * v43)
-		v46 := v44 + v45
-		v48 := float32(v41 * v47)
-		v49 := float32(v48 / v46)
-		v51 := float32(v28 * v50)
-		v52 := v51 - v49
-		*at[float32](s2, i) = float32(v41)
-		*at[float32](s3, i) = float32(v36)
+		v38 := float32(v1 * v29)
+		v39 := float32(v3 * v33)
+		v40 := float32(v38 * v34)
+		v41 := float32(v40 * v38)
+		v42 := v39 + v41
+		v43 := float32(v2 * v31)
+		v44 := float32(v38 * v32)
+		v45 := v43 + v44
+		v46 := float32(math.Sqrt(float64(v42)))
+		v47 := float32(v46 * v35)
+		v48 := v47 + v36
+		v49 := float32(v45 * v37)
+		v50 := float32(v49 / v48)
+		v51 := float32(v28 * v30)
+		v52 := v51 - v50
+		*at[float32](s2, i) = float32(v45)
+		*at[float32](s3, i) = float32(v42)
 		v55 := dtype.NarrowHalf(v52)
 		v56 := uint32(0x7f000000)
 		v57 := math.Float32bits(v52)
@@ -496,25 +386,25 @@ func portableAdamFloat16Float32Compensated(streams *call.Streams, args *call.Upd
 		v81 := math.Float32bits(v80)
 		v82 := v79 - v81
 		*at[uint16](s0, i) = uint16(v55)
-		*at[int16](s5, i) = int16(min(max(int32(v82), math.MinInt16), math.MaxInt16))
+		*at[int16](s6, i) = int16(min(max(int32(v82), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAdamFloat16Float16Nearest steps float16 weights that have float16 moments.
+// portableAdamFloat16Float16Nearest steps float16 weights that have float16 state.
 func portableAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v8 := args.GradScale
-	v10 := args.Beta2
-	v12 := args.Gain2
-	v16 := args.Beta1
-	v18 := args.Gain1
-	v22 := args.RootCorrection2
-	v24 := args.Eps
-	v26 := args.StepSize
-	v29 := args.Decay
+	v8 := args.Coefficients[0]
+	v9 := args.Coefficients[2]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[4]
+	v12 := args.Coefficients[5]
+	v13 := args.Coefficients[6]
+	v14 := args.Coefficients[7]
+	v15 := args.Coefficients[8]
+	v16 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -524,38 +414,38 @@ func portableAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[
 		v5 := dtype.WidenHalf(v4)
 		v6 := *at[uint16](s0, i)
 		v7 := dtype.WidenHalf(v6)
-		v9 := float32(v1 * v8)
-		v11 := float32(v5 * v10)
-		v13 := float32(v9 * v12)
-		v14 := float32(v13 * v9)
-		v15 := v11 + v14
-		v17 := float32(v3 * v16)
-		v19 := float32(v9 * v18)
-		v20 := v17 + v19
-		v21 := float32(math.Sqrt(float64(v15)))
-		v23 := float32(v21 * v22)
-		v25 := v23 + v24
-		v27 := float32(v20 * v26)
-		v28 := float32(v27 / v25)
-		v30 := float32(v7 * v29)
-		v31 := v30 - v28
-		v32 := float32(math.Abs(float64(v20)))
+		v17 := float32(v1 * v8)
+		v18 := float32(v5 * v12)
+		v19 := float32(v17 * v13)
+		v20 := float32(v19 * v17)
+		v21 := v18 + v20
+		v22 := float32(v3 * v10)
+		v23 := float32(v17 * v11)
+		v24 := v22 + v23
+		v25 := float32(math.Sqrt(float64(v21)))
+		v26 := float32(v25 * v14)
+		v27 := v26 + v15
+		v28 := float32(v24 * v16)
+		v29 := float32(v28 / v27)
+		v30 := float32(v7 * v9)
+		v31 := v30 - v29
+		v32 := float32(math.Abs(float64(v24)))
 		v33 := float32(math.Float32frombits(0x38800000))
 		v34 := float32(math.Float32frombits(0x0))
-		v35 := pick(v32 < v33, v20, v34)
+		v35 := pick(v32 < v33, v24, v34)
 		v36 := float32(math.Float32frombits(0x4b800000))
 		v37 := float32(v35 * v36)
 		v38 := uint32(int32(v37))
 		v39 := float32(int32(v38))
 		v40 := float32(math.Float32frombits(0x33800000))
 		v41 := float32(v39 * v40)
-		v42 := pick(v32 < v33, v41, v20)
+		v42 := pick(v32 < v33, v41, v24)
 		v43 := dtype.NarrowHalf(v42)
 		*at[uint16](s2, i) = uint16(v43)
-		v45 := float32(math.Abs(float64(v15)))
+		v45 := float32(math.Abs(float64(v21)))
 		v46 := float32(math.Float32frombits(0x38800000))
 		v47 := float32(math.Float32frombits(0x0))
-		v48 := pick(v45 < v46, v15, v47)
+		v48 := pick(v45 < v46, v21, v47)
 		v49 := float32(math.Float32frombits(0x4b800000))
 		v50 := float32(v48 * v49)
 		v51 := uint32(int32(v50))
@@ -566,7 +456,7 @@ func portableAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[
 		v56 := v52 + v55
 		v57 := float32(math.Float32frombits(0x33800000))
 		v58 := float32(v56 * v57)
-		v59 := pick(v45 < v46, v58, v15)
+		v59 := pick(v45 < v46, v58, v21)
 		v60 := dtype.NarrowHalf(v59)
 		*at[uint16](s3, i) = uint16(v60)
 		v62 := dtype.NarrowHalf(v31)
@@ -574,31 +464,31 @@ func portableAdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[
 	}
 }
 
-// portableAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// portableAdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	n /= 2
-	v24 := args.GradScale
-	v26 := args.Beta2
-	v28 := args.Gain2
-	v32 := args.Beta1
-	v34 := args.Gain1
-	v38 := args.RootCorrection2
-	v40 := args.Eps
-	v42 := args.StepSize
-	v45 := args.Decay
-	v48 := args.GradScale
-	v50 := args.Beta2
-	v52 := args.Gain2
-	v56 := args.Beta1
-	v58 := args.Gain1
-	v62 := args.RootCorrection2
-	v64 := args.Eps
-	v66 := args.StepSize
-	v69 := args.Decay
+	v24 := args.Coefficients[0]
+	v25 := args.Coefficients[2]
+	v26 := args.Coefficients[3]
+	v27 := args.Coefficients[4]
+	v28 := args.Coefficients[5]
+	v29 := args.Coefficients[6]
+	v30 := args.Coefficients[7]
+	v31 := args.Coefficients[8]
+	v32 := args.Coefficients[9]
+	v48 := args.Coefficients[0]
+	v49 := args.Coefficients[2]
+	v50 := args.Coefficients[3]
+	v51 := args.Coefficients[4]
+	v52 := args.Coefficients[5]
+	v53 := args.Coefficients[6]
+	v54 := args.Coefficients[7]
+	v55 := args.Coefficients[8]
+	v56 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint32](s1, i))
 		v1 := v0 << 16
@@ -624,37 +514,37 @@ func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v25 := float32(v2 * v24)
-		v27 := float32(v14 * v26)
-		v29 := float32(v25 * v28)
-		v30 := float32(v29 * v25)
-		v31 := v27 + v30
-		v33 := float32(v8 * v32)
-		v35 := float32(v25 * v34)
-		v36 := v33 + v35
-		v37 := float32(math.Sqrt(float64(v31)))
-		v39 := float32(v37 * v38)
-		v41 := v39 + v40
-		v43 := float32(v36 * v42)
-		v44 := float32(v43 / v41)
-		v46 := float32(v20 * v45)
-		v47 := v46 - v44
-		v49 := float32(v5 * v48)
-		v51 := float32(v17 * v50)
-		v53 := float32(v49 * v52)
-		v54 := float32(v53 * v49)
-		v55 := v51 + v54
-		v57 := float32(v11 * v56)
-		v59 := float32(v49 * v58)
-		v60 := v57 + v59
-		v61 := float32(math.Sqrt(float64(v55)))
-		v63 := float32(v61 * v62)
-		v65 := v63 + v64
-		v67 := float32(v60 * v66)
-		v68 := float32(v67 / v65)
-		v70 := float32(v23 * v69)
-		v71 := v70 - v68
-		v72 := math.Float32bits(v36)
+		v33 := float32(v2 * v24)
+		v34 := float32(v14 * v28)
+		v35 := float32(v33 * v29)
+		v36 := float32(v35 * v33)
+		v37 := v34 + v36
+		v38 := float32(v8 * v26)
+		v39 := float32(v33 * v27)
+		v40 := v38 + v39
+		v41 := float32(math.Sqrt(float64(v37)))
+		v42 := float32(v41 * v30)
+		v43 := v42 + v31
+		v44 := float32(v40 * v32)
+		v45 := float32(v44 / v43)
+		v46 := float32(v20 * v25)
+		v47 := v46 - v45
+		v57 := float32(v5 * v48)
+		v58 := float32(v17 * v52)
+		v59 := float32(v57 * v53)
+		v60 := float32(v59 * v57)
+		v61 := v58 + v60
+		v62 := float32(v11 * v50)
+		v63 := float32(v57 * v51)
+		v64 := v62 + v63
+		v65 := float32(math.Sqrt(float64(v61)))
+		v66 := float32(v65 * v54)
+		v67 := v66 + v55
+		v68 := float32(v64 * v56)
+		v69 := float32(v68 / v67)
+		v70 := float32(v23 * v49)
+		v71 := v70 - v69
+		v72 := math.Float32bits(v40)
 		v73 := uint32(0x7fff)
 		v74 := v72 + v73
 		v75 := v72 >> 16
@@ -662,7 +552,7 @@ func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 		v77 := v75 & v76
 		v78 := v74 + v77
 		v79 := v78 >> 16
-		v80 := math.Float32bits(v60)
+		v80 := math.Float32bits(v64)
 		v81 := uint32(0x7fff)
 		v82 := v80 + v81
 		v83 := v80 >> 16
@@ -676,8 +566,8 @@ func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 		v91 := uint32(0x10000)
 		v92 := math.Float32frombits(v91)
 		v93 := float32(math.Float32frombits(0x0))
-		v94 := pick(v92 > v31, v92, v31)
-		v95 := pick(v31 == v93, v93, v94)
+		v94 := pick(v92 > v37, v92, v37)
+		v95 := pick(v37 == v93, v93, v94)
 		v96 := math.Float32bits(v95)
 		v97 := uint32(0x7fff)
 		v98 := v96 + v97
@@ -689,8 +579,8 @@ func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 		v104 := uint32(0x10000)
 		v105 := math.Float32frombits(v104)
 		v106 := float32(math.Float32frombits(0x0))
-		v107 := pick(v105 > v55, v105, v55)
-		v108 := pick(v55 == v106, v106, v107)
+		v107 := pick(v105 > v61, v105, v61)
+		v108 := pick(v61 == v106, v106, v107)
 		v109 := math.Float32bits(v108)
 		v110 := uint32(0x7fff)
 		v111 := v109 + v110
@@ -724,31 +614,31 @@ func portableAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 	}
 }
 
-// portableAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// portableAdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	n /= 2
-	v24 := args.GradScale
-	v26 := args.Beta2
-	v28 := args.Gain2
-	v32 := args.Beta1
-	v34 := args.Gain1
-	v38 := args.RootCorrection2
-	v40 := args.Eps
-	v42 := args.StepSize
-	v45 := args.Decay
-	v48 := args.GradScale
-	v50 := args.Beta2
-	v52 := args.Gain2
-	v56 := args.Beta1
-	v58 := args.Gain1
-	v62 := args.RootCorrection2
-	v64 := args.Eps
-	v66 := args.StepSize
-	v69 := args.Decay
+	v24 := args.Coefficients[0]
+	v25 := args.Coefficients[2]
+	v26 := args.Coefficients[3]
+	v27 := args.Coefficients[4]
+	v28 := args.Coefficients[5]
+	v29 := args.Coefficients[6]
+	v30 := args.Coefficients[7]
+	v31 := args.Coefficients[8]
+	v32 := args.Coefficients[9]
+	v48 := args.Coefficients[0]
+	v49 := args.Coefficients[2]
+	v50 := args.Coefficients[3]
+	v51 := args.Coefficients[4]
+	v52 := args.Coefficients[5]
+	v53 := args.Coefficients[6]
+	v54 := args.Coefficients[7]
+	v55 := args.Coefficients[8]
+	v56 := args.Coefficients[9]
 	v73 := args.Index
 	v74 := args.Stride
 	v78 := args.Stride
@@ -784,36 +674,36 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v25 := float32(v2 * v24)
-		v27 := float32(v14 * v26)
-		v29 := float32(v25 * v28)
-		v30 := float32(v29 * v25)
-		v31 := v27 + v30
-		v33 := float32(v8 * v32)
-		v35 := float32(v25 * v34)
-		v36 := v33 + v35
-		v37 := float32(math.Sqrt(float64(v31)))
-		v39 := float32(v37 * v38)
-		v41 := v39 + v40
-		v43 := float32(v36 * v42)
-		v44 := float32(v43 / v41)
-		v46 := float32(v20 * v45)
-		v47 := v46 - v44
-		v49 := float32(v5 * v48)
-		v51 := float32(v17 * v50)
-		v53 := float32(v49 * v52)
-		v54 := float32(v53 * v49)
-		v55 := v51 + v54
-		v57 := float32(v11 * v56)
-		v59 := float32(v49 * v58)
-		v60 := v57 + v59
-		v61 := float32(math.Sqrt(float64(v55)))
-		v63 := float32(v61 * v62)
-		v65 := v63 + v64
-		v67 := float32(v60 * v66)
-		v68 := float32(v67 / v65)
-		v70 := float32(v23 * v69)
-		v71 := v70 - v68
+		v33 := float32(v2 * v24)
+		v34 := float32(v14 * v28)
+		v35 := float32(v33 * v29)
+		v36 := float32(v35 * v33)
+		v37 := v34 + v36
+		v38 := float32(v8 * v26)
+		v39 := float32(v33 * v27)
+		v40 := v38 + v39
+		v41 := float32(math.Sqrt(float64(v37)))
+		v42 := float32(v41 * v30)
+		v43 := v42 + v31
+		v44 := float32(v40 * v32)
+		v45 := float32(v44 / v43)
+		v46 := float32(v20 * v25)
+		v47 := v46 - v45
+		v57 := float32(v5 * v48)
+		v58 := float32(v17 * v52)
+		v59 := float32(v57 * v53)
+		v60 := float32(v59 * v57)
+		v61 := v58 + v60
+		v62 := float32(v11 * v50)
+		v63 := float32(v57 * v51)
+		v64 := v62 + v63
+		v65 := float32(math.Sqrt(float64(v61)))
+		v66 := float32(v65 * v54)
+		v67 := v66 + v55
+		v68 := float32(v64 * v56)
+		v69 := float32(v68 / v67)
+		v70 := float32(v23 * v49)
+		v71 := v70 - v69
 		v72 := uint32(i) * 2
 		v75 := uint32(0x0)
 		v76 := v74 * v75
@@ -840,13 +730,13 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 		v105 := v104 + v99
 		v106 := uint32(0xc2b2ae35)
 		v107 := v88 * v106
-		v108 := math.Float32bits(v36)
+		v108 := math.Float32bits(v40)
 		v109 := v107 >> 16
 		v110 := v108 + v109
 		v111 := v110 >> 16
 		v112 := uint32(0xc2b2ae35)
 		v113 := v105 * v112
-		v114 := math.Float32bits(v60)
+		v114 := math.Float32bits(v64)
 		v115 := v113 >> 16
 		v116 := v114 + v115
 		v117 := uint32(0xffff0000)
@@ -858,8 +748,8 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 		v123 := uint32(0x10000)
 		v124 := math.Float32frombits(v123)
 		v125 := float32(math.Float32frombits(0x0))
-		v126 := pick(v124 > v31, v124, v31)
-		v127 := pick(v31 == v125, v125, v126)
+		v126 := pick(v124 > v37, v124, v37)
+		v127 := pick(v37 == v125, v125, v126)
 		v128 := math.Float32bits(v127)
 		v129 := v122 >> 16
 		v130 := v128 + v129
@@ -869,8 +759,8 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 		v134 := uint32(0x10000)
 		v135 := math.Float32frombits(v134)
 		v136 := float32(math.Float32frombits(0x0))
-		v137 := pick(v135 > v55, v135, v55)
-		v138 := pick(v55 == v136, v136, v137)
+		v137 := pick(v135 > v61, v135, v61)
+		v138 := pick(v61 == v136, v136, v137)
 		v139 := math.Float32bits(v138)
 		v140 := v133 >> 16
 		v141 := v139 + v140
@@ -896,359 +786,450 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 	}
 }
 
-// portableAMSGradFloat32Float32Nearest steps float32 weights that have float32 moments.
-func portableAMSGradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAdamFloat32Int8Nearest steps float32 weights that have int8 state.
+func portableAdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s7 := streams[7]
+	s8 := streams[8]
+	s11 := streams[11]
+	v35 := args.Coefficients[0]
+	v36 := args.Coefficients[2]
+	v37 := args.Coefficients[3]
+	v38 := args.Coefficients[4]
+	v39 := args.Coefficients[5]
+	v40 := args.Coefficients[6]
+	v41 := args.Coefficients[7]
+	v42 := args.Coefficients[8]
+	v43 := args.Coefficients[9]
+	var largest7 float32
+	var largest8 float32
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := uint32(*at[uint8](s2, i))
+		v2 := *at[float32](s7, i/dtype.QuantBlock)
+		v3 := uint32(0x7f)
+		v4 := v1 & v3
+		v5 := uint32(0x0)
+		v6 := uint32(0x0)
+		v7 := math.Float32bits(v2)
+		v8 := uint32(0xf81fffff)
+		v9 := v7 + v8
+		v10 := uint32(int32(v9) >> 20)
+		v11 := uint32(0x0)
+		v12 := uint32(max(int32(v10), int32(v11)))
+		v13 := v4 + v12
+		v14 := v13 << 20
+		v15 := pick(v4 == v5, v6, v14)
+		v16 := v1 ^ v4
+		v17 := v16 << 24
+		v18 := v15 | v17
+		v19 := math.Float32frombits(v18)
+		v20 := uint32(*at[uint8](s3, i))
+		v21 := *at[float32](s8, i/dtype.QuantBlock)
+		v22 := uint32(0x0)
+		v23 := uint32(0x0)
+		v24 := math.Float32bits(v21)
+		v25 := uint32(0xf01fffff)
+		v26 := v24 + v25
+		v27 := uint32(int32(v26) >> 20)
+		v28 := uint32(0x0)
+		v29 := uint32(max(int32(v27), int32(v28)))
+		v30 := v20 + v29
+		v31 := v30 << 20
+		v32 := pick(v20 == v22, v23, v31)
+		v33 := math.Float32frombits(v32)
+		v34 := *at[float32](s0, i)
+		v44 := float32(v0 * v35)
+		v45 := float32(v33 * v39)
+		v46 := float32(v44 * v40)
+		v47 := float32(v46 * v44)
+		v48 := v45 + v47
+		v49 := float32(v19 * v37)
+		v50 := float32(v44 * v38)
+		v51 := v49 + v50
+		v52 := float32(math.Sqrt(float64(v48)))
+		v53 := float32(v52 * v41)
+		v54 := v53 + v42
+		v55 := float32(v51 * v43)
+		v56 := float32(v55 / v54)
+		v57 := float32(v34 * v36)
+		v58 := v57 - v56
+		*at[float32](s11, i+2080) = float32(v51)
+		v60 := float32(math.Abs(float64(v51)))
+		v61 := uint32(0x7f700000)
+		v62 := math.Float32frombits(v61)
+		v63 := pick(v60 < v62, v60, v62)
+		if largest7 = max(largest7, v63); (i+1)%dtype.QuantBlock == 0 {
+			*at[float32](s7, i/dtype.QuantBlock), largest7 = largest7, 0
+		}
+		*at[float32](s11, i+3120) = float32(v48)
+		v66 := float32(math.Abs(float64(v48)))
+		v67 := uint32(0x7f700000)
+		v68 := math.Float32frombits(v67)
+		v69 := pick(v66 < v68, v66, v68)
+		if largest8 = max(largest8, v69); (i+1)%dtype.QuantBlock == 0 {
+			*at[float32](s8, i/dtype.QuantBlock), largest8 = largest8, 0
+		}
+		*at[float32](s0, i) = float32(v58)
+	}
+}
+
+// portableAmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAmsgradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
-	v5 := args.GradScale
-	v7 := args.L2
-	v13 := args.Beta2
-	v15 := args.Gain2
-	v19 := args.Beta1
-	v21 := args.Gain1
-	v27 := args.RootCorrection2
-	v29 := args.Eps
-	v31 := args.StepSize
-	v34 := args.Decay
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[2]
+	v8 := args.Coefficients[3]
+	v9 := args.Coefficients[4]
+	v10 := args.Coefficients[5]
+	v11 := args.Coefficients[6]
+	v12 := args.Coefficients[7]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s3, i)
-		v3 := *at[float32](s0, i)
+		v3 := *at[float32](s4, i)
+		v4 := *at[float32](s0, i)
+		v15 := float32(v0 * v5)
+		v16 := float32(math.Float32frombits(0x0))
+		v17 := v16 - v6
+		v18 := float32(v4 * v17)
+		v19 := pick(v6 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float32(v2 * v10)
+		v22 := float32(v20 * v11)
+		v23 := float32(v22 * v20)
+		v24 := v21 + v23
+		v25 := float32(v1 * v8)
+		v26 := float32(v20 * v9)
+		v27 := v25 + v26
+		v28 := pick(v3 > v24, v3, v24)
+		v29 := pick(v3 != v3, v3, v28)
+		v30 := float32(math.Sqrt(float64(v29)))
+		v31 := float32(v30 * v12)
+		v32 := v31 + v13
+		v33 := float32(v27 * v14)
+		v34 := float32(v33 / v32)
+		v35 := float32(v4 * v7)
+		v36 := v35 - v34
+		*at[float32](s2, i) = float32(v27)
+		*at[float32](s3, i) = float32(v24)
+		*at[float32](s4, i) = float32(v29)
+		*at[float32](s0, i) = float32(v36)
+	}
+}
+
+// portableAmsgradBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+func portableAmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v9 := args.Coefficients[0]
+	v10 := args.Coefficients[2]
+	v11 := args.Coefficients[3]
+	v12 := args.Coefficients[4]
+	v13 := args.Coefficients[5]
+	v14 := args.Coefficients[6]
+	v15 := args.Coefficients[7]
+	v16 := args.Coefficients[8]
+	v17 := args.Coefficients[9]
+	for i := range n {
+		v0 := uint32(*at[uint16](s1, i))
+		v1 := v0 << 16
+		v2 := math.Float32frombits(v1)
+		v3 := *at[float32](s2, i)
+		v4 := *at[float32](s3, i)
+		v5 := *at[float32](s4, i)
+		v6 := uint32(*at[uint16](s0, i))
+		v7 := v6 << 16
+		v8 := math.Float32frombits(v7)
+		v18 := float32(v2 * v9)
+		v19 := float32(v4 * v13)
+		v20 := float32(v18 * v14)
+		v21 := float32(v20 * v18)
+		v22 := v19 + v21
+		v23 := float32(v3 * v11)
+		v24 := float32(v18 * v12)
+		v25 := v23 + v24
+		v26 := pick(v5 > v22, v5, v22)
+		v27 := pick(v5 != v5, v5, v26)
+		v28 := float32(math.Sqrt(float64(v27)))
+		v29 := float32(v28 * v15)
+		v30 := v29 + v16
+		v31 := float32(v25 * v17)
+		v32 := float32(v31 / v30)
+		v33 := float32(v8 * v10)
+		v34 := v33 - v32
+		*at[float32](s2, i) = float32(v25)
+		*at[float32](s3, i) = float32(v22)
+		*at[float32](s4, i) = float32(v27)
+		v38 := uint32(0x7fc00000)
+		v39 := math.Float32frombits(v38)
+		v40 := pick(v34 != v34, v39, v34)
+		v41 := math.Float32bits(v40)
+		v42 := uint32(0x7fff)
+		v43 := v41 + v42
+		v44 := v41 >> 16
+		v45 := uint32(0x1)
+		v46 := v44 & v45
+		v47 := v43 + v46
+		v48 := v47 >> 16
+		*at[uint16](s0, i) = uint16(v48)
+	}
+}
+
+// portableAmsgradFloat16Float32Nearest steps float16 weights that have float32 state.
+func portableAmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v7 := args.Coefficients[0]
+	v8 := args.Coefficients[2]
+	v9 := args.Coefficients[3]
+	v10 := args.Coefficients[4]
+	v11 := args.Coefficients[5]
+	v12 := args.Coefficients[6]
+	v13 := args.Coefficients[7]
+	v14 := args.Coefficients[8]
+	v15 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[float32](s2, i)
+		v3 := *at[float32](s3, i)
 		v4 := *at[float32](s4, i)
-		v6 := float32(v0 * v5)
-		v8 := float32(math.Float32frombits(0x0))
-		v9 := v8 - v7
-		v10 := float32(v3 * v9)
-		v11 := pick(v7 == v8, v8, v10)
-		v12 := v6 - v11
-		v14 := float32(v2 * v13)
-		v16 := float32(v12 * v15)
-		v17 := float32(v16 * v12)
-		v18 := v14 + v17
-		v20 := float32(v1 * v19)
-		v22 := float32(v12 * v21)
-		v23 := v20 + v22
-		v24 := pick(v4 > v18, v4, v18)
+		v5 := *at[uint16](s0, i)
+		v6 := dtype.WidenHalf(v5)
+		v16 := float32(v1 * v7)
+		v17 := float32(v3 * v11)
+		v18 := float32(v16 * v12)
+		v19 := float32(v18 * v16)
+		v20 := v17 + v19
+		v21 := float32(v2 * v9)
+		v22 := float32(v16 * v10)
+		v23 := v21 + v22
+		v24 := pick(v4 > v20, v4, v20)
 		v25 := pick(v4 != v4, v4, v24)
 		v26 := float32(math.Sqrt(float64(v25)))
-		v28 := float32(v26 * v27)
-		v30 := v28 + v29
-		v32 := float32(v23 * v31)
-		v33 := float32(v32 / v30)
-		v35 := float32(v3 * v34)
-		v36 := v35 - v33
+		v27 := float32(v26 * v13)
+		v28 := v27 + v14
+		v29 := float32(v23 * v15)
+		v30 := float32(v29 / v28)
+		v31 := float32(v6 * v8)
+		v32 := v31 - v30
 		*at[float32](s2, i) = float32(v23)
-		*at[float32](s3, i) = float32(v18)
-		*at[float32](s0, i) = float32(v36)
+		*at[float32](s3, i) = float32(v20)
 		*at[float32](s4, i) = float32(v25)
+		v36 := dtype.NarrowHalf(v32)
+		*at[uint16](s0, i) = uint16(v36)
 	}
 }
 
-// portableAMSGradBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
-func portableAMSGradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
+func portableAmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
-	v9 := args.GradScale
-	v11 := args.Beta2
-	v13 := args.Gain2
-	v17 := args.Beta1
-	v19 := args.Gain1
-	v25 := args.RootCorrection2
-	v27 := args.Eps
-	v29 := args.StepSize
-	v32 := args.Decay
+	s6 := streams[6]
+	v14 := args.Coefficients[0]
+	v15 := args.Coefficients[2]
+	v16 := args.Coefficients[3]
+	v17 := args.Coefficients[4]
+	v18 := args.Coefficients[5]
+	v19 := args.Coefficients[6]
+	v20 := args.Coefficients[7]
+	v21 := args.Coefficients[8]
+	v22 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint16](s1, i))
 		v1 := v0 << 16
 		v2 := math.Float32frombits(v1)
 		v3 := *at[float32](s2, i)
 		v4 := *at[float32](s3, i)
-		v5 := uint32(*at[uint16](s0, i))
-		v6 := v5 << 16
-		v7 := math.Float32frombits(v6)
-		v8 := *at[float32](s4, i)
-		v10 := float32(v2 * v9)
-		v12 := float32(v4 * v11)
-		v14 := float32(v10 * v13)
-		v15 := float32(v14 * v10)
-		v16 := v12 + v15
-		v18 := float32(v3 * v17)
-		v20 := float32(v10 * v19)
-		v21 := v18 + v20
-		v22 := pick(v8 > v16, v8, v16)
-		v23 := pick(v8 != v8, v8, v22)
-		v24 := float32(math.Sqrt(float64(v23)))
-		v26 := float32(v24 * v25)
-		v28 := v26 + v27
-		v30 := float32(v21 * v29)
-		v31 := float32(v30 / v28)
-		v33 := float32(v7 * v32)
-		v34 := v33 - v31
-		*at[float32](s2, i) = float32(v21)
-		*at[float32](s3, i) = float32(v16)
-		v37 := uint32(0x7fc00000)
-		v38 := math.Float32frombits(v37)
-		v39 := pick(v34 != v34, v38, v34)
-		v40 := math.Float32bits(v39)
-		v41 := uint32(0x7fff)
-		v42 := v40 + v41
-		v43 := v40 >> 16
-		v44 := uint32(0x1)
-		v45 := v43 & v44
-		v46 := v42 + v45
-		v47 := v46 >> 16
-		*at[uint16](s0, i) = uint16(v47)
-		*at[float32](s4, i) = float32(v23)
+		v5 := *at[float32](s4, i)
+		v6 := uint32(*at[uint16](s0, i))
+		v7 := v6 << 16
+		v8 := math.Float32frombits(v7)
+		v9 := uint32(*at[int16](s6, i))
+		v10 := math.Float32bits(v8)
+		v11 := v10 + v9
+		v12 := math.Float32frombits(v11)
+		v13 := pick(v12 != v12, v8, v12)
+		v23 := float32(v2 * v14)
+		v24 := float32(v4 * v18)
+		v25 := float32(v23 * v19)
+		v26 := float32(v25 * v23)
+		v27 := v24 + v26
+		v28 := float32(v3 * v16)
+		v29 := float32(v23 * v17)
+		v30 := v28 + v29
+		v31 := pick(v5 > v27, v5, v27)
+		v32 := pick(v5 != v5, v5, v31)
+		v33 := float32(math.Sqrt(float64(v32)))
+		v34 := float32(v33 * v20)
+		v35 := v34 + v21
+		v36 := float32(v30 * v22)
+		v37 := float32(v36 / v35)
+		v38 := float32(v13 * v15)
+		v39 := v38 - v37
+		*at[float32](s2, i) = float32(v30)
+		*at[float32](s3, i) = float32(v27)
+		*at[float32](s4, i) = float32(v32)
+		v43 := uint32(0x7fc00000)
+		v44 := math.Float32frombits(v43)
+		v45 := pick(v39 != v39, v44, v39)
+		v46 := math.Float32bits(v45)
+		v47 := uint32(0x7fff)
+		v48 := v46 + v47
+		v49 := v46 >> 16
+		v50 := uint32(0x1)
+		v51 := v49 & v50
+		v52 := v48 + v51
+		v53 := uint32(0xffff0000)
+		v54 := v52 & v53
+		v55 := v54 >> 16
+		v56 := math.Float32bits(v45)
+		v57 := v56 - v54
+		v58 := uint32(0xffff8001)
+		v59 := uint32(max(int32(v57), int32(v58)))
+		*at[uint16](s0, i) = uint16(v55)
+		*at[int16](s6, i) = int16(min(max(int32(v59), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAMSGradFloat16Float32Nearest steps float16 weights that have float32 moments.
-func portableAMSGradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAmsgradFloat16Float32Compensated steps float16 weights that have float32 state.
+func portableAmsgradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
-	v7 := args.GradScale
-	v9 := args.Beta2
-	v11 := args.Gain2
-	v15 := args.Beta1
-	v17 := args.Gain1
-	v23 := args.RootCorrection2
-	v25 := args.Eps
-	v27 := args.StepSize
-	v30 := args.Decay
+	s6 := streams[6]
+	v30 := args.Coefficients[0]
+	v31 := args.Coefficients[2]
+	v32 := args.Coefficients[3]
+	v33 := args.Coefficients[4]
+	v34 := args.Coefficients[5]
+	v35 := args.Coefficients[6]
+	v36 := args.Coefficients[7]
+	v37 := args.Coefficients[8]
+	v38 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
 		v2 := *at[float32](s2, i)
 		v3 := *at[float32](s3, i)
-		v4 := *at[uint16](s0, i)
-		v5 := dtype.WidenHalf(v4)
-		v6 := *at[float32](s4, i)
-		v8 := float32(v1 * v7)
-		v10 := float32(v3 * v9)
-		v12 := float32(v8 * v11)
-		v13 := float32(v12 * v8)
-		v14 := v10 + v13
-		v16 := float32(v2 * v15)
-		v18 := float32(v8 * v17)
-		v19 := v16 + v18
-		v20 := pick(v6 > v14, v6, v14)
-		v21 := pick(v6 != v6, v6, v20)
-		v22 := float32(math.Sqrt(float64(v21)))
-		v24 := float32(v22 * v23)
-		v26 := v24 + v25
-		v28 := float32(v19 * v27)
-		v29 := float32(v28 / v26)
-		v31 := float32(v5 * v30)
-		v32 := v31 - v29
-		*at[float32](s2, i) = float32(v19)
-		*at[float32](s3, i) = float32(v14)
-		v35 := dtype.NarrowHalf(v32)
-		*at[uint16](s0, i) = uint16(v35)
-		*at[float32](s4, i) = float32(v21)
+		v4 := *at[float32](s4, i)
+		v5 := *at[uint16](s0, i)
+		v6 := dtype.WidenHalf(v5)
+		v7 := uint32(*at[int16](s6, i))
+		v8 := math.Float32bits(v6)
+		v9 := v7 ^ v8
+		v10 := uint32(int32(v9) >> 31)
+		v11 := float32(math.Abs(float64(v6)))
+		v12 := math.Float32bits(v11)
+		v13 := v12 + v10
+		v14 := uint32(0x0)
+		v15 := uint32(max(int32(v13), int32(v14)))
+		v16 := uint32(0x7f800000)
+		v17 := v15 & v16
+		v18 := math.Float32frombits(v17)
+		v19 := float32(math.Float32frombits(0x38800000))
+		v20 := pick(v18 > v19, v18, v19)
+		v21 := float32(math.Float32frombits(0x47000000))
+		v22 := pick(v20 < v21, v20, v21)
+		v23 := math.Float32bits(v22)
+		v24 := uint32(0xd000000)
+		v25 := v23 - v24
+		v26 := float32(int32(v7))
+		v27 := math.Float32frombits(v25)
+		v28 := float32(v26 * v27)
+		v29 := v6 + v28
+		v39 := float32(v1 * v30)
+		v40 := float32(v3 * v34)
+		v41 := float32(v39 * v35)
+		v42 := float32(v41 * v39)
+		v43 := v40 + v42
+		v44 := float32(v2 * v32)
+		v45 := float32(v39 * v33)
+		v46 := v44 + v45
+		v47 := pick(v4 > v43, v4, v43)
+		v48 := pick(v4 != v4, v4, v47)
+		v49 := float32(math.Sqrt(float64(v48)))
+		v50 := float32(v49 * v36)
+		v51 := v50 + v37
+		v52 := float32(v46 * v38)
+		v53 := float32(v52 / v51)
+		v54 := float32(v29 * v31)
+		v55 := v54 - v53
+		*at[float32](s2, i) = float32(v46)
+		*at[float32](s3, i) = float32(v43)
+		*at[float32](s4, i) = float32(v48)
+		v59 := dtype.NarrowHalf(v55)
+		v60 := uint32(0x7f000000)
+		v61 := math.Float32bits(v55)
+		v62 := uint32(0x7f800000)
+		v63 := v61 & v62
+		v64 := math.Float32frombits(v63)
+		v65 := float32(math.Float32frombits(0x38800000))
+		v66 := pick(v64 > v65, v64, v65)
+		v67 := float32(math.Float32frombits(0x47000000))
+		v68 := pick(v66 < v67, v66, v67)
+		v69 := math.Float32bits(v68)
+		v70 := uint32(0xd000000)
+		v71 := v69 - v70
+		v72 := v60 - v71
+		v73 := math.Float32frombits(v72)
+		v74 := dtype.WidenHalf(v59)
+		v75 := v55 - v74
+		v76 := float32(v75 * v73)
+		v77 := float32(math.Float32frombits(0x46fff000))
+		v78 := pick(v76 < v77, v76, v77)
+		v79 := float32(math.Float32frombits(0xc6fff000))
+		v80 := pick(v78 > v79, v78, v79)
+		v81 := float32(math.Float32frombits(0x4b400000))
+		v82 := v80 + v81
+		v83 := math.Float32bits(v82)
+		v84 := float32(math.Float32frombits(0x4b400000))
+		v85 := math.Float32bits(v84)
+		v86 := v83 - v85
+		*at[uint16](s0, i) = uint16(v59)
+		*at[int16](s6, i) = int16(min(max(int32(v86), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAMSGradBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
-func portableAMSGradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAmsgradFloat16Float16Nearest steps float16 weights that have float16 state.
+func portableAmsgradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
-	s5 := streams[5]
-	v14 := args.GradScale
-	v16 := args.Beta2
-	v18 := args.Gain2
-	v22 := args.Beta1
-	v24 := args.Gain1
-	v30 := args.RootCorrection2
-	v32 := args.Eps
-	v34 := args.StepSize
-	v37 := args.Decay
-	for i := range n {
-		v0 := uint32(*at[uint16](s1, i))
-		v1 := v0 << 16
-		v2 := math.Float32frombits(v1)
-		v3 := *at[float32](s2, i)
-		v4 := *at[float32](s3, i)
-		v5 := uint32(*at[uint16](s0, i))
-		v6 := v5 << 16
-		v7 := math.Float32frombits(v6)
-		v8 := uint32(*at[int16](s5, i))
-		v9 := math.Float32bits(v7)
-		v10 := v9 + v8
-		v11 := math.Float32frombits(v10)
-		v12 := pick(v11 != v11, v7, v11)
-		v13 := *at[float32](s4, i)
-		v15 := float32(v2 * v14)
-		v17 := float32(v4 * v16)
-		v19 := float32(v15 * v18)
-		v20 := float32(v19 * v15)
-		v21 := v17 + v20
-		v23 := float32(v3 * v22)
-		v25 := float32(v15 * v24)
-		v26 := v23 + v25
-		v27 := pick(v13 > v21, v13, v21)
-		v28 := pick(v13 != v13, v13, v27)
-		v29 := float32(math.Sqrt(float64(v28)))
-		v31 := float32(v29 * v30)
-		v33 := v31 + v32
-		v35 := float32(v26 * v34)
-		v36 := float32(v35 / v33)
-		v38 := float32(v12 * v37)
-		v39 := v38 - v36
-		*at[float32](s2, i) = float32(v26)
-		*at[float32](s3, i) = float32(v21)
-		v42 := uint32(0x7fc00000)
-		v43 := math.Float32frombits(v42)
-		v44 := pick(v39 != v39, v43, v39)
-		v45 := math.Float32bits(v44)
-		v46 := uint32(0x7fff)
-		v47 := v45 + v46
-		v48 := v45 >> 16
-		v49 := uint32(0x1)
-		v50 := v48 & v49
-		v51 := v47 + v50
-		v52 := uint32(0xffff0000)
-		v53 := v51 & v52
-		v54 := v53 >> 16
-		v55 := math.Float32bits(v44)
-		v56 := v55 - v53
-		v57 := uint32(0xffff8001)
-		v58 := uint32(max(int32(v56), int32(v57)))
-		*at[uint16](s0, i) = uint16(v54)
-		*at[int16](s5, i) = int16(min(max(int32(v58), math.MinInt16), math.MaxInt16))
-		*at[float32](s4, i) = float32(v28)
-	}
-}
-
-// portableAMSGradFloat16Float32Compensated steps float16 weights that have float32 moments.
-func portableAMSGradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	s5 := streams[5]
-	v30 := args.GradScale
-	v32 := args.Beta2
-	v34 := args.Gain2
-	v38 := args.Beta1
-	v40 := args.Gain1
-	v46 := args.RootCorrection2
-	v48 := args.Eps
-	v50 := args.StepSize
-	v53 := args.Decay
-	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		v2 := *at[float32](s2, i)
-		v3 := *at[float32](s3, i)
-		v4 := *at[uint16](s0, i)
-		v5 := dtype.WidenHalf(v4)
-		v6 := uint32(*at[int16](s5, i))
-		v7 := math.Float32bits(v5)
-		v8 := v6 ^ v7
-		v9 := uint32(int32(v8) >> 31)
-		v10 := float32(math.Abs(float64(v5)))
-		v11 := math.Float32bits(v10)
-		v12 := v11 + v9
-		v13 := uint32(0x0)
-		v14 := uint32(max(int32(v12), int32(v13)))
-		v15 := uint32(0x7f800000)
-		v16 := v14 & v15
-		v17 := math.Float32frombits(v16)
-		v18 := float32(math.Float32frombits(0x38800000))
-		v19 := pick(v17 > v18, v17, v18)
-		v20 := float32(math.Float32frombits(0x47000000))
-		v21 := pick(v19 < v20, v19, v20)
-		v22 := math.Float32bits(v21)
-		v23 := uint32(0xd000000)
-		v24 := v22 - v23
-		v25 := float32(int32(v6))
-		v26 := math.Float32frombits(v24)
-		v27 := float32(v25 * v26)
-		v28 := v5 + v27
-		v29 := *at[float32](s4, i)
-		v31 := float32(v1 * v30)
-		v33 := float32(v3 * v32)
-		v35 := float32(v31 * v34)
-		v36 := float32(v35 * v31)
-		v37 := v33 + v36
-		v39 := float32(v2 * v38)
-		v41 := float32(v31 * v40)
-		v42 := v39 + v41
-		v43 := pick(v29 > v37, v29, v37)
-		v44 := pick(v29 != v29, v29, v43)
-		v45 := float32(math.Sqrt(float64(v44)))
-		v47 := float32(v45 * v46)
-		v49 := v47 + v48
-		v51 := float32(v42 * v50)
-		v52 := float32(v51 / v49)
-		v54 := float32(v28 * v53)
-		v55 := v54 - v52
-		*at[float32](s2, i) = float32(v42)
-		*at[float32](s3, i) = float32(v37)
-		v58 := dtype.NarrowHalf(v55)
-		v59 := uint32(0x7f000000)
-		v60 := math.Float32bits(v55)
-		v61 := uint32(0x7f800000)
-		v62 := v60 & v61
-		v63 := math.Float32frombits(v62)
-		v64 := float32(math.Float32frombits(0x38800000))
-		v65 := pick(v63 > v64, v63, v64)
-		v66 := float32(math.Float32frombits(0x47000000))
-		v67 := pick(v65 < v66, v65, v66)
-		v68 := math.Float32bits(v67)
-		v69 := uint32(0xd000000)
-		v70 := v68 - v69
-		v71 := v59 - v70
-		v72 := math.Float32frombits(v71)
-		v73 := dtype.WidenHalf(v58)
-		v74 := v55 - v73
-		v75 := float32(v74 * v72)
-		v76 := float32(math.Float32frombits(0x46fff000))
-		v77 := pick(v75 < v76, v75, v76)
-		v78 := float32(math.Float32frombits(0xc6fff000))
-		v79 := pick(v77 > v78, v77, v78)
-		v80 := float32(math.Float32frombits(0x4b400000))
-		v81 := v79 + v80
-		v82 := math.Float32bits(v81)
-		v83 := float32(math.Float32frombits(0x4b400000))
-		v84 := math.Float32bits(v83)
-		v85 := v82 - v84
-		*at[uint16](s0, i) = uint16(v58)
-		*at[int16](s5, i) = int16(min(max(int32(v85), math.MinInt16), math.MaxInt16))
-		*at[float32](s4, i) = float32(v44)
-	}
-}
-
-// portableAMSGradFloat16Float16Nearest steps float16 weights that have float16 moments.
-func portableAMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	v10 := args.GradScale
-	v12 := args.Beta2
-	v14 := args.Gain2
-	v18 := args.Beta1
-	v20 := args.Gain1
-	v26 := args.RootCorrection2
-	v28 := args.Eps
-	v30 := args.StepSize
-	v33 := args.Decay
+	v10 := args.Coefficients[0]
+	v11 := args.Coefficients[2]
+	v12 := args.Coefficients[3]
+	v13 := args.Coefficients[4]
+	v14 := args.Coefficients[5]
+	v15 := args.Coefficients[6]
+	v16 := args.Coefficients[7]
+	v17 := args.Coefficients[8]
+	v18 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -1256,44 +1237,44 @@ func portableAMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Upda
 		v3 := dtype.WidenHalf(v2)
 		v4 := *at[uint16](s3, i)
 		v5 := dtype.WidenHalf(v4)
-		v6 := *at[uint16](s0, i)
+		v6 := *at[uint16](s4, i)
 		v7 := dtype.WidenHalf(v6)
-		v8 := *at[uint16](s4, i)
+		v8 := *at[uint16](s0, i)
 		v9 := dtype.WidenHalf(v8)
-		v11 := float32(v1 * v10)
-		v13 := float32(v5 * v12)
-		v15 := float32(v11 * v14)
-		v16 := float32(v15 * v11)
-		v17 := v13 + v16
-		v19 := float32(v3 * v18)
-		v21 := float32(v11 * v20)
-		v22 := v19 + v21
-		v23 := pick(v9 > v17, v9, v17)
-		v24 := pick(v9 != v9, v9, v23)
-		v25 := float32(math.Sqrt(float64(v24)))
-		v27 := float32(v25 * v26)
-		v29 := v27 + v28
-		v31 := float32(v22 * v30)
-		v32 := float32(v31 / v29)
-		v34 := float32(v7 * v33)
-		v35 := v34 - v32
-		v36 := float32(math.Abs(float64(v22)))
+		v19 := float32(v1 * v10)
+		v20 := float32(v5 * v14)
+		v21 := float32(v19 * v15)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v3 * v12)
+		v25 := float32(v19 * v13)
+		v26 := v24 + v25
+		v27 := pick(v7 > v23, v7, v23)
+		v28 := pick(v7 != v7, v7, v27)
+		v29 := float32(math.Sqrt(float64(v28)))
+		v30 := float32(v29 * v16)
+		v31 := v30 + v17
+		v32 := float32(v26 * v18)
+		v33 := float32(v32 / v31)
+		v34 := float32(v9 * v11)
+		v35 := v34 - v33
+		v36 := float32(math.Abs(float64(v26)))
 		v37 := float32(math.Float32frombits(0x38800000))
 		v38 := float32(math.Float32frombits(0x0))
-		v39 := pick(v36 < v37, v22, v38)
+		v39 := pick(v36 < v37, v26, v38)
 		v40 := float32(math.Float32frombits(0x4b800000))
 		v41 := float32(v39 * v40)
 		v42 := uint32(int32(v41))
 		v43 := float32(int32(v42))
 		v44 := float32(math.Float32frombits(0x33800000))
 		v45 := float32(v43 * v44)
-		v46 := pick(v36 < v37, v45, v22)
+		v46 := pick(v36 < v37, v45, v26)
 		v47 := dtype.NarrowHalf(v46)
 		*at[uint16](s2, i) = uint16(v47)
-		v49 := float32(math.Abs(float64(v17)))
+		v49 := float32(math.Abs(float64(v23)))
 		v50 := float32(math.Float32frombits(0x38800000))
 		v51 := float32(math.Float32frombits(0x0))
-		v52 := pick(v49 < v50, v17, v51)
+		v52 := pick(v49 < v50, v23, v51)
 		v53 := float32(math.Float32frombits(0x4b800000))
 		v54 := float32(v52 * v53)
 		v55 := uint32(int32(v54))
@@ -1304,57 +1285,57 @@ func portableAMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Upda
 		v60 := v56 + v59
 		v61 := float32(math.Float32frombits(0x33800000))
 		v62 := float32(v60 * v61)
-		v63 := pick(v49 < v50, v62, v17)
+		v63 := pick(v49 < v50, v62, v23)
 		v64 := dtype.NarrowHalf(v63)
 		*at[uint16](s3, i) = uint16(v64)
-		v66 := dtype.NarrowHalf(v35)
-		*at[uint16](s0, i) = uint16(v66)
-		v68 := float32(math.Abs(float64(v24)))
-		v69 := float32(math.Float32frombits(0x38800000))
-		v70 := float32(math.Float32frombits(0x0))
-		v71 := pick(v68 < v69, v24, v70)
-		v72 := float32(math.Float32frombits(0x4b800000))
-		v73 := float32(v71 * v72)
-		v74 := uint32(int32(v73))
-		v75 := float32(int32(v74))
-		v76 := float32(math.Float32frombits(0x3f800000))
-		v77 := float32(math.Float32frombits(0x0))
-		v78 := pick(v75 < v73, v76, v77)
-		v79 := v75 + v78
-		v80 := float32(math.Float32frombits(0x33800000))
-		v81 := float32(v79 * v80)
-		v82 := pick(v68 < v69, v81, v24)
-		v83 := dtype.NarrowHalf(v82)
-		*at[uint16](s4, i) = uint16(v83)
+		v66 := float32(math.Abs(float64(v28)))
+		v67 := float32(math.Float32frombits(0x38800000))
+		v68 := float32(math.Float32frombits(0x0))
+		v69 := pick(v66 < v67, v28, v68)
+		v70 := float32(math.Float32frombits(0x4b800000))
+		v71 := float32(v69 * v70)
+		v72 := uint32(int32(v71))
+		v73 := float32(int32(v72))
+		v74 := float32(math.Float32frombits(0x3f800000))
+		v75 := float32(math.Float32frombits(0x0))
+		v76 := pick(v73 < v71, v74, v75)
+		v77 := v73 + v76
+		v78 := float32(math.Float32frombits(0x33800000))
+		v79 := float32(v77 * v78)
+		v80 := pick(v66 < v67, v79, v28)
+		v81 := dtype.NarrowHalf(v80)
+		*at[uint16](s4, i) = uint16(v81)
+		v83 := dtype.NarrowHalf(v35)
+		*at[uint16](s0, i) = uint16(v83)
 	}
 }
 
-// portableAMSGradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
-func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAmsgradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+func portableAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
 	n /= 2
-	v30 := args.GradScale
-	v32 := args.Beta2
-	v34 := args.Gain2
-	v38 := args.Beta1
-	v40 := args.Gain1
-	v46 := args.RootCorrection2
-	v48 := args.Eps
-	v50 := args.StepSize
-	v53 := args.Decay
-	v56 := args.GradScale
-	v58 := args.Beta2
-	v60 := args.Gain2
-	v64 := args.Beta1
-	v66 := args.Gain1
-	v72 := args.RootCorrection2
-	v74 := args.Eps
-	v76 := args.StepSize
-	v79 := args.Decay
+	v30 := args.Coefficients[0]
+	v31 := args.Coefficients[2]
+	v32 := args.Coefficients[3]
+	v33 := args.Coefficients[4]
+	v34 := args.Coefficients[5]
+	v35 := args.Coefficients[6]
+	v36 := args.Coefficients[7]
+	v37 := args.Coefficients[8]
+	v38 := args.Coefficients[9]
+	v56 := args.Coefficients[0]
+	v57 := args.Coefficients[2]
+	v58 := args.Coefficients[3]
+	v59 := args.Coefficients[4]
+	v60 := args.Coefficients[5]
+	v61 := args.Coefficients[6]
+	v62 := args.Coefficients[7]
+	v63 := args.Coefficients[8]
+	v64 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint32](s1, i))
 		v1 := v0 << 16
@@ -1374,53 +1355,53 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v15 := uint32(0xffff0000)
 		v16 := v12 & v15
 		v17 := math.Float32frombits(v16)
-		v18 := uint32(*at[uint32](s0, i))
+		v18 := uint32(*at[uint32](s4, i))
 		v19 := v18 << 16
 		v20 := math.Float32frombits(v19)
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v24 := uint32(*at[uint32](s4, i))
+		v24 := uint32(*at[uint32](s0, i))
 		v25 := v24 << 16
 		v26 := math.Float32frombits(v25)
 		v27 := uint32(0xffff0000)
 		v28 := v24 & v27
 		v29 := math.Float32frombits(v28)
-		v31 := float32(v2 * v30)
-		v33 := float32(v14 * v32)
-		v35 := float32(v31 * v34)
-		v36 := float32(v35 * v31)
-		v37 := v33 + v36
-		v39 := float32(v8 * v38)
-		v41 := float32(v31 * v40)
-		v42 := v39 + v41
-		v43 := pick(v26 > v37, v26, v37)
-		v44 := pick(v26 != v26, v26, v43)
-		v45 := float32(math.Sqrt(float64(v44)))
-		v47 := float32(v45 * v46)
-		v49 := v47 + v48
-		v51 := float32(v42 * v50)
-		v52 := float32(v51 / v49)
-		v54 := float32(v20 * v53)
-		v55 := v54 - v52
-		v57 := float32(v5 * v56)
-		v59 := float32(v17 * v58)
-		v61 := float32(v57 * v60)
-		v62 := float32(v61 * v57)
-		v63 := v59 + v62
-		v65 := float32(v11 * v64)
-		v67 := float32(v57 * v66)
-		v68 := v65 + v67
-		v69 := pick(v29 > v63, v29, v63)
-		v70 := pick(v29 != v29, v29, v69)
-		v71 := float32(math.Sqrt(float64(v70)))
-		v73 := float32(v71 * v72)
-		v75 := v73 + v74
-		v77 := float32(v68 * v76)
-		v78 := float32(v77 / v75)
-		v80 := float32(v23 * v79)
-		v81 := v80 - v78
-		v82 := math.Float32bits(v42)
+		v39 := float32(v2 * v30)
+		v40 := float32(v14 * v34)
+		v41 := float32(v39 * v35)
+		v42 := float32(v41 * v39)
+		v43 := v40 + v42
+		v44 := float32(v8 * v32)
+		v45 := float32(v39 * v33)
+		v46 := v44 + v45
+		v47 := pick(v20 > v43, v20, v43)
+		v48 := pick(v20 != v20, v20, v47)
+		v49 := float32(math.Sqrt(float64(v48)))
+		v50 := float32(v49 * v36)
+		v51 := v50 + v37
+		v52 := float32(v46 * v38)
+		v53 := float32(v52 / v51)
+		v54 := float32(v26 * v31)
+		v55 := v54 - v53
+		v65 := float32(v5 * v56)
+		v66 := float32(v17 * v60)
+		v67 := float32(v65 * v61)
+		v68 := float32(v67 * v65)
+		v69 := v66 + v68
+		v70 := float32(v11 * v58)
+		v71 := float32(v65 * v59)
+		v72 := v70 + v71
+		v73 := pick(v23 > v69, v23, v69)
+		v74 := pick(v23 != v23, v23, v73)
+		v75 := float32(math.Sqrt(float64(v74)))
+		v76 := float32(v75 * v62)
+		v77 := v76 + v63
+		v78 := float32(v72 * v64)
+		v79 := float32(v78 / v77)
+		v80 := float32(v29 * v57)
+		v81 := v80 - v79
+		v82 := math.Float32bits(v46)
 		v83 := uint32(0x7fff)
 		v84 := v82 + v83
 		v85 := v82 >> 16
@@ -1428,7 +1409,7 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v87 := v85 & v86
 		v88 := v84 + v87
 		v89 := v88 >> 16
-		v90 := math.Float32bits(v68)
+		v90 := math.Float32bits(v72)
 		v91 := uint32(0x7fff)
 		v92 := v90 + v91
 		v93 := v90 >> 16
@@ -1442,8 +1423,8 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v101 := uint32(0x10000)
 		v102 := math.Float32frombits(v101)
 		v103 := float32(math.Float32frombits(0x0))
-		v104 := pick(v102 > v37, v102, v37)
-		v105 := pick(v37 == v103, v103, v104)
+		v104 := pick(v102 > v43, v102, v43)
+		v105 := pick(v43 == v103, v103, v104)
 		v106 := math.Float32bits(v105)
 		v107 := uint32(0x7fff)
 		v108 := v106 + v107
@@ -1455,8 +1436,8 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v114 := uint32(0x10000)
 		v115 := math.Float32frombits(v114)
 		v116 := float32(math.Float32frombits(0x0))
-		v117 := pick(v115 > v63, v115, v63)
-		v118 := pick(v63 == v116, v116, v117)
+		v117 := pick(v115 > v69, v115, v69)
+		v118 := pick(v69 == v116, v116, v117)
 		v119 := math.Float32bits(v118)
 		v120 := uint32(0x7fff)
 		v121 := v119 + v120
@@ -1468,44 +1449,44 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v127 := v125 & v126
 		v128 := v113 | v127
 		*at[uint32](s3, i) = uint32(v128)
-		v130 := math.Float32bits(v55)
-		v131 := uint32(0x7fff)
-		v132 := v130 + v131
-		v133 := v130 >> 16
-		v134 := uint32(0x1)
-		v135 := v133 & v134
-		v136 := v132 + v135
-		v137 := v136 >> 16
-		v138 := math.Float32bits(v81)
-		v139 := uint32(0x7fff)
-		v140 := v138 + v139
-		v141 := v138 >> 16
-		v142 := uint32(0x1)
-		v143 := v141 & v142
-		v144 := v140 + v143
-		v145 := uint32(0xffff0000)
-		v146 := v144 & v145
-		v147 := v137 | v146
-		*at[uint32](s0, i) = uint32(v147)
-		v149 := uint32(0x10000)
-		v150 := math.Float32frombits(v149)
-		v151 := float32(math.Float32frombits(0x0))
-		v152 := pick(v150 > v44, v150, v44)
-		v153 := pick(v44 == v151, v151, v152)
-		v154 := math.Float32bits(v153)
-		v155 := uint32(0x7fff)
-		v156 := v154 + v155
-		v157 := v154 >> 16
-		v158 := uint32(0x1)
-		v159 := v157 & v158
-		v160 := v156 + v159
-		v161 := v160 >> 16
-		v162 := uint32(0x10000)
-		v163 := math.Float32frombits(v162)
-		v164 := float32(math.Float32frombits(0x0))
-		v165 := pick(v163 > v70, v163, v70)
-		v166 := pick(v70 == v164, v164, v165)
-		v167 := math.Float32bits(v166)
+		v130 := uint32(0x10000)
+		v131 := math.Float32frombits(v130)
+		v132 := float32(math.Float32frombits(0x0))
+		v133 := pick(v131 > v48, v131, v48)
+		v134 := pick(v48 == v132, v132, v133)
+		v135 := math.Float32bits(v134)
+		v136 := uint32(0x7fff)
+		v137 := v135 + v136
+		v138 := v135 >> 16
+		v139 := uint32(0x1)
+		v140 := v138 & v139
+		v141 := v137 + v140
+		v142 := v141 >> 16
+		v143 := uint32(0x10000)
+		v144 := math.Float32frombits(v143)
+		v145 := float32(math.Float32frombits(0x0))
+		v146 := pick(v144 > v74, v144, v74)
+		v147 := pick(v74 == v145, v145, v146)
+		v148 := math.Float32bits(v147)
+		v149 := uint32(0x7fff)
+		v150 := v148 + v149
+		v151 := v148 >> 16
+		v152 := uint32(0x1)
+		v153 := v151 & v152
+		v154 := v150 + v153
+		v155 := uint32(0xffff0000)
+		v156 := v154 & v155
+		v157 := v142 | v156
+		*at[uint32](s4, i) = uint32(v157)
+		v159 := math.Float32bits(v55)
+		v160 := uint32(0x7fff)
+		v161 := v159 + v160
+		v162 := v159 >> 16
+		v163 := uint32(0x1)
+		v164 := v162 & v163
+		v165 := v161 + v164
+		v166 := v165 >> 16
+		v167 := math.Float32bits(v81)
 		v168 := uint32(0x7fff)
 		v169 := v167 + v168
 		v170 := v167 >> 16
@@ -1514,37 +1495,37 @@ func portableAMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Up
 		v173 := v169 + v172
 		v174 := uint32(0xffff0000)
 		v175 := v173 & v174
-		v176 := v161 | v175
-		*at[uint32](s4, i) = uint32(v176)
+		v176 := v166 | v175
+		*at[uint32](s0, i) = uint32(v176)
 	}
 }
 
-// portableAMSGradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
-func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
+// portableAmsgradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
+func portableAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
 	n /= 2
-	v30 := args.GradScale
-	v32 := args.Beta2
-	v34 := args.Gain2
-	v38 := args.Beta1
-	v40 := args.Gain1
-	v46 := args.RootCorrection2
-	v48 := args.Eps
-	v50 := args.StepSize
-	v53 := args.Decay
-	v56 := args.GradScale
-	v58 := args.Beta2
-	v60 := args.Gain2
-	v64 := args.Beta1
-	v66 := args.Gain1
-	v72 := args.RootCorrection2
-	v74 := args.Eps
-	v76 := args.StepSize
-	v79 := args.Decay
+	v30 := args.Coefficients[0]
+	v31 := args.Coefficients[2]
+	v32 := args.Coefficients[3]
+	v33 := args.Coefficients[4]
+	v34 := args.Coefficients[5]
+	v35 := args.Coefficients[6]
+	v36 := args.Coefficients[7]
+	v37 := args.Coefficients[8]
+	v38 := args.Coefficients[9]
+	v56 := args.Coefficients[0]
+	v57 := args.Coefficients[2]
+	v58 := args.Coefficients[3]
+	v59 := args.Coefficients[4]
+	v60 := args.Coefficients[5]
+	v61 := args.Coefficients[6]
+	v62 := args.Coefficients[7]
+	v63 := args.Coefficients[8]
+	v64 := args.Coefficients[9]
 	v83 := args.Index
 	v84 := args.Stride
 	v88 := args.Stride
@@ -1574,52 +1555,52 @@ func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 		v15 := uint32(0xffff0000)
 		v16 := v12 & v15
 		v17 := math.Float32frombits(v16)
-		v18 := uint32(*at[uint32](s0, i))
+		v18 := uint32(*at[uint32](s4, i))
 		v19 := v18 << 16
 		v20 := math.Float32frombits(v19)
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v24 := uint32(*at[uint32](s4, i))
+		v24 := uint32(*at[uint32](s0, i))
 		v25 := v24 << 16
 		v26 := math.Float32frombits(v25)
 		v27 := uint32(0xffff0000)
 		v28 := v24 & v27
 		v29 := math.Float32frombits(v28)
-		v31 := float32(v2 * v30)
-		v33 := float32(v14 * v32)
-		v35 := float32(v31 * v34)
-		v36 := float32(v35 * v31)
-		v37 := v33 + v36
-		v39 := float32(v8 * v38)
-		v41 := float32(v31 * v40)
-		v42 := v39 + v41
-		v43 := pick(v26 > v37, v26, v37)
-		v44 := pick(v26 != v26, v26, v43)
-		v45 := float32(math.Sqrt(float64(v44)))
-		v47 := float32(v45 * v46)
-		v49 := v47 + v48
-		v51 := float32(v42 * v50)
-		v52 := float32(v51 / v49)
-		v54 := float32(v20 * v53)
-		v55 := v54 - v52
-		v57 := float32(v5 * v56)
-		v59 := float32(v17 * v58)
-		v61 := float32(v57 * v60)
-		v62 := float32(v61 * v57)
-		v63 := v59 + v62
-		v65 := float32(v11 * v64)
-		v67 := float32(v57 * v66)
-		v68 := v65 + v67
-		v69 := pick(v29 > v63, v29, v63)
-		v70 := pick(v29 != v29, v29, v69)
-		v71 := float32(math.Sqrt(float64(v70)))
-		v73 := float32(v71 * v72)
-		v75 := v73 + v74
-		v77 := float32(v68 * v76)
-		v78 := float32(v77 / v75)
-		v80 := float32(v23 * v79)
-		v81 := v80 - v78
+		v39 := float32(v2 * v30)
+		v40 := float32(v14 * v34)
+		v41 := float32(v39 * v35)
+		v42 := float32(v41 * v39)
+		v43 := v40 + v42
+		v44 := float32(v8 * v32)
+		v45 := float32(v39 * v33)
+		v46 := v44 + v45
+		v47 := pick(v20 > v43, v20, v43)
+		v48 := pick(v20 != v20, v20, v47)
+		v49 := float32(math.Sqrt(float64(v48)))
+		v50 := float32(v49 * v36)
+		v51 := v50 + v37
+		v52 := float32(v46 * v38)
+		v53 := float32(v52 / v51)
+		v54 := float32(v26 * v31)
+		v55 := v54 - v53
+		v65 := float32(v5 * v56)
+		v66 := float32(v17 * v60)
+		v67 := float32(v65 * v61)
+		v68 := float32(v67 * v65)
+		v69 := v66 + v68
+		v70 := float32(v11 * v58)
+		v71 := float32(v65 * v59)
+		v72 := v70 + v71
+		v73 := pick(v23 > v69, v23, v69)
+		v74 := pick(v23 != v23, v23, v73)
+		v75 := float32(math.Sqrt(float64(v74)))
+		v76 := float32(v75 * v62)
+		v77 := v76 + v63
+		v78 := float32(v72 * v64)
+		v79 := float32(v78 / v77)
+		v80 := float32(v29 * v57)
+		v81 := v80 - v79
 		v82 := uint32(i) * 2
 		v85 := uint32(0x0)
 		v86 := v84 * v85
@@ -1646,13 +1627,13 @@ func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 		v115 := v114 + v109
 		v116 := uint32(0xc2b2ae35)
 		v117 := v98 * v116
-		v118 := math.Float32bits(v42)
+		v118 := math.Float32bits(v46)
 		v119 := v117 >> 16
 		v120 := v118 + v119
 		v121 := v120 >> 16
 		v122 := uint32(0xc2b2ae35)
 		v123 := v115 * v122
-		v124 := math.Float32bits(v68)
+		v124 := math.Float32bits(v72)
 		v125 := v123 >> 16
 		v126 := v124 + v125
 		v127 := uint32(0xffff0000)
@@ -1664,8 +1645,8 @@ func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 		v133 := uint32(0x10000)
 		v134 := math.Float32frombits(v133)
 		v135 := float32(math.Float32frombits(0x0))
-		v136 := pick(v134 > v37, v134, v37)
-		v137 := pick(v37 == v135, v135, v136)
+		v136 := pick(v134 > v43, v134, v43)
+		v137 := pick(v43 == v135, v135, v136)
 		v138 := math.Float32bits(v137)
 		v139 := v132 >> 16
 		v140 := v138 + v139
@@ -1675,8 +1656,8 @@ func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 		v144 := uint32(0x10000)
 		v145 := math.Float32frombits(v144)
 		v146 := float32(math.Float32frombits(0x0))
-		v147 := pick(v145 > v63, v145, v63)
-		v148 := pick(v63 == v146, v146, v147)
+		v147 := pick(v145 > v69, v145, v69)
+		v148 := pick(v69 == v146, v146, v147)
 		v149 := math.Float32bits(v148)
 		v150 := v143 >> 16
 		v151 := v149 + v150
@@ -1684,197 +1665,107 @@ func portableAMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 		v153 := v151 & v152
 		v154 := v141 | v153
 		*at[uint32](s3, i) = uint32(v154)
-		v156 := uint32(0x846ca68b)
+		v156 := uint32(0x735a2d97)
 		v157 := v98 * v156
-		v158 := math.Float32bits(v55)
-		v159 := v157 >> 16
-		v160 := v158 + v159
-		v161 := v160 >> 16
-		v162 := uint32(0x846ca68b)
-		v163 := v115 * v162
-		v164 := math.Float32bits(v81)
-		v165 := v163 >> 16
-		v166 := v164 + v165
-		v167 := uint32(0xffff0000)
-		v168 := v166 & v167
-		v169 := v161 | v168
-		*at[uint32](s0, i) = uint32(v169)
-		v171 := uint32(0x735a2d97)
-		v172 := v98 * v171
-		v173 := uint32(0x10000)
-		v174 := math.Float32frombits(v173)
-		v175 := float32(math.Float32frombits(0x0))
-		v176 := pick(v174 > v44, v174, v44)
-		v177 := pick(v44 == v175, v175, v176)
-		v178 := math.Float32bits(v177)
-		v179 := v172 >> 16
-		v180 := v178 + v179
-		v181 := v180 >> 16
-		v182 := uint32(0x735a2d97)
-		v183 := v115 * v182
-		v184 := uint32(0x10000)
-		v185 := math.Float32frombits(v184)
-		v186 := float32(math.Float32frombits(0x0))
-		v187 := pick(v185 > v70, v185, v70)
-		v188 := pick(v70 == v186, v186, v187)
-		v189 := math.Float32bits(v188)
-		v190 := v183 >> 16
+		v158 := uint32(0x10000)
+		v159 := math.Float32frombits(v158)
+		v160 := float32(math.Float32frombits(0x0))
+		v161 := pick(v159 > v48, v159, v48)
+		v162 := pick(v48 == v160, v160, v161)
+		v163 := math.Float32bits(v162)
+		v164 := v157 >> 16
+		v165 := v163 + v164
+		v166 := v165 >> 16
+		v167 := uint32(0x735a2d97)
+		v168 := v115 * v167
+		v169 := uint32(0x10000)
+		v170 := math.Float32frombits(v169)
+		v171 := float32(math.Float32frombits(0x0))
+		v172 := pick(v170 > v74, v170, v74)
+		v173 := pick(v74 == v171, v171, v172)
+		v174 := math.Float32bits(v173)
+		v175 := v168 >> 16
+		v176 := v174 + v175
+		v177 := uint32(0xffff0000)
+		v178 := v176 & v177
+		v179 := v166 | v178
+		*at[uint32](s4, i) = uint32(v179)
+		v181 := uint32(0x846ca68b)
+		v182 := v98 * v181
+		v183 := math.Float32bits(v55)
+		v184 := v182 >> 16
+		v185 := v183 + v184
+		v186 := v185 >> 16
+		v187 := uint32(0x846ca68b)
+		v188 := v115 * v187
+		v189 := math.Float32bits(v81)
+		v190 := v188 >> 16
 		v191 := v189 + v190
 		v192 := uint32(0xffff0000)
 		v193 := v191 & v192
-		v194 := v181 | v193
-		*at[uint32](s4, i) = uint32(v194)
+		v194 := v186 | v193
+		*at[uint32](s0, i) = uint32(v194)
 	}
 }
 
-// portableAdamaxInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-func portableAdamaxInt8(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	s5 := streams[5]
-	s6 := streams[6]
-	s7 := streams[7]
-	v35 := args.GradScale
-	v37 := args.Beta2
-	v40 := args.Eps
-	v44 := args.Beta1
-	v46 := args.Gain1
-	v50 := args.StepSize
-	v54 := args.Decay
-	var largest4 float32
-	var largest5 float32
-	for i := range n {
-		v0 := uint32(*at[uint8](s2, i))
-		v1 := *at[float32](s4, i/dtype.QuantBlock)
-		v2 := uint32(0x7f)
-		v3 := v0 & v2
-		v4 := uint32(0x0)
-		v5 := uint32(0x0)
-		v6 := math.Float32bits(v1)
-		v7 := uint32(0xf81fffff)
-		v8 := v6 + v7
-		v9 := uint32(int32(v8) >> 20)
-		v10 := uint32(0x0)
-		v11 := uint32(max(int32(v9), int32(v10)))
-		v12 := v3 + v11
-		v13 := v12 << 20
-		v14 := pick(v3 == v4, v5, v13)
-		v15 := v0 ^ v3
-		v16 := v15 << 24
-		v17 := v14 | v16
-		v18 := math.Float32frombits(v17)
-		v19 := uint32(*at[uint8](s3, i))
-		v20 := *at[float32](s5, i/dtype.QuantBlock)
-		v21 := uint32(0x0)
-		v22 := uint32(0x0)
-		v23 := math.Float32bits(v20)
-		v24 := uint32(0xf01fffff)
-		v25 := v23 + v24
-		v26 := uint32(int32(v25) >> 20)
-		v27 := uint32(0x0)
-		v28 := uint32(max(int32(v26), int32(v27)))
-		v29 := v19 + v28
-		v30 := v29 << 20
-		v31 := pick(v19 == v21, v22, v30)
-		v32 := math.Float32frombits(v31)
-		v33 := *at[float32](s0, i)
-		v34 := *at[float32](s1, i)
-		v36 := float32(v34 * v35)
-		v38 := float32(v32 * v37)
-		v39 := float32(math.Abs(float64(v36)))
-		v41 := v39 + v40
-		v42 := pick(v38 > v41, v38, v41)
-		v43 := pick(v38 != v38, v38, v42)
-		v45 := float32(v18 * v44)
-		v47 := float32(v36 * v46)
-		v48 := v45 + v47
-		v49 := float32(math.Float32frombits(0x0))
-		v51 := float32(v48 * v50)
-		v52 := float32(v51 / v43)
-		v53 := pick(v43 == v49, v49, v52)
-		v55 := float32(v33 * v54)
-		v56 := v55 - v53
-		*at[float32](s6, i) = float32(v48)
-		*at[float32](s7, i) = float32(v43)
-		*at[float32](s0, i) = float32(v56)
-		v60 := float32(math.Abs(float64(v48)))
-		v61 := uint32(0x7f700000)
-		v62 := math.Float32frombits(v61)
-		v63 := pick(v60 < v62, v60, v62)
-		if largest4 = max(largest4, v63); (i+1)%dtype.QuantBlock == 0 {
-			*at[float32](s4, i/dtype.QuantBlock), largest4 = largest4, 0
-		}
-		v65 := float32(math.Abs(float64(v43)))
-		v66 := uint32(0x7f700000)
-		v67 := math.Float32frombits(v66)
-		v68 := pick(v65 < v67, v65, v67)
-		if largest5 = max(largest5, v68); (i+1)%dtype.QuantBlock == 0 {
-			*at[float32](s5, i/dtype.QuantBlock), largest5 = largest5, 0
-		}
-	}
-}
-
-// portableAdamaxFloat32Float32Nearest steps float32 weights that have float32 moments.
+// portableAdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableAdamaxFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v4 := args.GradScale
-	v6 := args.L2
-	v12 := args.Beta2
-	v15 := args.Eps
-	v19 := args.Beta1
-	v21 := args.Gain1
-	v25 := args.StepSize
-	v29 := args.Decay
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[8]
+	v11 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s3, i)
 		v3 := *at[float32](s0, i)
-		v5 := float32(v0 * v4)
-		v7 := float32(math.Float32frombits(0x0))
-		v8 := v7 - v6
-		v9 := float32(v3 * v8)
-		v10 := pick(v6 == v7, v7, v9)
-		v11 := v5 - v10
-		v13 := float32(v2 * v12)
-		v14 := float32(math.Abs(float64(v11)))
-		v16 := v14 + v15
-		v17 := pick(v13 > v16, v13, v16)
-		v18 := pick(v13 != v13, v13, v17)
-		v20 := float32(v1 * v19)
-		v22 := float32(v11 * v21)
-		v23 := v20 + v22
-		v24 := float32(math.Float32frombits(0x0))
-		v26 := float32(v23 * v25)
-		v27 := float32(v26 / v18)
-		v28 := pick(v18 == v24, v24, v27)
-		v30 := float32(v3 * v29)
-		v31 := v30 - v28
-		*at[float32](s2, i) = float32(v23)
-		*at[float32](s3, i) = float32(v18)
+		v12 := float32(v0 * v4)
+		v13 := float32(math.Float32frombits(0x0))
+		v14 := v13 - v5
+		v15 := float32(v3 * v14)
+		v16 := pick(v5 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float32(v2 * v9)
+		v19 := float32(math.Abs(float64(v17)))
+		v20 := v19 + v10
+		v21 := pick(v18 > v20, v18, v20)
+		v22 := pick(v18 != v18, v18, v21)
+		v23 := float32(v1 * v7)
+		v24 := float32(v17 * v8)
+		v25 := v23 + v24
+		v26 := float32(math.Float32frombits(0x0))
+		v27 := float32(v25 * v11)
+		v28 := float32(v27 / v22)
+		v29 := pick(v22 == v26, v26, v28)
+		v30 := float32(v3 * v6)
+		v31 := v30 - v29
+		*at[float32](s2, i) = float32(v25)
+		*at[float32](s3, i) = float32(v22)
 		*at[float32](s0, i) = float32(v31)
 	}
 }
 
-// portableAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// portableAdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 func portableAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v8 := args.GradScale
-	v10 := args.Beta2
-	v13 := args.Eps
-	v17 := args.Beta1
-	v19 := args.Gain1
-	v23 := args.StepSize
-	v27 := args.Decay
+	v8 := args.Coefficients[0]
+	v9 := args.Coefficients[2]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[4]
+	v12 := args.Coefficients[5]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint16](s1, i))
 		v1 := v0 << 16
@@ -1884,23 +1775,23 @@ func portableAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Upda
 		v5 := uint32(*at[uint16](s0, i))
 		v6 := v5 << 16
 		v7 := math.Float32frombits(v6)
-		v9 := float32(v2 * v8)
-		v11 := float32(v4 * v10)
-		v12 := float32(math.Abs(float64(v9)))
-		v14 := v12 + v13
-		v15 := pick(v11 > v14, v11, v14)
-		v16 := pick(v11 != v11, v11, v15)
-		v18 := float32(v3 * v17)
-		v20 := float32(v9 * v19)
-		v21 := v18 + v20
-		v22 := float32(math.Float32frombits(0x0))
-		v24 := float32(v21 * v23)
-		v25 := float32(v24 / v16)
-		v26 := pick(v16 == v22, v22, v25)
-		v28 := float32(v7 * v27)
-		v29 := v28 - v26
-		*at[float32](s2, i) = float32(v21)
-		*at[float32](s3, i) = float32(v16)
+		v15 := float32(v2 * v8)
+		v16 := float32(v4 * v12)
+		v17 := float32(math.Abs(float64(v15)))
+		v18 := v17 + v13
+		v19 := pick(v16 > v18, v16, v18)
+		v20 := pick(v16 != v16, v16, v19)
+		v21 := float32(v3 * v10)
+		v22 := float32(v15 * v11)
+		v23 := v21 + v22
+		v24 := float32(math.Float32frombits(0x0))
+		v25 := float32(v23 * v14)
+		v26 := float32(v25 / v20)
+		v27 := pick(v20 == v24, v24, v26)
+		v28 := float32(v7 * v9)
+		v29 := v28 - v27
+		*at[float32](s2, i) = float32(v23)
+		*at[float32](s3, i) = float32(v20)
 		v32 := uint32(0x7fc00000)
 		v33 := math.Float32frombits(v32)
 		v34 := pick(v29 != v29, v33, v29)
@@ -1916,19 +1807,19 @@ func portableAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Upda
 	}
 }
 
-// portableAdamaxFloat16Float32Nearest steps float16 weights that have float32 moments.
+// portableAdamaxFloat16Float32Nearest steps float16 weights that have float32 state.
 func portableAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v6 := args.GradScale
-	v8 := args.Beta2
-	v11 := args.Eps
-	v15 := args.Beta1
-	v17 := args.Gain1
-	v21 := args.StepSize
-	v25 := args.Decay
+	v6 := args.Coefficients[0]
+	v7 := args.Coefficients[2]
+	v8 := args.Coefficients[3]
+	v9 := args.Coefficients[4]
+	v10 := args.Coefficients[5]
+	v11 := args.Coefficients[8]
+	v12 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -1936,42 +1827,42 @@ func portableAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Updat
 		v3 := *at[float32](s3, i)
 		v4 := *at[uint16](s0, i)
 		v5 := dtype.WidenHalf(v4)
-		v7 := float32(v1 * v6)
-		v9 := float32(v3 * v8)
-		v10 := float32(math.Abs(float64(v7)))
-		v12 := v10 + v11
-		v13 := pick(v9 > v12, v9, v12)
-		v14 := pick(v9 != v9, v9, v13)
-		v16 := float32(v2 * v15)
-		v18 := float32(v7 * v17)
-		v19 := v16 + v18
-		v20 := float32(math.Float32frombits(0x0))
-		v22 := float32(v19 * v21)
-		v23 := float32(v22 / v14)
-		v24 := pick(v14 == v20, v20, v23)
-		v26 := float32(v5 * v25)
-		v27 := v26 - v24
-		*at[float32](s2, i) = float32(v19)
-		*at[float32](s3, i) = float32(v14)
+		v13 := float32(v1 * v6)
+		v14 := float32(v3 * v10)
+		v15 := float32(math.Abs(float64(v13)))
+		v16 := v15 + v11
+		v17 := pick(v14 > v16, v14, v16)
+		v18 := pick(v14 != v14, v14, v17)
+		v19 := float32(v2 * v8)
+		v20 := float32(v13 * v9)
+		v21 := v19 + v20
+		v22 := float32(math.Float32frombits(0x0))
+		v23 := float32(v21 * v12)
+		v24 := float32(v23 / v18)
+		v25 := pick(v18 == v22, v22, v24)
+		v26 := float32(v5 * v7)
+		v27 := v26 - v25
+		*at[float32](s2, i) = float32(v21)
+		*at[float32](s3, i) = float32(v18)
 		v30 := dtype.NarrowHalf(v27)
 		*at[uint16](s0, i) = uint16(v30)
 	}
 }
 
-// portableAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// portableAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 func portableAdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	s5 := streams[5]
-	v13 := args.GradScale
-	v15 := args.Beta2
-	v18 := args.Eps
-	v22 := args.Beta1
-	v24 := args.Gain1
-	v28 := args.StepSize
-	v32 := args.Decay
+	s6 := streams[6]
+	v13 := args.Coefficients[0]
+	v14 := args.Coefficients[2]
+	v15 := args.Coefficients[3]
+	v16 := args.Coefficients[4]
+	v17 := args.Coefficients[5]
+	v18 := args.Coefficients[8]
+	v19 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint16](s1, i))
 		v1 := v0 << 16
@@ -1981,28 +1872,28 @@ func portableAdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.
 		v5 := uint32(*at[uint16](s0, i))
 		v6 := v5 << 16
 		v7 := math.Float32frombits(v6)
-		v8 := uint32(*at[int16](s5, i))
+		v8 := uint32(*at[int16](s6, i))
 		v9 := math.Float32bits(v7)
 		v10 := v9 + v8
 		v11 := math.Float32frombits(v10)
 		v12 := pick(v11 != v11, v7, v11)
-		v14 := float32(v2 * v13)
-		v16 := float32(v4 * v15)
-		v17 := float32(math.Abs(float64(v14)))
-		v19 := v17 + v18
-		v20 := pick(v16 > v19, v16, v19)
-		v21 := pick(v16 != v16, v16, v20)
-		v23 := float32(v3 * v22)
-		v25 := float32(v14 * v24)
-		v26 := v23 + v25
-		v27 := float32(math.Float32frombits(0x0))
-		v29 := float32(v26 * v28)
-		v30 := float32(v29 / v21)
-		v31 := pick(v21 == v27, v27, v30)
-		v33 := float32(v12 * v32)
-		v34 := v33 - v31
-		*at[float32](s2, i) = float32(v26)
-		*at[float32](s3, i) = float32(v21)
+		v20 := float32(v2 * v13)
+		v21 := float32(v4 * v17)
+		v22 := float32(math.Abs(float64(v20)))
+		v23 := v22 + v18
+		v24 := pick(v21 > v23, v21, v23)
+		v25 := pick(v21 != v21, v21, v24)
+		v26 := float32(v3 * v15)
+		v27 := float32(v20 * v16)
+		v28 := v26 + v27
+		v29 := float32(math.Float32frombits(0x0))
+		v30 := float32(v28 * v19)
+		v31 := float32(v30 / v25)
+		v32 := pick(v25 == v29, v29, v31)
+		v33 := float32(v12 * v14)
+		v34 := v33 - v32
+		*at[float32](s2, i) = float32(v28)
+		*at[float32](s3, i) = float32(v25)
 		v37 := uint32(0x7fc00000)
 		v38 := math.Float32frombits(v37)
 		v39 := pick(v34 != v34, v38, v34)
@@ -2021,24 +1912,24 @@ func portableAdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.
 		v52 := uint32(0xffff8001)
 		v53 := uint32(max(int32(v51), int32(v52)))
 		*at[uint16](s0, i) = uint16(v49)
-		*at[int16](s5, i) = int16(min(max(int32(v53), math.MinInt16), math.MaxInt16))
+		*at[int16](s6, i) = int16(min(max(int32(v53), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAdamaxFloat16Float32Compensated steps float16 weights that have float32 moments.
+// portableAdamaxFloat16Float32Compensated steps float16 weights that have float32 state.
 func portableAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	s5 := streams[5]
-	v29 := args.GradScale
-	v31 := args.Beta2
-	v34 := args.Eps
-	v38 := args.Beta1
-	v40 := args.Gain1
-	v44 := args.StepSize
-	v48 := args.Decay
+	s6 := streams[6]
+	v29 := args.Coefficients[0]
+	v30 := args.Coefficients[2]
+	v31 := args.Coefficients[3]
+	v32 := args.Coefficients[4]
+	v33 := args.Coefficients[5]
+	v34 := args.Coefficients[8]
+	v35 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -2046,7 +1937,7 @@ func portableAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.U
 		v3 := *at[float32](s3, i)
 		v4 := *at[uint16](s0, i)
 		v5 := dtype.WidenHalf(v4)
-		v6 := uint32(*at[int16](s5, i))
+		v6 := uint32(*at[int16](s6, i))
 		v7 := math.Float32bits(v5)
 		v8 := v6 ^ v7
 		v9 := uint32(int32(v8) >> 31)
@@ -2069,23 +1960,23 @@ func portableAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.U
 		v26 := math.Float32frombits(v24)
 		v27 := float32(v25 * v26)
 		v28 := v5 + v27
-		v30 := float32(v1 * v29)
-		v32 := float32(v3 * v31)
-		v33 := float32(math.Abs(float64(v30)))
-		v35 := v33 + v34
-		v36 := pick(v32 > v35, v32, v35)
-		v37 := pick(v32 != v32, v32, v36)
-		v39 := float32(v2 * v38)
-		v41 := float32(v30 * v40)
-		v42 := v39 + v41
-		v43 := float32(math.Float32frombits(0x0))
-		v45 := float32(v42 * v44)
-		v46 := float32(v45 / v37)
-		v47 := pick(v37 == v43, v43, v46)
-		v49 := float32(v28 * v48)
-		v50 := v49 - v47
-		*at[float32](s2, i) = float32(v42)
-		*at[float32](s3, i) = float32(v37)
+		v36 := float32(v1 * v29)
+		v37 := float32(v3 * v33)
+		v38 := float32(math.Abs(float64(v36)))
+		v39 := v38 + v34
+		v40 := pick(v37 > v39, v37, v39)
+		v41 := pick(v37 != v37, v37, v40)
+		v42 := float32(v2 * v31)
+		v43 := float32(v36 * v32)
+		v44 := v42 + v43
+		v45 := float32(math.Float32frombits(0x0))
+		v46 := float32(v44 * v35)
+		v47 := float32(v46 / v41)
+		v48 := pick(v41 == v45, v45, v47)
+		v49 := float32(v28 * v30)
+		v50 := v49 - v48
+		*at[float32](s2, i) = float32(v44)
+		*at[float32](s3, i) = float32(v41)
 		v53 := dtype.NarrowHalf(v50)
 		v54 := uint32(0x7f000000)
 		v55 := math.Float32bits(v50)
@@ -2115,23 +2006,23 @@ func portableAdamaxFloat16Float32Compensated(streams *call.Streams, args *call.U
 		v79 := math.Float32bits(v78)
 		v80 := v77 - v79
 		*at[uint16](s0, i) = uint16(v53)
-		*at[int16](s5, i) = int16(min(max(int32(v80), math.MinInt16), math.MaxInt16))
+		*at[int16](s6, i) = int16(min(max(int32(v80), math.MinInt16), math.MaxInt16))
 	}
 }
 
-// portableAdamaxFloat16Float16Nearest steps float16 weights that have float16 moments.
+// portableAdamaxFloat16Float16Nearest steps float16 weights that have float16 state.
 func portableAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v8 := args.GradScale
-	v10 := args.Beta2
-	v13 := args.Eps
-	v17 := args.Beta1
-	v19 := args.Gain1
-	v23 := args.StepSize
-	v27 := args.Decay
+	v8 := args.Coefficients[0]
+	v9 := args.Coefficients[2]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[4]
+	v12 := args.Coefficients[5]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[uint16](s1, i)
 		v1 := dtype.WidenHalf(v0)
@@ -2141,38 +2032,38 @@ func portableAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Updat
 		v5 := dtype.WidenHalf(v4)
 		v6 := *at[uint16](s0, i)
 		v7 := dtype.WidenHalf(v6)
-		v9 := float32(v1 * v8)
-		v11 := float32(v5 * v10)
-		v12 := float32(math.Abs(float64(v9)))
-		v14 := v12 + v13
-		v15 := pick(v11 > v14, v11, v14)
-		v16 := pick(v11 != v11, v11, v15)
-		v18 := float32(v3 * v17)
-		v20 := float32(v9 * v19)
-		v21 := v18 + v20
-		v22 := float32(math.Float32frombits(0x0))
-		v24 := float32(v21 * v23)
-		v25 := float32(v24 / v16)
-		v26 := pick(v16 == v22, v22, v25)
-		v28 := float32(v7 * v27)
-		v29 := v28 - v26
-		v30 := float32(math.Abs(float64(v21)))
+		v15 := float32(v1 * v8)
+		v16 := float32(v5 * v12)
+		v17 := float32(math.Abs(float64(v15)))
+		v18 := v17 + v13
+		v19 := pick(v16 > v18, v16, v18)
+		v20 := pick(v16 != v16, v16, v19)
+		v21 := float32(v3 * v10)
+		v22 := float32(v15 * v11)
+		v23 := v21 + v22
+		v24 := float32(math.Float32frombits(0x0))
+		v25 := float32(v23 * v14)
+		v26 := float32(v25 / v20)
+		v27 := pick(v20 == v24, v24, v26)
+		v28 := float32(v7 * v9)
+		v29 := v28 - v27
+		v30 := float32(math.Abs(float64(v23)))
 		v31 := float32(math.Float32frombits(0x38800000))
 		v32 := float32(math.Float32frombits(0x0))
-		v33 := pick(v30 < v31, v21, v32)
+		v33 := pick(v30 < v31, v23, v32)
 		v34 := float32(math.Float32frombits(0x4b800000))
 		v35 := float32(v33 * v34)
 		v36 := uint32(int32(v35))
 		v37 := float32(int32(v36))
 		v38 := float32(math.Float32frombits(0x33800000))
 		v39 := float32(v37 * v38)
-		v40 := pick(v30 < v31, v39, v21)
+		v40 := pick(v30 < v31, v39, v23)
 		v41 := dtype.NarrowHalf(v40)
 		*at[uint16](s2, i) = uint16(v41)
-		v43 := float32(math.Abs(float64(v16)))
+		v43 := float32(math.Abs(float64(v20)))
 		v44 := float32(math.Float32frombits(0x38800000))
 		v45 := float32(math.Float32frombits(0x0))
-		v46 := pick(v43 < v44, v16, v45)
+		v46 := pick(v43 < v44, v20, v45)
 		v47 := float32(math.Float32frombits(0x4b800000))
 		v48 := float32(v46 * v47)
 		v49 := uint32(int32(v48))
@@ -2183,7 +2074,7 @@ func portableAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Updat
 		v54 := v50 + v53
 		v55 := float32(math.Float32frombits(0x33800000))
 		v56 := float32(v54 * v55)
-		v57 := pick(v43 < v44, v56, v16)
+		v57 := pick(v43 < v44, v56, v20)
 		v58 := dtype.NarrowHalf(v57)
 		*at[uint16](s3, i) = uint16(v58)
 		v60 := dtype.NarrowHalf(v29)
@@ -2191,27 +2082,27 @@ func portableAdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Updat
 	}
 }
 
-// portableAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// portableAdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	n /= 2
-	v24 := args.GradScale
-	v26 := args.Beta2
-	v29 := args.Eps
-	v33 := args.Beta1
-	v35 := args.Gain1
-	v39 := args.StepSize
-	v43 := args.Decay
-	v46 := args.GradScale
-	v48 := args.Beta2
-	v51 := args.Eps
-	v55 := args.Beta1
-	v57 := args.Gain1
-	v61 := args.StepSize
-	v65 := args.Decay
+	v24 := args.Coefficients[0]
+	v25 := args.Coefficients[2]
+	v26 := args.Coefficients[3]
+	v27 := args.Coefficients[4]
+	v28 := args.Coefficients[5]
+	v29 := args.Coefficients[8]
+	v30 := args.Coefficients[9]
+	v46 := args.Coefficients[0]
+	v47 := args.Coefficients[2]
+	v48 := args.Coefficients[3]
+	v49 := args.Coefficients[4]
+	v50 := args.Coefficients[5]
+	v51 := args.Coefficients[8]
+	v52 := args.Coefficients[9]
 	for i := range n {
 		v0 := uint32(*at[uint32](s1, i))
 		v1 := v0 << 16
@@ -2237,37 +2128,37 @@ func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upd
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v25 := float32(v2 * v24)
-		v27 := float32(v14 * v26)
-		v28 := float32(math.Abs(float64(v25)))
-		v30 := v28 + v29
-		v31 := pick(v27 > v30, v27, v30)
-		v32 := pick(v27 != v27, v27, v31)
-		v34 := float32(v8 * v33)
-		v36 := float32(v25 * v35)
-		v37 := v34 + v36
-		v38 := float32(math.Float32frombits(0x0))
-		v40 := float32(v37 * v39)
-		v41 := float32(v40 / v32)
-		v42 := pick(v32 == v38, v38, v41)
-		v44 := float32(v20 * v43)
-		v45 := v44 - v42
-		v47 := float32(v5 * v46)
-		v49 := float32(v17 * v48)
-		v50 := float32(math.Abs(float64(v47)))
-		v52 := v50 + v51
-		v53 := pick(v49 > v52, v49, v52)
-		v54 := pick(v49 != v49, v49, v53)
-		v56 := float32(v11 * v55)
-		v58 := float32(v47 * v57)
-		v59 := v56 + v58
-		v60 := float32(math.Float32frombits(0x0))
-		v62 := float32(v59 * v61)
-		v63 := float32(v62 / v54)
-		v64 := pick(v54 == v60, v60, v63)
-		v66 := float32(v23 * v65)
-		v67 := v66 - v64
-		v68 := math.Float32bits(v37)
+		v31 := float32(v2 * v24)
+		v32 := float32(v14 * v28)
+		v33 := float32(math.Abs(float64(v31)))
+		v34 := v33 + v29
+		v35 := pick(v32 > v34, v32, v34)
+		v36 := pick(v32 != v32, v32, v35)
+		v37 := float32(v8 * v26)
+		v38 := float32(v31 * v27)
+		v39 := v37 + v38
+		v40 := float32(math.Float32frombits(0x0))
+		v41 := float32(v39 * v30)
+		v42 := float32(v41 / v36)
+		v43 := pick(v36 == v40, v40, v42)
+		v44 := float32(v20 * v25)
+		v45 := v44 - v43
+		v53 := float32(v5 * v46)
+		v54 := float32(v17 * v50)
+		v55 := float32(math.Abs(float64(v53)))
+		v56 := v55 + v51
+		v57 := pick(v54 > v56, v54, v56)
+		v58 := pick(v54 != v54, v54, v57)
+		v59 := float32(v11 * v48)
+		v60 := float32(v53 * v49)
+		v61 := v59 + v60
+		v62 := float32(math.Float32frombits(0x0))
+		v63 := float32(v61 * v52)
+		v64 := float32(v63 / v58)
+		v65 := pick(v58 == v62, v62, v64)
+		v66 := float32(v23 * v47)
+		v67 := v66 - v65
+		v68 := math.Float32bits(v39)
 		v69 := uint32(0x7fff)
 		v70 := v68 + v69
 		v71 := v68 >> 16
@@ -2275,7 +2166,7 @@ func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upd
 		v73 := v71 & v72
 		v74 := v70 + v73
 		v75 := v74 >> 16
-		v76 := math.Float32bits(v59)
+		v76 := math.Float32bits(v61)
 		v77 := uint32(0x7fff)
 		v78 := v76 + v77
 		v79 := v76 >> 16
@@ -2289,8 +2180,8 @@ func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upd
 		v87 := uint32(0x10000)
 		v88 := math.Float32frombits(v87)
 		v89 := float32(math.Float32frombits(0x0))
-		v90 := pick(v88 > v32, v88, v32)
-		v91 := pick(v32 == v89, v89, v90)
+		v90 := pick(v88 > v36, v88, v36)
+		v91 := pick(v36 == v89, v89, v90)
 		v92 := math.Float32bits(v91)
 		v93 := uint32(0x7fff)
 		v94 := v92 + v93
@@ -2302,8 +2193,8 @@ func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upd
 		v100 := uint32(0x10000)
 		v101 := math.Float32frombits(v100)
 		v102 := float32(math.Float32frombits(0x0))
-		v103 := pick(v101 > v54, v101, v54)
-		v104 := pick(v54 == v102, v102, v103)
+		v103 := pick(v101 > v58, v101, v58)
+		v104 := pick(v58 == v102, v102, v103)
 		v105 := math.Float32bits(v104)
 		v106 := uint32(0x7fff)
 		v107 := v105 + v106
@@ -2337,27 +2228,27 @@ func portableAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upd
 	}
 }
 
-// portableAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// portableAdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	n /= 2
-	v24 := args.GradScale
-	v26 := args.Beta2
-	v29 := args.Eps
-	v33 := args.Beta1
-	v35 := args.Gain1
-	v39 := args.StepSize
-	v43 := args.Decay
-	v46 := args.GradScale
-	v48 := args.Beta2
-	v51 := args.Eps
-	v55 := args.Beta1
-	v57 := args.Gain1
-	v61 := args.StepSize
-	v65 := args.Decay
+	v24 := args.Coefficients[0]
+	v25 := args.Coefficients[2]
+	v26 := args.Coefficients[3]
+	v27 := args.Coefficients[4]
+	v28 := args.Coefficients[5]
+	v29 := args.Coefficients[8]
+	v30 := args.Coefficients[9]
+	v46 := args.Coefficients[0]
+	v47 := args.Coefficients[2]
+	v48 := args.Coefficients[3]
+	v49 := args.Coefficients[4]
+	v50 := args.Coefficients[5]
+	v51 := args.Coefficients[8]
+	v52 := args.Coefficients[9]
 	v69 := args.Index
 	v70 := args.Stride
 	v74 := args.Stride
@@ -2393,36 +2284,36 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 		v21 := uint32(0xffff0000)
 		v22 := v18 & v21
 		v23 := math.Float32frombits(v22)
-		v25 := float32(v2 * v24)
-		v27 := float32(v14 * v26)
-		v28 := float32(math.Abs(float64(v25)))
-		v30 := v28 + v29
-		v31 := pick(v27 > v30, v27, v30)
-		v32 := pick(v27 != v27, v27, v31)
-		v34 := float32(v8 * v33)
-		v36 := float32(v25 * v35)
-		v37 := v34 + v36
-		v38 := float32(math.Float32frombits(0x0))
-		v40 := float32(v37 * v39)
-		v41 := float32(v40 / v32)
-		v42 := pick(v32 == v38, v38, v41)
-		v44 := float32(v20 * v43)
-		v45 := v44 - v42
-		v47 := float32(v5 * v46)
-		v49 := float32(v17 * v48)
-		v50 := float32(math.Abs(float64(v47)))
-		v52 := v50 + v51
-		v53 := pick(v49 > v52, v49, v52)
-		v54 := pick(v49 != v49, v49, v53)
-		v56 := float32(v11 * v55)
-		v58 := float32(v47 * v57)
-		v59 := v56 + v58
-		v60 := float32(math.Float32frombits(0x0))
-		v62 := float32(v59 * v61)
-		v63 := float32(v62 / v54)
-		v64 := pick(v54 == v60, v60, v63)
-		v66 := float32(v23 * v65)
-		v67 := v66 - v64
+		v31 := float32(v2 * v24)
+		v32 := float32(v14 * v28)
+		v33 := float32(math.Abs(float64(v31)))
+		v34 := v33 + v29
+		v35 := pick(v32 > v34, v32, v34)
+		v36 := pick(v32 != v32, v32, v35)
+		v37 := float32(v8 * v26)
+		v38 := float32(v31 * v27)
+		v39 := v37 + v38
+		v40 := float32(math.Float32frombits(0x0))
+		v41 := float32(v39 * v30)
+		v42 := float32(v41 / v36)
+		v43 := pick(v36 == v40, v40, v42)
+		v44 := float32(v20 * v25)
+		v45 := v44 - v43
+		v53 := float32(v5 * v46)
+		v54 := float32(v17 * v50)
+		v55 := float32(math.Abs(float64(v53)))
+		v56 := v55 + v51
+		v57 := pick(v54 > v56, v54, v56)
+		v58 := pick(v54 != v54, v54, v57)
+		v59 := float32(v11 * v48)
+		v60 := float32(v53 * v49)
+		v61 := v59 + v60
+		v62 := float32(math.Float32frombits(0x0))
+		v63 := float32(v61 * v52)
+		v64 := float32(v63 / v58)
+		v65 := pick(v58 == v62, v62, v64)
+		v66 := float32(v23 * v47)
+		v67 := v66 - v65
 		v68 := uint32(i) * 2
 		v71 := uint32(0x0)
 		v72 := v70 * v71
@@ -2449,13 +2340,13 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 		v101 := v100 + v95
 		v102 := uint32(0xc2b2ae35)
 		v103 := v84 * v102
-		v104 := math.Float32bits(v37)
+		v104 := math.Float32bits(v39)
 		v105 := v103 >> 16
 		v106 := v104 + v105
 		v107 := v106 >> 16
 		v108 := uint32(0xc2b2ae35)
 		v109 := v101 * v108
-		v110 := math.Float32bits(v59)
+		v110 := math.Float32bits(v61)
 		v111 := v109 >> 16
 		v112 := v110 + v111
 		v113 := uint32(0xffff0000)
@@ -2467,8 +2358,8 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 		v119 := uint32(0x10000)
 		v120 := math.Float32frombits(v119)
 		v121 := float32(math.Float32frombits(0x0))
-		v122 := pick(v120 > v32, v120, v32)
-		v123 := pick(v32 == v121, v121, v122)
+		v122 := pick(v120 > v36, v120, v36)
+		v123 := pick(v36 == v121, v121, v122)
 		v124 := math.Float32bits(v123)
 		v125 := v118 >> 16
 		v126 := v124 + v125
@@ -2478,8 +2369,8 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 		v130 := uint32(0x10000)
 		v131 := math.Float32frombits(v130)
 		v132 := float32(math.Float32frombits(0x0))
-		v133 := pick(v131 > v54, v131, v54)
-		v134 := pick(v54 == v132, v132, v133)
+		v133 := pick(v131 > v58, v131, v58)
+		v134 := pick(v58 == v132, v132, v133)
 		v135 := math.Float32bits(v134)
 		v136 := v129 >> 16
 		v137 := v135 + v136
@@ -2505,49 +2396,158 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 	}
 }
 
-// portableAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 moments.
+// portableAdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
+func portableAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s7 := streams[7]
+	s8 := streams[8]
+	s11 := streams[11]
+	v35 := args.Coefficients[0]
+	v36 := args.Coefficients[2]
+	v37 := args.Coefficients[3]
+	v38 := args.Coefficients[4]
+	v39 := args.Coefficients[5]
+	v40 := args.Coefficients[8]
+	v41 := args.Coefficients[9]
+	var largest7 float32
+	var largest8 float32
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := uint32(*at[uint8](s2, i))
+		v2 := *at[float32](s7, i/dtype.QuantBlock)
+		v3 := uint32(0x7f)
+		v4 := v1 & v3
+		v5 := uint32(0x0)
+		v6 := uint32(0x0)
+		v7 := math.Float32bits(v2)
+		v8 := uint32(0xf81fffff)
+		v9 := v7 + v8
+		v10 := uint32(int32(v9) >> 20)
+		v11 := uint32(0x0)
+		v12 := uint32(max(int32(v10), int32(v11)))
+		v13 := v4 + v12
+		v14 := v13 << 20
+		v15 := pick(v4 == v5, v6, v14)
+		v16 := v1 ^ v4
+		v17 := v16 << 24
+		v18 := v15 | v17
+		v19 := math.Float32frombits(v18)
+		v20 := uint32(*at[uint8](s3, i))
+		v21 := *at[float32](s8, i/dtype.QuantBlock)
+		v22 := uint32(0x0)
+		v23 := uint32(0x0)
+		v24 := math.Float32bits(v21)
+		v25 := uint32(0xf01fffff)
+		v26 := v24 + v25
+		v27 := uint32(int32(v26) >> 20)
+		v28 := uint32(0x0)
+		v29 := uint32(max(int32(v27), int32(v28)))
+		v30 := v20 + v29
+		v31 := v30 << 20
+		v32 := pick(v20 == v22, v23, v31)
+		v33 := math.Float32frombits(v32)
+		v34 := *at[float32](s0, i)
+		v42 := float32(v0 * v35)
+		v43 := float32(v33 * v39)
+		v44 := float32(math.Abs(float64(v42)))
+		v45 := v44 + v40
+		v46 := pick(v43 > v45, v43, v45)
+		v47 := pick(v43 != v43, v43, v46)
+		v48 := float32(v19 * v37)
+		v49 := float32(v42 * v38)
+		v50 := v48 + v49
+		v51 := float32(math.Float32frombits(0x0))
+		v52 := float32(v50 * v41)
+		v53 := float32(v52 / v47)
+		v54 := pick(v47 == v51, v51, v53)
+		v55 := float32(v34 * v36)
+		v56 := v55 - v54
+		*at[float32](s11, i+2080) = float32(v50)
+		v58 := float32(math.Abs(float64(v50)))
+		v59 := uint32(0x7f700000)
+		v60 := math.Float32frombits(v59)
+		v61 := pick(v58 < v60, v58, v60)
+		if largest7 = max(largest7, v61); (i+1)%dtype.QuantBlock == 0 {
+			*at[float32](s7, i/dtype.QuantBlock), largest7 = largest7, 0
+		}
+		*at[float32](s11, i+3120) = float32(v47)
+		v64 := float32(math.Abs(float64(v47)))
+		v65 := uint32(0x7f700000)
+		v66 := math.Float32frombits(v65)
+		v67 := pick(v64 < v66, v64, v66)
+		if largest8 = max(largest8, v67); (i+1)%dtype.QuantBlock == 0 {
+			*at[float32](s8, i/dtype.QuantBlock), largest8 = largest8, 0
+		}
+		*at[float32](s0, i) = float32(v56)
+	}
+}
+
+// portableAdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v3 := args.GradScale
-	v5 := args.Beta2
-	v8 := args.Eps
-	v12 := args.Beta1
-	v14 := args.Gain1
-	v18 := args.StepSize
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[3]
+	v5 := args.Coefficients[4]
+	v6 := args.Coefficients[5]
+	v7 := args.Coefficients[8]
+	v8 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s3, i)
-		v4 := float32(v0 * v3)
-		v6 := float32(v2 * v5)
-		v7 := float32(math.Abs(float64(v4)))
-		v9 := v7 + v8
-		v10 := pick(v6 > v9, v6, v9)
-		v11 := pick(v6 != v6, v6, v10)
-		v13 := float32(v1 * v12)
-		v15 := float32(v4 * v14)
-		v16 := v13 + v15
-		v17 := float32(math.Float32frombits(0x0))
-		v19 := float32(v16 * v18)
-		v20 := float32(v19 / v11)
-		v21 := pick(v11 == v17, v17, v20)
-		*at[float32](s2, i) = float32(v16)
-		*at[float32](s3, i) = float32(v11)
+		v9 := float32(v0 * v3)
+		v10 := float32(v2 * v6)
+		v11 := float32(math.Abs(float64(v9)))
+		v12 := v11 + v7
+		v13 := pick(v10 > v12, v10, v12)
+		v14 := pick(v10 != v10, v10, v13)
+		v15 := float32(v1 * v4)
+		v16 := float32(v9 * v5)
+		v17 := v15 + v16
+		v18 := float32(math.Float32frombits(0x0))
+		v19 := float32(v17 * v8)
+		v20 := float32(v19 / v14)
+		v21 := pick(v14 == v18, v18, v20)
+		*at[float32](s2, i) = float32(v17)
+		*at[float32](s3, i) = float32(v14)
 		*at[float32](s0, i) = float32(v21)
 	}
 }
 
-// portableWidenFloat16 converts stored elements to float32.
-func portableWidenFloat16(streams *call.Streams, args *rng.Noise, n int) {
+// portableTouchFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
 	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		*at[float32](s0, i) = float32(v1)
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v5 := pick(v4 != v4, v0, v1)
+		v6 := pick(v4 != v4, v0, v2)
+		v7 := pick(v4 != v4, v0, v3)
+		*at[float32](s2, i) = float32(v5)
+		*at[float32](s3, i) = float32(v6)
+		*at[float32](s0, i) = float32(v7)
+	}
+}
+
+// portableSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
+func portableSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int) {
+	s1 := streams[1]
+	s2 := streams[2]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		*at[float64](s2, i%call.SumLanes) += float64(v0) * float64(v0)
 	}
 }
 
@@ -2626,6 +2626,17 @@ func portableSplitFloat16(streams *call.Streams, args *rng.Noise, n int) {
 	}
 }
 
+// portableDecodeFloat16Plain converts stored elements to float32.
+func portableDecodeFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		*at[float32](s0, i) = float32(v1)
+	}
+}
+
 // portableNearestFloat16Plain rounds float32 values and stores them.
 func portableNearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
@@ -2641,26 +2652,26 @@ func portableNearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int) 
 func portableStochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := float32(math.Abs(float64(v19)))
 		v21 := float32(math.Float32frombits(0x38800000))
@@ -2685,6 +2696,17 @@ func portableStochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n in
 		v40 := math.Float32frombits(v39)
 		v41 := dtype.NarrowHalf(v40)
 		*at[uint16](s1, i) = uint16(v41)
+	}
+}
+
+// portableDecodeFloat16FirstMoment converts stored elements to float32.
+func portableDecodeFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		*at[float32](s0, i) = float32(v1)
 	}
 }
 
@@ -2714,26 +2736,26 @@ func portableNearestFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n
 func portableStochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := float32(math.Abs(float64(v19)))
 		v21 := float32(math.Float32frombits(0x38800000))
@@ -2758,6 +2780,17 @@ func portableStochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise
 		v40 := math.Float32frombits(v39)
 		v41 := dtype.NarrowHalf(v40)
 		*at[uint16](s1, i) = uint16(v41)
+	}
+}
+
+// portableDecodeFloat16SecondMoment converts stored elements to float32.
+func portableDecodeFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		*at[float32](s0, i) = float32(v1)
 	}
 }
 
@@ -2791,26 +2824,26 @@ func portableNearestFloat16SecondMoment(streams *call.Streams, args *rng.Noise, 
 func portableStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := float32(math.Float32frombits(0x33800000))
 		v21 := float32(math.Float32frombits(0x0))
@@ -2835,15 +2868,14 @@ func portableStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Nois
 	}
 }
 
-// portableWidenBFloat16 converts stored elements to float32.
-func portableWidenBFloat16(streams *call.Streams, args *rng.Noise, n int) {
-	s0 := streams[0]
+// portableSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
+func portableSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int) {
 	s1 := streams[1]
+	s2 := streams[2]
 	for i := range n {
-		v0 := uint32(*at[uint16](s1, i))
-		v1 := v0 << 16
-		v2 := math.Float32frombits(v1)
-		*at[float32](s0, i) = float32(v2)
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		*at[float64](s2, i%call.SumLanes) += float64(v1) * float64(v1)
 	}
 }
 
@@ -2894,6 +2926,18 @@ func portableSplitBFloat16(streams *call.Streams, args *rng.Noise, n int) {
 	}
 }
 
+// portableDecodeBFloat16Plain converts stored elements to float32.
+func portableDecodeBFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := uint32(*at[uint16](s1, i))
+		v1 := v0 << 16
+		v2 := math.Float32frombits(v1)
+		*at[float32](s0, i) = float32(v2)
+	}
+}
+
 // portableNearestBFloat16Plain rounds float32 values and stores them.
 func portableNearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
@@ -2919,26 +2963,26 @@ func portableNearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 func portableStochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := uint32(0x7fc00000)
 		v21 := math.Float32frombits(v20)
@@ -2948,6 +2992,18 @@ func portableStochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n i
 		v25 := v23 + v24
 		v26 := v25 >> 16
 		*at[uint16](s1, i) = uint16(v26)
+	}
+}
+
+// portableDecodeBFloat16FirstMoment converts stored elements to float32.
+func portableDecodeBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := uint32(*at[uint16](s1, i))
+		v1 := v0 << 16
+		v2 := math.Float32frombits(v1)
+		*at[float32](s0, i) = float32(v2)
 	}
 }
 
@@ -2976,26 +3032,26 @@ func portableNearestBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, 
 func portableStochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := uint32(0x7fc00000)
 		v21 := math.Float32frombits(v20)
@@ -3005,6 +3061,18 @@ func portableStochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Nois
 		v25 := v23 + v24
 		v26 := v25 >> 16
 		*at[uint16](s1, i) = uint16(v26)
+	}
+}
+
+// portableDecodeBFloat16SecondMoment converts stored elements to float32.
+func portableDecodeBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := uint32(*at[uint16](s1, i))
+		v1 := v0 << 16
+		v2 := math.Float32frombits(v1)
+		*at[float32](s0, i) = float32(v2)
 	}
 }
 
@@ -3038,26 +3106,26 @@ func portableNearestBFloat16SecondMoment(streams *call.Streams, args *rng.Noise,
 func portableStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
-	v1 := args.Index
-	v2 := args.Stride
-	v6 := args.Stride
-	v9 := args.Key0
-	v10 := args.Key1
-	v17 := args.Salt
+	v0 := args.Salt
+	v2 := args.Index
+	v3 := args.Stride
+	v7 := args.Stride
+	v10 := args.Key0
+	v11 := args.Key1
 	for i := range n {
-		v0 := uint32(i) * 1
-		v3 := uint32(0x0)
-		v4 := v2 * v3
-		v5 := v1 + v4
-		v7 := v0 * v6
-		v8 := v7 + v5
-		v11 := v8 ^ v9
-		v12 := uint32(0x7feb352d)
-		v13 := v11 * v12
-		v14 := v13 >> 15
-		v15 := v13 ^ v14
-		v16 := v15 + v10
-		v18 := v16 * v17
+		v1 := uint32(i) * 1
+		v4 := uint32(0x0)
+		v5 := v3 * v4
+		v6 := v2 + v5
+		v8 := v1 * v7
+		v9 := v8 + v6
+		v12 := v9 ^ v10
+		v13 := uint32(0x7feb352d)
+		v14 := v12 * v13
+		v15 := v14 >> 15
+		v16 := v14 ^ v15
+		v17 := v16 + v11
+		v18 := v17 * v0
 		v19 := *at[float32](s0, i)
 		v20 := uint32(0x7fc00000)
 		v21 := math.Float32frombits(v20)
@@ -3075,7 +3143,19 @@ func portableStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noi
 	}
 }
 
-// portableMeasureInt8 stores the largest magnitude of each block as its scale.
+// portableSumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
+func portableSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int) {
+	s1 := streams[1]
+	s2 := streams[2]
+	for i := range n {
+		v0 := uint32(*at[uint16](s1, i))
+		v1 := v0 << 16
+		v2 := math.Float32frombits(v1)
+		*at[float64](s2, i%call.SumLanes) += float64(v2) * float64(v2)
+	}
+}
+
+// portableMeasureInt8 stores the scale of each block.
 func portableMeasureInt8(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s2 := streams[2]
@@ -3092,7 +3172,7 @@ func portableMeasureInt8(streams *call.Streams, args *rng.Noise, n int) {
 	}
 }
 
-// portableDecodeInt8FirstMoment converts codes and scales to float32.
+// portableDecodeInt8FirstMoment converts stored elements to float32.
 func portableDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
@@ -3121,16 +3201,16 @@ func portableDecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int
 	}
 }
 
-// portableEncodeInt8FirstMoment stores float32 values as codes under the scales.
-func portableEncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
+// portableStochasticInt8FirstMoment rounds float32 values at random and stores them.
+func portableStochasticInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
-	v0 := args.Key0
-	v1 := args.Salt
+	v0 := args.Salt
+	v1 := args.Key0
 	v4 := args.Index
 	for i := range n {
-		v2 := v0 * v1
+		v2 := v1 * v0
 		v3 := v2 >> 12
 		v5 := uint32(0x9e377)
 		v6 := v4 * v5
@@ -3165,7 +3245,7 @@ func portableEncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int
 	}
 }
 
-// portableDecodeInt8SecondMoment converts codes and scales to float32.
+// portableDecodeInt8SecondMoment converts stored elements to float32.
 func portableDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
@@ -3189,16 +3269,16 @@ func portableDecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n in
 	}
 }
 
-// portableEncodeInt8SecondMoment stores float32 values as codes under the scales.
-func portableEncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
+// portableStochasticInt8SecondMoment rounds float32 values at random and stores them.
+func portableStochasticInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
-	v0 := args.Key0
-	v1 := args.Salt
+	v0 := args.Salt
+	v1 := args.Key0
 	v4 := args.Index
 	for i := range n {
-		v2 := v0 * v1
+		v2 := v1 * v0
 		v3 := v2 >> 12
 		v5 := uint32(0x9e377)
 		v6 := v4 * v5
@@ -3228,39 +3308,6 @@ func portableEncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n in
 		v30 := uint32(min(int32(v28), int32(v29)))
 		v31 := uint32(max(int32(v27), int32(v30)))
 		*at[uint8](s1, i) = uint8(v31)
-	}
-}
-
-// portableSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
-func portableSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int) {
-	s1 := streams[1]
-	s2 := streams[2]
-	for i := range n {
-		v0 := *at[float32](s1, i)
-		*at[float64](s2, i%call.SumLanes) += float64(v0) * float64(v0)
-	}
-}
-
-// portableSumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
-func portableSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int) {
-	s1 := streams[1]
-	s2 := streams[2]
-	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		*at[float64](s2, i%call.SumLanes) += float64(v1) * float64(v1)
-	}
-}
-
-// portableSumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
-func portableSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int) {
-	s1 := streams[1]
-	s2 := streams[2]
-	for i := range n {
-		v0 := uint32(*at[uint16](s1, i))
-		v1 := v0 << 16
-		v2 := math.Float32frombits(v1)
-		*at[float64](s2, i%call.SumLanes) += float64(v2) * float64(v2)
 	}
 }
 
@@ -4842,10 +4889,11 @@ func portableSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars
 
 func float64Kernels() *Float64Updates {
 	s := new(Float64Updates)
-	s.Update[rule.Adam] = float64Adam
-	s.Update[rule.AMSGrad] = float64AMSGrad
-	s.Update[rule.Adamax] = float64Adamax
-	s.Update[rule.AdamaxUpdate] = float64AdamaxUpdate
+	s.Update[0] = float64Adam
+	s.Update[1] = float64Amsgrad
+	s.Update[2] = float64Adamax
+	s.Update[3] = float64AdamaxUpdate
+	s.Update[63] = float64Touch
 	return s
 }
 
@@ -4855,96 +4903,96 @@ func float64Adam(streams *call.Streams, args *call.Update[float64], n int) {
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v4 := args.GradScale
-	v6 := args.L2
-	v12 := args.Beta2
-	v14 := args.Gain2
-	v18 := args.Beta1
-	v20 := args.Gain1
-	v24 := args.RootCorrection2
-	v26 := args.Eps
-	v28 := args.StepSize
-	v31 := args.Decay
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s3, i)
 		v3 := *at[float64](s0, i)
-		v5 := float64(v0 * v4)
-		v7 := float64(math.Float32frombits(0x0))
-		v8 := v7 - v6
-		v9 := float64(v3 * v8)
-		v10 := pick(v6 == v7, v7, v9)
-		v11 := v5 - v10
-		v13 := float64(v2 * v12)
-		v15 := float64(v11 * v14)
-		v16 := float64(v15 * v11)
-		v17 := v13 + v16
-		v19 := float64(v1 * v18)
-		v21 := float64(v11 * v20)
-		v22 := v19 + v21
-		v23 := float64(math.Sqrt(float64(v17)))
-		v25 := float64(v23 * v24)
-		v27 := v25 + v26
-		v29 := float64(v22 * v28)
-		v30 := float64(v29 / v27)
-		v32 := float64(v3 * v31)
-		v33 := v32 - v30
-		*at[float64](s2, i) = float64(v22)
-		*at[float64](s3, i) = float64(v17)
+		v14 := float64(v0 * v4)
+		v15 := float64(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float64(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float64(v2 * v9)
+		v21 := float64(v19 * v10)
+		v22 := float64(v21 * v19)
+		v23 := v20 + v22
+		v24 := float64(v1 * v7)
+		v25 := float64(v19 * v8)
+		v26 := v24 + v25
+		v27 := float64(math.Sqrt(float64(v23)))
+		v28 := float64(v27 * v11)
+		v29 := v28 + v12
+		v30 := float64(v26 * v13)
+		v31 := float64(v30 / v29)
+		v32 := float64(v3 * v6)
+		v33 := v32 - v31
+		*at[float64](s2, i) = float64(v26)
+		*at[float64](s3, i) = float64(v23)
 		*at[float64](s0, i) = float64(v33)
 	}
 }
 
-// float64AMSGrad steps float64 operands.
-func float64AMSGrad(streams *call.Streams, args *call.Update[float64], n int) {
+// float64Amsgrad steps float64 operands.
+func float64Amsgrad(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	s4 := streams[4]
-	v5 := args.GradScale
-	v7 := args.L2
-	v13 := args.Beta2
-	v15 := args.Gain2
-	v19 := args.Beta1
-	v21 := args.Gain1
-	v27 := args.RootCorrection2
-	v29 := args.Eps
-	v31 := args.StepSize
-	v34 := args.Decay
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[2]
+	v8 := args.Coefficients[3]
+	v9 := args.Coefficients[4]
+	v10 := args.Coefficients[5]
+	v11 := args.Coefficients[6]
+	v12 := args.Coefficients[7]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s3, i)
-		v3 := *at[float64](s0, i)
-		v4 := *at[float64](s4, i)
-		v6 := float64(v0 * v5)
-		v8 := float64(math.Float32frombits(0x0))
-		v9 := v8 - v7
-		v10 := float64(v3 * v9)
-		v11 := pick(v7 == v8, v8, v10)
-		v12 := v6 - v11
-		v14 := float64(v2 * v13)
-		v16 := float64(v12 * v15)
-		v17 := float64(v16 * v12)
-		v18 := v14 + v17
-		v20 := float64(v1 * v19)
-		v22 := float64(v12 * v21)
-		v23 := v20 + v22
-		v24 := pick(v4 > v18, v4, v18)
-		v25 := pick(v4 != v4, v4, v24)
-		v26 := float64(math.Sqrt(float64(v25)))
-		v28 := float64(v26 * v27)
-		v30 := v28 + v29
-		v32 := float64(v23 * v31)
-		v33 := float64(v32 / v30)
-		v35 := float64(v3 * v34)
-		v36 := v35 - v33
-		*at[float64](s2, i) = float64(v23)
-		*at[float64](s3, i) = float64(v18)
+		v3 := *at[float64](s4, i)
+		v4 := *at[float64](s0, i)
+		v15 := float64(v0 * v5)
+		v16 := float64(math.Float32frombits(0x0))
+		v17 := v16 - v6
+		v18 := float64(v4 * v17)
+		v19 := pick(v6 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float64(v2 * v10)
+		v22 := float64(v20 * v11)
+		v23 := float64(v22 * v20)
+		v24 := v21 + v23
+		v25 := float64(v1 * v8)
+		v26 := float64(v20 * v9)
+		v27 := v25 + v26
+		v28 := pick(v3 > v24, v3, v24)
+		v29 := pick(v3 != v3, v3, v28)
+		v30 := float64(math.Sqrt(float64(v29)))
+		v31 := float64(v30 * v12)
+		v32 := v31 + v13
+		v33 := float64(v27 * v14)
+		v34 := float64(v33 / v32)
+		v35 := float64(v4 * v7)
+		v36 := v35 - v34
+		*at[float64](s2, i) = float64(v27)
+		*at[float64](s3, i) = float64(v24)
+		*at[float64](s4, i) = float64(v29)
 		*at[float64](s0, i) = float64(v36)
-		*at[float64](s4, i) = float64(v25)
 	}
 }
 
@@ -4954,41 +5002,41 @@ func float64Adamax(streams *call.Streams, args *call.Update[float64], n int) {
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v4 := args.GradScale
-	v6 := args.L2
-	v12 := args.Beta2
-	v15 := args.Eps
-	v19 := args.Beta1
-	v21 := args.Gain1
-	v25 := args.StepSize
-	v29 := args.Decay
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[8]
+	v11 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s3, i)
 		v3 := *at[float64](s0, i)
-		v5 := float64(v0 * v4)
-		v7 := float64(math.Float32frombits(0x0))
-		v8 := v7 - v6
-		v9 := float64(v3 * v8)
-		v10 := pick(v6 == v7, v7, v9)
-		v11 := v5 - v10
-		v13 := float64(v2 * v12)
-		v14 := float64(math.Abs(float64(v11)))
-		v16 := v14 + v15
-		v17 := pick(v13 > v16, v13, v16)
-		v18 := pick(v13 != v13, v13, v17)
-		v20 := float64(v1 * v19)
-		v22 := float64(v11 * v21)
-		v23 := v20 + v22
-		v24 := float64(math.Float32frombits(0x0))
-		v26 := float64(v23 * v25)
-		v27 := float64(v26 / v18)
-		v28 := pick(v18 == v24, v24, v27)
-		v30 := float64(v3 * v29)
-		v31 := v30 - v28
-		*at[float64](s2, i) = float64(v23)
-		*at[float64](s3, i) = float64(v18)
+		v12 := float64(v0 * v4)
+		v13 := float64(math.Float32frombits(0x0))
+		v14 := v13 - v5
+		v15 := float64(v3 * v14)
+		v16 := pick(v5 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float64(v2 * v9)
+		v19 := float64(math.Abs(float64(v17)))
+		v20 := v19 + v10
+		v21 := pick(v18 > v20, v18, v20)
+		v22 := pick(v18 != v18, v18, v21)
+		v23 := float64(v1 * v7)
+		v24 := float64(v17 * v8)
+		v25 := v23 + v24
+		v26 := float64(math.Float32frombits(0x0))
+		v27 := float64(v25 * v11)
+		v28 := float64(v27 / v22)
+		v29 := pick(v22 == v26, v26, v28)
+		v30 := float64(v3 * v6)
+		v31 := v30 - v29
+		*at[float64](s2, i) = float64(v25)
+		*at[float64](s3, i) = float64(v22)
 		*at[float64](s0, i) = float64(v31)
 	}
 }
@@ -4999,31 +5047,52 @@ func float64AdamaxUpdate(streams *call.Streams, args *call.Update[float64], n in
 	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
-	v3 := args.GradScale
-	v5 := args.Beta2
-	v8 := args.Eps
-	v12 := args.Beta1
-	v14 := args.Gain1
-	v18 := args.StepSize
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[3]
+	v5 := args.Coefficients[4]
+	v6 := args.Coefficients[5]
+	v7 := args.Coefficients[8]
+	v8 := args.Coefficients[9]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s3, i)
-		v4 := float64(v0 * v3)
-		v6 := float64(v2 * v5)
-		v7 := float64(math.Abs(float64(v4)))
-		v9 := v7 + v8
-		v10 := pick(v6 > v9, v6, v9)
-		v11 := pick(v6 != v6, v6, v10)
-		v13 := float64(v1 * v12)
-		v15 := float64(v4 * v14)
-		v16 := v13 + v15
-		v17 := float64(math.Float32frombits(0x0))
-		v19 := float64(v16 * v18)
-		v20 := float64(v19 / v11)
-		v21 := pick(v11 == v17, v17, v20)
-		*at[float64](s2, i) = float64(v16)
-		*at[float64](s3, i) = float64(v11)
+		v9 := float64(v0 * v3)
+		v10 := float64(v2 * v6)
+		v11 := float64(math.Abs(float64(v9)))
+		v12 := v11 + v7
+		v13 := pick(v10 > v12, v10, v12)
+		v14 := pick(v10 != v10, v10, v13)
+		v15 := float64(v1 * v4)
+		v16 := float64(v9 * v5)
+		v17 := v15 + v16
+		v18 := float64(math.Float32frombits(0x0))
+		v19 := float64(v17 * v8)
+		v20 := float64(v19 / v14)
+		v21 := pick(v14 == v18, v18, v20)
+		*at[float64](s2, i) = float64(v17)
+		*at[float64](s3, i) = float64(v14)
 		*at[float64](s0, i) = float64(v21)
+	}
+}
+
+// float64Touch steps float64 operands.
+func float64Touch(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v5 := pick(v4 != v4, v0, v1)
+		v6 := pick(v4 != v4, v0, v2)
+		v7 := pick(v4 != v4, v0, v3)
+		*at[float64](s2, i) = float64(v5)
+		*at[float64](s3, i) = float64(v6)
+		*at[float64](s0, i) = float64(v7)
 	}
 }

@@ -11,60 +11,64 @@ import (
 
 func sse2Kernels() *Set {
 	s := new(Set)
-	s.Touch = sse2Touch
-	s.Int8.Update[rule.Adam] = sse2AdamInt8
-	s.Update[rule.Adam][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamFloat32Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamBFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamFloat16Float32Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamBFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamFloat16Float32Compensated
-	s.Update[rule.Adam][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamFloat16Float16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamBFloat16BFloat16Nearest
-	s.Update[rule.Adam][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamBFloat16BFloat16Stochastic
-	s.Update[rule.AMSGrad][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AMSGradFloat32Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AMSGradBFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AMSGradFloat16Float32Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AMSGradBFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AMSGradFloat16Float32Compensated
-	s.Update[rule.AMSGrad][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AMSGradFloat16Float16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AMSGradBFloat16BFloat16Nearest
-	s.Update[rule.AMSGrad][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AMSGradBFloat16BFloat16Stochastic
-	s.Int8.Update[rule.Adamax] = sse2AdamaxInt8
-	s.Update[rule.Adamax][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxFloat32Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamaxBFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamaxFloat16Float32Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamaxBFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamaxFloat16Float32Compensated
-	s.Update[rule.Adamax][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamaxFloat16Float16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamaxBFloat16BFloat16Nearest
-	s.Update[rule.Adamax][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
-	s.Update[rule.AdamaxUpdate][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
-	s.Float16.Widen = sse2WidenFloat16
-	s.Float16.Join = sse2JoinFloat16
-	s.Float16.Split = sse2SplitFloat16
-	s.Float16.Nearest[dtype.Plain] = sse2NearestFloat16Plain
-	s.Float16.Stochastic[dtype.Plain] = sse2StochasticFloat16Plain
-	s.Float16.Nearest[dtype.FirstMoment] = sse2NearestFloat16FirstMoment
-	s.Float16.Stochastic[dtype.FirstMoment] = sse2StochasticFloat16FirstMoment
-	s.Float16.Nearest[dtype.SecondMoment] = sse2NearestFloat16SecondMoment
-	s.Float16.Stochastic[dtype.SecondMoment] = sse2StochasticFloat16SecondMoment
-	s.BFloat16.Widen = sse2WidenBFloat16
-	s.BFloat16.Join = sse2JoinBFloat16
-	s.BFloat16.Split = sse2SplitBFloat16
-	s.BFloat16.Nearest[dtype.Plain] = sse2NearestBFloat16Plain
-	s.BFloat16.Stochastic[dtype.Plain] = sse2StochasticBFloat16Plain
-	s.BFloat16.Nearest[dtype.FirstMoment] = sse2NearestBFloat16FirstMoment
-	s.BFloat16.Stochastic[dtype.FirstMoment] = sse2StochasticBFloat16FirstMoment
-	s.BFloat16.Nearest[dtype.SecondMoment] = sse2NearestBFloat16SecondMoment
-	s.BFloat16.Stochastic[dtype.SecondMoment] = sse2StochasticBFloat16SecondMoment
-	s.Int8.Measure = sse2MeasureInt8
-	s.Int8.Decode[dtype.FirstMoment] = sse2DecodeInt8FirstMoment
-	s.Int8.Encode[dtype.FirstMoment] = sse2EncodeInt8FirstMoment
-	s.Int8.Decode[dtype.SecondMoment] = sse2DecodeInt8SecondMoment
-	s.Int8.Encode[dtype.SecondMoment] = sse2EncodeInt8SecondMoment
-	s.SumSquares[dtype.Float32] = sse2SumSquaresFloat32
-	s.SumSquares[dtype.Float16] = sse2SumSquaresFloat16
-	s.SumSquares[dtype.BFloat16] = sse2SumSquaresBFloat16
+	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamFloat32Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamBFloat16Float32Nearest
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamBFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamFloat16Float32Compensated
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamFloat16Float16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamBFloat16BFloat16Nearest
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamFloat32Int8Nearest
+	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AmsgradFloat32Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AmsgradBFloat16Float32Nearest
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AmsgradBFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AmsgradFloat16Float32Compensated
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AmsgradFloat16Float16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AmsgradBFloat16BFloat16Nearest
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AmsgradBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxFloat32Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamaxBFloat16Float32Nearest
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamaxBFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamaxFloat16Float32Compensated
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamaxFloat16Float16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamaxBFloat16BFloat16Nearest
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamaxFloat32Int8Nearest
+	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
+	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
+	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
+	s.Codecs[dtype.Float16].Join = sse2JoinFloat16
+	s.Codecs[dtype.Float16].Split = sse2SplitFloat16
+	s.Codecs[dtype.Float16].Decode[dtype.Plain] = sse2DecodeFloat16Plain
+	s.Codecs[dtype.Float16].Nearest[dtype.Plain] = sse2NearestFloat16Plain
+	s.Codecs[dtype.Float16].Stochastic[dtype.Plain] = sse2StochasticFloat16Plain
+	s.Codecs[dtype.Float16].Decode[dtype.FirstMoment] = sse2DecodeFloat16FirstMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.FirstMoment] = sse2NearestFloat16FirstMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.FirstMoment] = sse2StochasticFloat16FirstMoment
+	s.Codecs[dtype.Float16].Decode[dtype.SecondMoment] = sse2DecodeFloat16SecondMoment
+	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = sse2NearestFloat16SecondMoment
+	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = sse2StochasticFloat16SecondMoment
+	s.Codecs[dtype.Float16].SumSquares = sse2SumSquaresFloat16
+	s.Codecs[dtype.BFloat16].Join = sse2JoinBFloat16
+	s.Codecs[dtype.BFloat16].Split = sse2SplitBFloat16
+	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = sse2DecodeBFloat16Plain
+	s.Codecs[dtype.BFloat16].Nearest[dtype.Plain] = sse2NearestBFloat16Plain
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.Plain] = sse2StochasticBFloat16Plain
+	s.Codecs[dtype.BFloat16].Decode[dtype.FirstMoment] = sse2DecodeBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.FirstMoment] = sse2NearestBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.FirstMoment] = sse2StochasticBFloat16FirstMoment
+	s.Codecs[dtype.BFloat16].Decode[dtype.SecondMoment] = sse2DecodeBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = sse2NearestBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = sse2StochasticBFloat16SecondMoment
+	s.Codecs[dtype.BFloat16].SumSquares = sse2SumSquaresBFloat16
+	s.Codecs[dtype.Int8].Measure = sse2MeasureInt8
+	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = sse2DecodeInt8FirstMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = sse2StochasticInt8FirstMoment
+	s.Codecs[dtype.Int8].Decode[dtype.SecondMoment] = sse2DecodeInt8SecondMoment
+	s.Codecs[dtype.Int8].Stochastic[dtype.SecondMoment] = sse2StochasticInt8SecondMoment
 	s.Sample[rng.UnitInterval] = sse2SampleUnitInterval
 	s.Sample[rng.BoxMuller] = sse2SampleBoxMuller
 	s.Sample[rng.Inversion] = sse2SampleInversion
@@ -72,150 +76,150 @@ func sse2Kernels() *Set {
 	return s
 }
 
-// sse2Touch reads four float32 streams and writes three back unchanged.
-//
-//go:noescape
-func sse2Touch(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AdamInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
-//
-//go:noescape
-func sse2AdamInt8(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AdamFloat32Float32Nearest steps float32 weights that have float32 moments.
+// sse2AdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// sse2AdamBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamFloat16Float32Nearest steps float16 weights that have float32 moments.
+// sse2AdamFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// sse2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamFloat16Float32Compensated steps float16 weights that have float32 moments.
+// sse2AdamFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamFloat16Float16Nearest steps float16 weights that have float16 moments.
+// sse2AdamFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func sse2AdamFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// sse2AdamBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func sse2AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// sse2AdamBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func sse2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradFloat32Float32Nearest steps float32 weights that have float32 moments.
+// sse2AdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
 //go:noescape
-func sse2AMSGradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// sse2AmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func sse2AMSGradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradFloat16Float32Nearest steps float16 weights that have float32 moments.
+// sse2AmsgradBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func sse2AMSGradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// sse2AmsgradFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
-func sse2AMSGradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradFloat16Float32Compensated steps float16 weights that have float32 moments.
+// sse2AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
-func sse2AMSGradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradFloat16Float16Nearest steps float16 weights that have float16 moments.
+// sse2AmsgradFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
-func sse2AMSGradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// sse2AmsgradFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
-func sse2AMSGradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AMSGradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// sse2AmsgradBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func sse2AMSGradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxInt8 steps float32 weights that have 8-bit moments, which it leaves for the encoders.
+// sse2AmsgradBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
-func sse2AdamaxInt8(streams *call.Streams, args *call.Update[float32], n int)
+func sse2AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxFloat32Float32Nearest steps float32 weights that have float32 moments.
+// sse2AdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 moments.
+// sse2AdamaxBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxFloat16Float32Nearest steps float16 weights that have float32 moments.
+// sse2AdamaxFloat16Float32Nearest steps float16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 moments.
+// sse2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxFloat16Float32Compensated steps float16 weights that have float32 moments.
+// sse2AdamaxFloat16Float32Compensated steps float16 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxFloat16Float16Nearest steps float16 weights that have float16 moments.
+// sse2AdamaxFloat16Float16Nearest steps float16 weights that have float16 state.
 //
 //go:noescape
 func sse2AdamaxFloat16Float16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 moments.
+// sse2AdamaxBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func sse2AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 moments.
+// sse2AdamaxBFloat16BFloat16Stochastic steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
 func sse2AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 moments.
+// sse2AdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
+//
+//go:noescape
+func sse2AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxUpdateFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func sse2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2WidenFloat16 converts stored elements to float32.
+// sse2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
-func sse2WidenFloat16(streams *call.Streams, args *rng.Noise, n int)
+func sse2TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
+//
+//go:noescape
+func sse2SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2JoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -227,6 +231,11 @@ func sse2JoinFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func sse2SplitFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// sse2DecodeFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // sse2NearestFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -236,6 +245,11 @@ func sse2NearestFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func sse2StochasticFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2DecodeFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2NearestFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -247,6 +261,11 @@ func sse2NearestFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int
 //go:noescape
 func sse2StochasticFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// sse2DecodeFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // sse2NearestFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -257,10 +276,10 @@ func sse2NearestFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n in
 //go:noescape
 func sse2StochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// sse2WidenBFloat16 converts stored elements to float32.
+// sse2SumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
-func sse2WidenBFloat16(streams *call.Streams, args *rng.Noise, n int)
+func sse2SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2JoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -272,6 +291,11 @@ func sse2JoinBFloat16(streams *call.Streams, args *rng.Noise, n int)
 //go:noescape
 func sse2SplitBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// sse2DecodeBFloat16Plain converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
 // sse2NearestBFloat16Plain rounds float32 values and stores them.
 //
 //go:noescape
@@ -281,6 +305,11 @@ func sse2NearestBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
 //
 //go:noescape
 func sse2StochasticBFloat16Plain(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2DecodeBFloat16FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2NearestBFloat16FirstMoment rounds float32 values and stores them.
 //
@@ -292,6 +321,11 @@ func sse2NearestBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n in
 //go:noescape
 func sse2StochasticBFloat16FirstMoment(streams *call.Streams, args *rng.Noise, n int)
 
+// sse2DecodeBFloat16SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
 // sse2NearestBFloat16SecondMoment rounds float32 values and stores them.
 //
 //go:noescape
@@ -302,45 +336,35 @@ func sse2NearestBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n i
 //go:noescape
 func sse2StochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
-// sse2MeasureInt8 stores the largest magnitude of each block as its scale.
-//
-//go:noescape
-func sse2MeasureInt8(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2DecodeInt8FirstMoment converts codes and scales to float32.
-//
-//go:noescape
-func sse2DecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2EncodeInt8FirstMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func sse2EncodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2DecodeInt8SecondMoment converts codes and scales to float32.
-//
-//go:noescape
-func sse2DecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2EncodeInt8SecondMoment stores float32 values as codes under the scales.
-//
-//go:noescape
-func sse2EncodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func sse2SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
-
-// sse2SumSquaresFloat16 adds the squares of stored elements to the float64 sums in Extra.
-//
-//go:noescape
-func sse2SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
-
 // sse2SumSquaresBFloat16 adds the squares of stored elements to the float64 sums in Extra.
 //
 //go:noescape
 func sse2SumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2MeasureInt8 stores the scale of each block.
+//
+//go:noescape
+func sse2MeasureInt8(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2DecodeInt8FirstMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2StochasticInt8FirstMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func sse2StochasticInt8FirstMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2DecodeInt8SecondMoment converts stored elements to float32.
+//
+//go:noescape
+func sse2DecodeInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2StochasticInt8SecondMoment rounds float32 values at random and stores them.
+//
+//go:noescape
+func sse2StochasticInt8SecondMoment(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2SampleUnitInterval draws float32 values from consecutive counters.
 //

@@ -22,14 +22,21 @@ var Getenv = os.Getenv
 // Active is the instruction set in use: the fastest, unless GOPTIM_ISA names another.
 var Active = sync.OnceValues(func() (ISA, error) { return Named(Getenv("GOPTIM_ISA")) })
 
+// Names lists the names of the supported instruction sets.
+func Names() []string {
+	var names []string
+	for _, isa := range Supported() {
+		names = append(names, isa.Name)
+	}
+	return names
+}
+
 // Named finds a supported instruction set. The empty name gives the fastest.
 func Named(name string) (ISA, error) {
-	var names []string
 	for _, isa := range Supported() {
 		if name == "" || strings.EqualFold(name, isa.Name) {
 			return isa, nil
 		}
-		names = append(names, isa.Name)
 	}
-	return ISA{}, fmt.Errorf("GOPTIM_ISA is %q, but this CPU runs only %s", name, strings.Join(names, ", "))
+	return ISA{}, fmt.Errorf("GOPTIM_ISA is %q, but this CPU runs only %s", name, strings.Join(Names(), ", "))
 }

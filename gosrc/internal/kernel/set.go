@@ -17,57 +17,41 @@ type (
 	Codec = func(streams *call.Streams, noise *rng.Noise, n int)
 )
 
-// NarrowCodecs convert between float32 and one 16-bit type.
-type NarrowCodecs struct {
-	Widen               Codec
-	Nearest, Stochastic [dtype.QuantityCount]Codec
-	Join, Split         Codec // compensated weights
+// Codecs convert between float32 and one format. Those that the format has no use for are nil.
+type Codecs struct {
+	Decode, Nearest, Stochastic [dtype.QuantityCount]Codec
+	Measure                     Codec // block scales, before the values are stored
+	Join, Split                 Codec // compensated weights
+	SumSquares                  Codec
 }
 
-// QuantCodecs convert between float32 and block-quantised moments.
-type QuantCodecs struct {
-	// Update is Decode, the rule and Measure in one loop, for the rules with two moments and no L2 penalty.
-	Update         [rule.KindCount]Update
-	Measure        Codec
-	Decode, Encode [dtype.QuantityCount]Codec
-}
-
-const singleOrNarrow = dtype.BFloat16 + 1
+const (
+	weightTypes = dtype.BFloat16 + 1
+	stateTypes  = dtype.Int8 + 1
+)
 
 // Set is every kernel of one instruction set.
 type Set struct {
-	// Update is indexed by rule, type of weight and gradient, type of moments, and rounding.
-	// Only the common mixes are filled, and only the all-float32 one applies an L2 penalty.
-	Update            [rule.KindCount][singleOrNarrow][singleOrNarrow][rule.Compensated + 1]Update
-	Touch             Update
-	Float16, BFloat16 NarrowCodecs
-	Int8              QuantCodecs
-	SumSquares        [singleOrNarrow]Codec
+	// Update is indexed by a rule's code and the three parts of a rule.Mix.
+	Update [rule.MaxCodes][weightTypes][stateTypes][rule.RoundingCount]Update
+	Codecs [stateTypes]Codecs
 	Samplers
 }
 
 // Fused returns the kernel that steps a mix of types in one loop, or nil.
-func (s *Set) Fused(kind rule.Kind, weights, moments dtype.Type, rounding rule.Rounding) Update {
-	if weights >= singleOrNarrow || moments >= singleOrNarrow {
+func (s *Set) Fused(r *rule.Rule, m rule.Mix) Update {
+	if m.Weights >= weightTypes || m.State >= stateTypes {
 		return nil
 	}
-	if !weights.IsNarrow() && !moments.IsNarrow() {
-		rounding = rule.Nearest
+	if !m.Weights.IsNarrow() && !m.State.IsNarrow() {
+		m.Rounding = rule.Nearest
 	}
-	return s.Update[kind][weights][moments][rounding]
+	return s.Update[r.Code][m.Weights][m.State][m.Rounding]
 }
 
-// Narrow returns the codecs of a 16-bit float type.
-func (s *Set) Narrow(t dtype.Type) *NarrowCodecs {
-	if t == dtype.Float16 {
-		return &s.Float16
-	}
-	return &s.BFloat16
-}
-
-// Float64Updates are the rules in float64 arithmetic.
+// Float64Updates are the rules in float64 arithmetic, by code.
 type Float64Updates struct {
-	Update [rule.KindCount]func(streams *call.Streams, args *call.Update[float64], n int)
+	Update [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int)
 }
 
 // Float64 serves every instruction set, and takes any n.

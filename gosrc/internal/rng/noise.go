@@ -1,13 +1,5 @@
 package rng
 
-// Odd multipliers that give each operand of an element its own rounding noise.
-// A second moment and its running maximum share one, so that rounding keeps their order.
-const (
-	SaltWeight = 0x846CA68B
-	SaltFirst  = 0xC2B2AE35
-	SaltSecond = 0x735A2D97
-)
-
 // Stream identifies the rounding noise of one step of one parameter.
 type Stream struct {
 	Seed     uint64

@@ -1,23 +1,76 @@
-// Package rule holds the optimizers' hyperparameters and turns them into per-step coefficients.
+// Package rule says what the declaration of an update rule holds. The declarations are in package rules.
 package rule
 
-import (
-	"fmt"
-	"math"
-)
+import "goptim/gosrc/internal/dtype"
 
-// Kind selects an update formula. The values are part of the C ABI.
-type Kind int32
-
-// The update formulas.
+// The limits of a declaration. The first two are part of the C ABI.
 const (
-	Adam Kind = iota
-	AMSGrad
-	Adamax
-	// AdamaxUpdate writes the amount to subtract in place of the weight, which it never reads.
-	AdamaxUpdate
-	KindCount
+	MaxSlots        = 4
+	MaxScalars      = 2
+	MaxValues       = 16
+	MaxCoefficients = 16
+	MaxCodes        = 64
 )
+
+// Rule declares an element-wise update. Its kernels, shaders, checks, C constants and Python table derive from it.
+type Rule struct {
+	Name string // in snake case: Python's key and, in capitals, the C constant
+	Code int32  // part of the C ABI, so it never changes
+	Doc  string // one short line, for the C header
+
+	Values  []Value  // the hyperparameters, in the order of the C ABI
+	Slots   []Slot   // the state that has one element per weight
+	Scalars []Scalar // the state that has one element per tensor
+
+	Counter bool // the formula depends on the step's number
+	Int8    bool // its moments may be stored in 8 bits
+	Lazy    bool // it is sound to step only the rows that have a gradient
+	Private bool // absent from the C header and the Go API
+
+	// Output, if set, is what errors call the tensor in the weight's place, which is written but never read.
+	Output string
+	// Fused lists the mixes that get a kernel of their own, besides Float32. Any other goes through the codecs.
+	Fused   []Mix
+	Formula Formula
+}
+
+// Slot is a state tensor with one element per weight.
+type Slot struct {
+	Name     string // torch's key
+	Quantity dtype.Quantity
+	Start    Start
+	Wide     bool // never narrower than float32
+	// SharesNoise rounds it with the noise of the slot before, which keeps a running maximum above its values.
+	SharesNoise bool
+}
+
+// Scalar is a number that a rule keeps for each tensor.
+type Scalar struct {
+	Name  string // torch's key
+	Start Start
+}
+
+// Start is the first value of some state: Number, unless From is set. Whoever makes the state fills it in.
+type Start struct {
+	Number float64
+	From   string // FromWeight, or the name of a Value
+}
+
+// FromWeight starts a slot as a copy of the weight.
+const FromWeight = "weight"
+
+// SaltWeight and the slots' salts are odd multipliers that give each operand of an element its own rounding noise.
+const SaltWeight = 0x846CA68B
+
+var salts = [MaxSlots]uint32{0xC2B2AE35, 0x735A2D97, 0x85EBCA6B, 0xD35A2D95}
+
+// Salt gives a slot its own rounding noise.
+func (r *Rule) Salt(slot int) uint32 {
+	if r.Slots[slot].SharesNoise {
+		return r.Salt(slot - 1)
+	}
+	return salts[slot]
+}
 
 // Rounding says how results become 16-bit values. The values are part of the C ABI.
 type Rounding int32
@@ -26,58 +79,17 @@ type Rounding int32
 const (
 	Nearest Rounding = iota
 	Stochastic
-	// Compensated keeps what a weight's rounding drops, and rounds 16-bit moments stochastically.
+	// Compensated keeps what a weight's rounding drops, and rounds 16-bit state stochastically.
 	Compensated
-	roundingCount
+	RoundingCount
 )
 
-// Hyper is the configuration that one group of parameters shares.
-type Hyper struct {
-	Kind           Kind
-	Rounding       Rounding
-	LR             float64
-	Beta1, Beta2   float64
-	Eps            float64
-	WeightDecay    float64
-	Decoupled      bool // decay the weight itself (AdamW), not through the gradient (L2)
-	Maximize       bool
-	BiasCorrection bool
+// Mix is a combination of stored types and a rounding mode.
+type Mix struct {
+	Weights  dtype.Type // gradients have it too
+	State    dtype.Type // of the slots that are not Wide; Float32 if there are none
+	Rounding Rounding   // Nearest if neither type has 16 bits
 }
 
-// RangeError reports a hyperparameter outside its range.
-type RangeError struct {
-	Name  string
-	Value float64
-	Want  string
-}
-
-func (e *RangeError) Error() string {
-	return fmt.Sprintf("%s is %v, but must be %s", e.Name, e.Value, e.Want)
-}
-
-// Validate returns a *RangeError for the first hyperparameter that no step can use.
-// A negative learning rate passes, as in torch's step: a schedule may overshoot zero.
-func (h *Hyper) Validate() error {
-	switch {
-	case h.Kind < 0 || h.Kind >= KindCount:
-		return &RangeError{"rule", float64(h.Kind), "a known rule"}
-	case h.Rounding < 0 || h.Rounding >= roundingCount:
-		return &RangeError{"rounding", float64(h.Rounding), "a known mode"}
-	case !within(math.Abs(h.LR), math.MaxFloat32):
-		return &RangeError{"lr", h.LR, "finite"}
-	case !within(h.Beta1, 1):
-		return &RangeError{"beta1", h.Beta1, "in [0, 1)"}
-	case !within(h.Beta2, 1):
-		return &RangeError{"beta2", h.Beta2, "in [0, 1)"}
-	case !within(h.Eps, math.MaxFloat32):
-		return &RangeError{"eps", h.Eps, "finite and not negative"}
-	case !within(h.WeightDecay, math.MaxFloat32):
-		return &RangeError{"weight_decay", h.WeightDecay, "finite and not negative"}
-	case h.Kind == AdamaxUpdate && h.WeightDecay != 0:
-		return &RangeError{"weight_decay", h.WeightDecay, "0 for a rule that reads no weight"}
-	}
-	return nil
-}
-
-// within reports whether x is in [0, limit), which NaN never is.
-func within(x, limit float64) bool { return x >= 0 && x < limit }
+// Float32 is the mix that every rule has a kernel for.
+var Float32 = Mix{Weights: dtype.Float32, State: dtype.Float32, Rounding: Nearest}

@@ -4,6 +4,7 @@ package call
 import (
 	"unsafe"
 
+	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
 )
@@ -11,26 +12,19 @@ import (
 // Multiple divides the element count of every kernel call: the widest loop takes this many at once.
 const Multiple = 32
 
-// Streams point at the first element of each array that a kernel walks.
-type Streams [8]unsafe.Pointer
+// Streams point at the first element of each array that a kernel walks. An update kernel finds a tensor at the
+// index of its batch.Role.
+type Streams [Results + 1]unsafe.Pointer
 
-// The streams of an update kernel.
-const (
-	Weight = iota
-	Grad
-	First
-	Second
-	MaxSecond
-	Residual
-)
+// Results is the stream of the Tiles in which an update kernel leaves the slots that have block scales. Their
+// encoders need the new scales, which the kernel stores only at the end of each block.
+const Results = batch.Counter
 
-// The streams that take the place of MaxSecond and Residual in an update of 8-bit moments.
-const (
-	FirstScales = MaxSecond + iota
-	SecondScales
-	FirstValues // float32 results
-	SecondValues
-)
+// TileLength is the number of elements staged at once. The float32 tiles of one update fit the L1 cache.
+const TileLength = 1024
+
+// Tiles hold float32 values by role. A cache line of padding keeps each tile in its own L1 sets.
+type Tiles [batch.Elementwise][TileLength + 16]float32
 
 // The streams of a codec, which converts between stored elements and float32.
 const (
@@ -41,7 +35,7 @@ const (
 
 // Update holds the scalars of an update kernel.
 type Update[T float32 | float64] struct {
-	rule.Coefficients[T]
+	Coefficients [rule.MaxCoefficients]T
 	rng.Noise
 }
 

@@ -1,9 +1,54 @@
-package formula
+package format
+
+// The 8-bit format of moments, whose blocks each have a scale.
 
 import (
+	"errors"
+	"fmt"
+	"slices"
+
 	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/rule"
 )
+
+var int8Blocks = Format{
+	Type: dtype.Int8, Name: "Int8", Block: dtype.QuantBlock, AlwaysDithers: true, CheckSlot: checkCodes, Noise: dither,
+	Load: func(at Place, q dtype.Quantity) ir.F { return dequantize(at.Stored.Uint(), at.Extra.Block(), q) },
+	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
+		ir.Store(k, at.Stored, quantize(x, at.Extra.Block(), q, *noise))
+	},
+	Measure: func(k *ir.Kernel, at Place, x ir.F) { k.StoreBlockMax(at.Extra, quantMagnitude(x)) },
+}
+
+// checkCodes wants one more dimension than the weight has, which makes torch's optimizers refuse the
+// codes instead of reading them as numbers.
+func checkCodes(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
+	whole := p.Tensors[batch.Weight].Shape
+	rank := len(whole)
+	switch {
+	case !p.Hyper.Rule.Int8 || slot.Wide || slot.Quantity == dtype.Plain:
+		return errors.New("is int8, which this rule does not offer for it")
+	case len(t.Shape) != rank+1 || t.Shape[rank] != 1 || !slices.Equal(t.Shape[:rank], whole):
+		return fmt.Errorf("has shape %s, but 8-bit state for a weight of shape %s has shape %s",
+			batch.ShapeText(t.Shape), batch.ShapeText(whole), batch.ShapeText(append(slices.Clone(whole), 1)))
+	case !t.RowMajor:
+		return errors.New("is 8-bit, and so must be contiguous")
+	case p.First%dtype.QuantBlock != 0:
+		return fmt.Errorf("is 8-bit, so a piece must start at a multiple of %d, not at %d", dtype.QuantBlock, p.First)
+	}
+	return nil
+}
+
+// CheckScales says why a measured tensor cannot hold the block scales of a weight's slot.
+func (f *Format) CheckScales(t, weight *batch.Tensor) error {
+	blocks := (weight.Len + f.Block - 1) / f.Block
+	if t.Type != dtype.Float32 || t.Len != blocks || !t.RowMajor {
+		return fmt.Errorf("is %v of shape %s, but must be %d contiguous float32 values", t.Type, batch.ShapeText(t.Shape), blocks)
+	}
+	return nil
+}
 
 // An 8-bit moment is a float32 cut to its exponent and three mantissa bits, a "level", counted up from a
 // base that its block's largest magnitude sets. Code 0 is zero. A first moment has a sign bit and 127
@@ -28,9 +73,9 @@ func baseLevel(scale ir.F, q dtype.Quantity) ir.U {
 
 // dither is the noise of an 8-bit moment: the 20 bits that a level drops. It walks the elements in golden-ratio
 // steps from a random start, which takes no multiplication and spreads the errors of a block evenly.
-func dither(k *ir.Kernel) ir.U {
+func dither(k *ir.Kernel, salt ir.U) ir.U {
 	const golden = 0x9E377
-	start := k.Word("Key0").Mul(k.Word("Salt")).Shr(32 - levelShift).Add(k.Word("Index").Mul(ir.Int(golden)))
+	start := k.Word("Key0").Mul(salt).Shr(32 - levelShift).Add(k.Word("Index").Mul(ir.Int(golden)))
 	return ir.Ramp(golden).Add(start).And(ir.Int(1<<levelShift - 1))
 }
 

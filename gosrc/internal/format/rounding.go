@@ -1,4 +1,4 @@
-package formula
+package format
 
 import (
 	"goptim/gosrc/gen/ir"

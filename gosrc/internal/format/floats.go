@@ -1,0 +1,70 @@
+package format
+
+// The floating-point formats, which have one element for each weight and no scales.
+
+import (
+	"fmt"
+
+	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/batch"
+	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/rule"
+)
+
+var (
+	float32s = exact(dtype.Float32, "Float32")
+	float64s = exact(dtype.Float64, "Float64")
+)
+
+func exact(t dtype.Type, name string) Format {
+	return Format{
+		Type: t, Name: name,
+		CheckSlot: func(p *batch.Param, _ *rule.Slot, t *batch.Tensor) error { return p.CheckWritten(t) },
+		Load:      func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Float() },
+		Store:     func(k *ir.Kernel, at Place, x ir.F, _ dtype.Quantity, _ *ir.U) { ir.Store(k, at.Stored, x) },
+	}
+}
+
+var float16s = Format{
+	Type: dtype.Float16, Name: "Float16", CheckSlot: checkNarrow, Noise: laneNoise,
+	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Half().Widen() },
+	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
+		ir.Store(k, at.Stored, RoundHalf(x, q, noise))
+	},
+	Join: func(at Place) ir.F { return JoinHalf(at.Stored.Half().Widen(), at.Extra.Uint()) },
+	Split: func(k *ir.Kernel, at Place, master ir.F) {
+		weight, residual := SplitHalf(master)
+		ir.Store(k, at.Stored, weight)
+		ir.Store(k, at.Extra, residual)
+	},
+}
+
+var bfloat16s = Format{
+	Type: dtype.BFloat16, Name: "BFloat16", CheckSlot: checkNarrow, Noise: laneNoise,
+	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Uint().Shl(16).Float() },
+	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
+		ir.Store(k, at.Stored, RoundBFloat(QuietNaN(x), q, noise).Shr(16))
+	},
+	Join: func(at Place) ir.F { return JoinBFloat(at.Stored.Uint().Shl(16).Float(), at.Extra.Uint()) },
+	Split: func(k *ir.Kernel, at Place, master ir.F) {
+		weight, residual := SplitBFloat(master)
+		ir.Store(k, at.Stored, weight)
+		ir.Store(k, at.Extra, residual)
+	},
+}
+
+func checkNarrow(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
+	if slot.Wide {
+		return fmt.Errorf("is %v, but must be float32 or float64", t.Type)
+	}
+	return p.CheckWritten(t)
+}
+
+func laneNoise(k *ir.Kernel, salt ir.U) ir.U { return Noise(HashAt(k, ir.Lane(), 0), salt) }
+
+// HashAt is the Hash of the element at a distance, plus a constant, from the call's first. The kernel must take
+// an rng.Noise.
+func HashAt(k *ir.Kernel, distance ir.U, plus uint32) ir.U {
+	first := k.Word("Index").Add(k.Word("Stride").Mul(ir.Int(plus)))
+	return Hash(distance.Mul(k.Word("Stride")).Add(first), k.Word("Key0"), k.Word("Key1"))
+}

@@ -8,7 +8,7 @@ kernel void fill(constant Walk &walk [[buffer(0)]],
         // A skipped element wraps around, past the count.
         const uint position = (counter / RunLength * f.Runs + run) * RunLength + counter % RunLength - f.Skipped;
         if (run < f.Runs && position < walk.Count) {
-            store_value<Plain>(out, locate(walk, position).of[0], f.Type, samples.of[run], Nearest, 0);
+            store_value(out, locate(walk, position).of[0], f.Stored, samples.of[run], 0);
         }
     }
 }

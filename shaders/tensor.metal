@@ -37,14 +37,16 @@ static inline float load_value(const device uchar *tensor, uint at, uint type) {
     return type == Float16 ? float(as_type<half>(ushort(bits))) : as_type<float>(bits << 16);
 }
 
-// Quantity is Plain, FirstMoment or SecondMoment. The noise is ignored unless the rounding is Stochastic.
-template <typename Quantity>
-static inline void store_value(device uchar *tensor, uint at, uint type, float x, uint rounding, uint noise) {
-    if (type == Float32) {
+// The hash is ignored unless the rounding is Stochastic.
+static inline void store_value(device uchar *tensor, uint at, constant Storage &stored, float x, uint hash) {
+    if (stored.Type == Float32) {
         reinterpret_cast<device float *>(tensor)[at] = x;
-    } else if (rounding == Stochastic) {
-        store_bits(tensor, at, type == Float16 ? Quantity::dither_half(x, noise) : Quantity::dither_bfloat(x, noise));
+    } else if (stored.Rounding == Stochastic) {
+        const uint noise = salted(hash, stored.Salt);
+        store_bits(tensor, at, stored.Type == Float16 ? dither_half(stored.Quantity, x, noise)
+                                                      : dither_bfloat(stored.Quantity, x, noise));
     } else {
-        store_bits(tensor, at, type == Float16 ? Quantity::nearest_half(x) : Quantity::nearest_bfloat(x));
+        store_bits(tensor, at, stored.Type == Float16 ? nearest_half(stored.Quantity, x)
+                                                      : nearest_bfloat(stored.Quantity, x));
     }
 }

@@ -52,3 +52,23 @@ func TestADroppedOptimizerFreesItsMoments(t *testing.T) {
 	runtime.KeepAlive(opt)
 	assert.Eventually(t, func() bool { runtime.GC(); return m.References() == held-1 }, time.Minute, time.Millisecond)
 }
+
+func TestLoadingLeaksNoBufferAndAFailedLoadChangesNothing(t *testing.T) {
+	m := standin.Start(t)
+	opt, list := newAdam(t), [][]float32{shared(t, 4), shared(t, 5)}
+	require.NoError(t, opt.Step(list, list))
+	earlier, err := opt.MarshalBinary()
+	require.NoError(t, err)
+	require.NoError(t, opt.Step(list, list))
+	later, err := opt.MarshalBinary()
+	require.NoError(t, err)
+	held := m.References()
+
+	m.Fail("newBufferWithLength:options:")
+	assert.ErrorAs(t, opt.UnmarshalBinary(earlier), new(*metal.DeviceError))
+	unchanged, err := opt.MarshalBinary()
+	require.NoError(t, err)
+	assert.Equal(t, later, unchanged)
+	require.NoError(t, opt.UnmarshalBinary(earlier))
+	assert.Equal(t, held, m.References())
+}

@@ -35,7 +35,9 @@ const elementSize = 4
 // bytesFor is the size of a buffer of some elements. Metal has no empty one.
 func bytesFor(length int) int { return max(length, 1) * elementSize }
 
-var onGPU = engine.Engine{GPU: &engine.GPU{Check: metal.Check, Step: metal.Step, Fill: metal.Fill}}
+var onGPU = engine.Engine{GPU: &engine.GPU{
+	Check: metal.Check, Step: metal.Step, SumSquares: metal.SumSquares, Fill: metal.Fill,
+}}
 
 // shared lists the live buffers by address. A call holds the read lock while the GPU uses them.
 var shared struct {
@@ -82,10 +84,10 @@ func search(slice []float32) (int, bool) {
 	})
 }
 
-// tensorOf finds a slice in its buffer. The caller holds the read lock.
-func tensorOf(slice []float32) (*batch.Tensor, error) {
+// locate points a vector at a slice's place in its buffer. The caller holds the read lock.
+func locate(t *batch.Tensor, slice []float32) error {
 	if len(slice) == 0 {
-		return &batch.Tensor{Shape: []int64{0}, Device: batch.Metal}, nil
+		return nil
 	}
 	at, found := search(slice)
 	if !found {
@@ -94,15 +96,14 @@ func tensorOf(slice []float32) (*batch.Tensor, error) {
 	if at >= 0 {
 		buffer := shared.buffers[at]
 		if offset := address(slice) - address(buffer.Bytes); offset < uintptr(len(buffer.Bytes)) {
-			return vector(buffer, int(offset/elementSize), len(slice)), nil
+			t.Base, t.Bytes, t.Offset = buffer.ID, int64(len(buffer.Bytes)), int64(offset/elementSize)
+			return nil
 		}
 	}
-	return nil, ErrNotShared
+	return ErrNotShared
 }
 
-func vector(buffer *metal.Buffer, offset, length int) *batch.Tensor {
-	return &batch.Tensor{
-		Base: buffer.ID, Bytes: int64(len(buffer.Bytes)), Offset: int64(offset), Shape: []int64{int64(length)},
-		Type: dtype.Float32, Device: batch.Metal,
-	}
+// vector is a tensor that has no buffer yet.
+func vector(length int) *batch.Tensor {
+	return &batch.Tensor{Shape: []int64{int64(length)}, Type: dtype.Float32, Device: batch.Metal}
 }

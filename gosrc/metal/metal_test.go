@@ -1,6 +1,8 @@
 package metal_test
 
 import (
+	"encoding/json"
+	"math"
 	"slices"
 	"testing"
 
@@ -135,4 +137,39 @@ func TestAnUnknownInstructionSetDoesNotFailAStepThatTheGPUHasTaken(t *testing.T)
 	grad[0] = 1
 	require.NoError(t, opt.Step([][]float32{weights}, [][]float32{grad}))
 	assert.InDelta(t, -0.1, weights[0], 1e-6)
+}
+
+func TestEveryRuleClipsAndResumesAcrossDevices(t *testing.T) {
+	needGPU(t)
+	weights, grad := shared(t, 300), shared(t, 300)
+	for _, rule := range optim.Rules() {
+		require.NoError(t, random.Normal(weights, 1, 0, 1))
+		want := slices.Clone(weights)
+		onCPU, err := optim.New(rule.Name, 0.1, optim.WithMaxGradNorm(3))
+		require.NoError(t, err)
+		onGPU, err := metal.New(rule.Name, 0.1, optim.WithMaxGradNorm(3))
+		require.NoError(t, err)
+		for step := range uint64(4) {
+			require.NoError(t, random.Normal(grad, step, 0, 1))
+			require.NoError(t, onGPU.Step([][]float32{weights}, [][]float32{grad}))
+			require.NoError(t, onCPU.Step([][]float32{want}, [][]float32{grad}))
+			assert.InEpsilon(t, onCPU.GradNorm(), onGPU.GradNorm(), 1e-6)
+
+			fromGPU, err := json.Marshal(onGPU)
+			require.NoError(t, err)
+			fromCPU, err := onCPU.MarshalBinary()
+			require.NoError(t, err)
+			require.NoError(t, json.Unmarshal(fromGPU, onCPU))
+			require.NoError(t, onGPU.UnmarshalBinary(fromCPU))
+		}
+		// The two norms differ in their last bits.
+		assert.InDeltaSlice(t, want, weights, 2e-6, rule.Name)
+
+		grad[7] = float32(math.Inf(1))
+		want = slices.Clone(weights)
+		require.NoError(t, onGPU.Step([][]float32{weights}, [][]float32{grad}))
+		assert.Equal(t, want, weights)
+		assert.EqualValues(t, 1, onGPU.SkippedSteps())
+		onGPU.Reset()
+	}
 }

@@ -29,8 +29,8 @@ func Stable(out []float32, seed uint64, p random.StableParams) error {
 func fill(out []float32, draw *rng.Draw) error {
 	shared.RLock()
 	defer shared.RUnlock()
-	tensor, err := tensorOf(out)
-	if err != nil {
+	tensor := vector(len(out))
+	if err := locate(tensor, out); err != nil {
 		return err
 	}
 	return onGPU.Fill(tensor, draw)

@@ -17,25 +17,23 @@ import (
 
 // declarations mirrors the constants and types that the host shares with the shaders.
 func declarations() string {
-	kinds, transforms := map[string]rule.Kind{}, map[string]rng.Transform{}
-	for _, r := range formula.Rules {
-		kinds[r.Name] = r.Kind
-	}
+	transforms, quantities := map[string]rng.Transform{}, map[string]dtype.Quantity{}
 	for _, s := range formula.Samplers {
 		transforms[s.Name] = s.Transform
 	}
-	text := "\n" + enum(kinds) + enum(transforms) +
+	for q := range dtype.QuantityCount {
+		quantities[q.String()] = q
+	}
+	text := "\n" + enum(transforms) + enum(quantities) +
 		enum(map[string]dtype.Type{"Float32": dtype.Float32, "Float16": dtype.Float16, "BFloat16": dtype.BFloat16}) +
 		enum(map[string]rule.Rounding{
 			"Nearest": rule.Nearest, "Stochastic": rule.Stochastic, "Compensated": rule.Compensated,
 		}) +
 		enum(map[string]batch.Role{
-			"Weight": batch.Weight, "Grad": batch.Grad, "First": batch.First, "Second": batch.Second,
-			"MaxSecond": batch.MaxSecond, "Residual": batch.Residual,
+			"Weight": batch.Weight, "Grad": batch.Grad, "Slot0": batch.Slot0, "Residual": batch.Residual,
 		}) +
-		enum(map[string]int{"Index": args.Index, "Operands": args.Operands, "SumLanes": args.SumLanes}) +
-		enum(map[string]int{"RunLength": rng.RunLength, "MaxRuns": rng.MaxRuns}) +
-		enum(map[string]uint32{"SaltWeight": rng.SaltWeight, "SaltFirst": rng.SaltFirst, "SaltSecond": rng.SaltSecond}) +
+		enum(map[string]int{"Index": args.Index, "Operands": args.Operands, "MaxSlots": rule.MaxSlots}) +
+		enum(map[string]int{"RunLength": rng.RunLength, "MaxRuns": rng.MaxRuns, "SumLanes": args.SumLanes}) +
 		fmt.Sprintf("constant float RangeLimit = %s;\nconstant float RangeScale = %s;\n",
 			floatLiteral(args.RangeLimit), floatLiteral(args.RangeScale))
 

@@ -7,85 +7,104 @@ import (
 	"goptim/gosrc/gen/formula"
 	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/format"
 	"goptim/gosrc/internal/rng"
+	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
-func formulas() string { return rules() + roundings() + compensation() + noise() + samplers() }
+func formulas() string { return updates() + roundings() + compensation() + noise() + samplers() }
 
-// dispatcher emits a function that passes its arguments on to the function of one constant.
-func dispatcher(signature, selector, call string, constants []string) string {
+// branch is what a dispatcher returns for one constant.
+type branch struct{ constant, call string }
+
+// dispatcher emits a function that chooses a call by the value of one of its parameters.
+func dispatcher(signature, selector string, branches []branch) string {
 	text := fmt.Sprintf("\nstatic inline %s {\n    switch (%s) {\n", signature, selector)
-	for i, name := range constants {
-		label := "case " + name
-		if i == len(constants)-1 {
+	for i, b := range branches {
+		label := "case " + b.constant
+		if i == len(branches)-1 {
 			label = "default"
 		}
-		text += fmt.Sprintf("    %s: return %s;\n", label, fmt.Sprintf(call, name))
+		text += fmt.Sprintf("    %s: return %s;\n", label, b.call)
 	}
 	return text + "    }\n}\n"
 }
 
-func rules() string {
+func updates() string {
 	const parameters = "Element e, constant Coefficients &c"
-	text := "\nstruct Element {\n    float Weight, Grad, First, Second, MaxSecond;\n};\n"
-	var names []string
-	for _, r := range formula.Rules {
-		e := r.Step(formula.Element{
-			Weight: float("e.Weight"), Grad: float("e.Grad"),
-			First: float("e.First"), Second: float("e.Second"), MaxSecond: float("e.MaxSecond"),
-		}, func(name string) ir.F { return float("c." + name) })
-		text += function(fmt.Sprintf("Element rule_%s(%s)", r.Name, parameters), "Element{%s, %s, %s, %s, %s}",
-			e.Weight.Node, e.Grad.Node, e.First.Node, e.Second.Node, e.MaxSecond.Node)
-		names = append(names, r.Name)
+	text := "\nstruct Element {\n    float Weight, Grad, Slots[MaxSlots];\n};\n"
+	var branches []branch
+	for _, r := range rules.All() {
+		before := rule.Element{Weight: float("e.Weight"), Grad: float("e.Grad")}
+		for i := range before.Slots {
+			before.Slots[i] = float(fmt.Sprintf("e.Slots[%d]", i))
+		}
+		after := r.Formula.Apply(before, func(i int) ir.F {
+			return float(fmt.Sprintf("c.Of[%d]", i))
+		})
+		outputs := []*ir.Node{after.Weight.Node}
+		for _, slot := range after.Slots[:len(r.Slots)] {
+			outputs = append(outputs, slot.Node)
+		}
+		text += function(fmt.Sprintf("Element rule_%s(%s)", r.Name, parameters),
+			"Element{%s, e.Grad, {"+placeholders(len(r.Slots))+"}}", outputs...)
+		branches = append(branches, branch{fmt.Sprint(r.Code), "rule_" + r.Name + "(e, c)"})
 	}
-	return text + dispatcher("Element apply_rule(uint kind, "+parameters+")", "kind", "rule_%s(e, c)", names)
+	return text + dispatcher("Element apply_rule(uint code, "+parameters+")", "code", branches)
 }
 
-// roundings emits a struct for each quantity. Its functions return the bits to store.
+func placeholders(count int) string { return strings.TrimSuffix(strings.Repeat("%s, ", count), ", ") }
+
+// roundings emits four functions of a quantity and a value, which return the bits to store.
 func roundings() string {
 	text, x, noise := "", float("x"), word("noise")
-	for q, name := range []string{
-		dtype.Plain: "Plain", dtype.FirstMoment: "FirstMoment", dtype.SecondMoment: "SecondMoment",
+	for _, mode := range []struct {
+		name, parameters, arguments string
+		noise                       *ir.U
+	}{
+		{"nearest", "float x", "x", nil},
+		{"dither", "float x, uint noise", "x, noise", &noise},
 	} {
-		quantity := dtype.Quantity(q)
-		both := func(mode, parameters string, noise *ir.U) string {
-			return function("uint "+mode+"_half"+parameters, "%s", formula.RoundHalf(x, quantity, noise).Node) +
-				function("uint "+mode+"_bfloat"+parameters, "%s",
-					formula.RoundBFloat(formula.QuietNaN(x), quantity, noise).Shr(16).Node)
+		emit := func(name string, bits func(dtype.Quantity) *ir.Node) {
+			var branches []branch
+			for q := range dtype.QuantityCount {
+				text += function(fmt.Sprintf("uint %s_%v(%s)", name, q, mode.parameters), "%s", bits(q))
+				branches = append(branches, branch{q.String(), fmt.Sprintf("%s_%v(%s)", name, q, mode.arguments)})
+			}
+			text += dispatcher(fmt.Sprintf("uint %s(uint quantity, %s)", name, mode.parameters), "quantity", branches)
 		}
-		members := both("nearest", "(float x)", nil) + both("dither", "(float x, uint noise)", &noise)
-		text += "\nstruct " + name + " {\n"
-		for line := range strings.Lines(members[1:]) {
-			text += strings.TrimRight("    "+line, " \n") + "\n"
-		}
-		text += "};\n"
+		emit(mode.name+"_half", func(q dtype.Quantity) *ir.Node { return format.RoundHalf(x, q, mode.noise).Node })
+		emit(mode.name+"_bfloat", func(q dtype.Quantity) *ir.Node {
+			return format.RoundBFloat(format.QuietNaN(x), q, mode.noise).Shr(16).Node
+		})
 	}
 	return text
 }
 
 func compensation() string {
 	weight, residual, master := float("weight"), word("residual"), float("master")
-	half, halfResidual := formula.SplitHalf(master)
-	bfloat, bfloatResidual := formula.SplitBFloat(master)
+	half, halfResidual := format.SplitHalf(master)
+	bfloat, bfloatResidual := format.SplitBFloat(master)
 	// The shaders load and store plain 16-bit words, where the CPU's residual streams are signed.
 	signed, saturated := residual.Shl(16).Sar(16), bfloatResidual.Min(ir.Int(1<<15-1))
 	return "\nstruct Split {\n    uint Weight, Residual;\n};\n" +
-		function("float join_half(float weight, uint residual)", "%s", formula.JoinHalf(weight, signed).Node) +
-		function("float join_bfloat(float weight, uint residual)", "%s", formula.JoinBFloat(weight, signed).Node) +
+		function("float join_half(float weight, uint residual)", "%s", format.JoinHalf(weight, signed).Node) +
+		function("float join_bfloat(float weight, uint residual)", "%s", format.JoinBFloat(weight, signed).Node) +
 		function("Split split_half(float master)", "Split{%s, %s}", half.Node, halfResidual.Node) +
 		function("Split split_bfloat(float master)", "Split{%s, %s}", bfloat.Node, saturated.Node)
 }
 
 func noise() string {
-	hash := formula.Hash(word("index"), word("key0"), word("key1"))
+	hash := format.Hash(word("index"), word("key0"), word("key1"))
 	return function("uint hash_index(uint index, uint key0, uint key1)", "%s", hash.Node) +
-		function("uint salted(uint hash, uint salt)", "%s", formula.Noise(word("hash"), word("salt")).Node)
+		function("uint salted(uint hash, uint salt)", "%s", format.Noise(word("hash"), word("salt")).Node)
 }
 
 func samplers() string {
 	const parameters = "uint counter, constant Scalars &s"
 	text := "\nstruct Samples {\n    float of[MaxRuns];\n};\n"
-	var names []string
+	var branches []branch
 	for _, s := range formula.Samplers {
 		counter := word("counter")
 		var values []*ir.Node
@@ -98,9 +117,8 @@ func samplers() string {
 			}
 		}
 		text += function(fmt.Sprintf("Samples sample_%s(%s)", s.Name, parameters),
-			"Samples{{%s"+strings.Repeat(", %s", len(values)-1)+"}}", values...)
-		names = append(names, s.Name)
+			"Samples{{"+placeholders(len(values))+"}}", values...)
+		branches = append(branches, branch{s.Name, "sample_" + s.Name + "(counter, s)"})
 	}
-	return text + dispatcher("Samples apply_transform(uint transform, "+parameters+")", "transform",
-		"sample_%s(counter, s)", names)
+	return text + dispatcher("Samples apply_transform(uint transform, "+parameters+")", "transform", branches)
 }

@@ -1,114 +1,133 @@
-// Package config holds what the public Go optimizers share: defaults, their checks and typed errors.
+// Package config turns the options of the public Go optimizers into checked settings.
 package config
 
 import (
-	"errors"
-	"fmt"
+	"math"
+	"slices"
+	"strings"
 
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 // Config is the settings of one optimizer.
 type Config struct {
-	Hyper   rule.Hyper
-	Threads int // the most to use; 0 for GOMAXPROCS
-	AMSGrad bool
+	Hyper       rule.Hyper
+	MaxGradNorm float64 // 0 for no clipping
+	Threads     int     // the most to use; 0 for GOMAXPROCS
+
+	AMSGrad bool  // what WithAMSGrad asks for
+	unknown error // the first hyperparameter that an option set and the rule lacks
 }
 
 // Option changes one default.
 type Option func(*Config)
 
-// Adam applies options to the defaults of torch.optim.Adam, and checks the result.
-func Adam(lr float64, options []Option) (*Config, error) {
-	return build(rule.Hyper{Kind: rule.Adam, LR: lr}, options)
+// RuleError reports a name that is not a rule's.
+type RuleError struct{ Name string }
+
+func (e *RuleError) Error() string {
+	var names []string
+	for _, r := range Rules() {
+		names = append(names, r.Name)
+	}
+	return `there is no rule "` + e.Name + `": choose from ` + strings.Join(names, ", ")
 }
 
-// AdamW applies options to the defaults of torch.optim.AdamW, and checks the result.
-func AdamW(lr float64, options []Option) (*Config, error) {
-	return build(rule.Hyper{Kind: rule.Adam, LR: lr, WeightDecay: 0.01, Decoupled: true}, options)
+// Rules lists the public rules that update a weight in place.
+func Rules() []*rule.Rule {
+	return slices.DeleteFunc(rules.Public(), func(r *rule.Rule) bool { return r.Output != "" })
 }
 
-// Adamax applies options to the defaults of torch.optim.Adamax, and checks the result.
-func Adamax(lr float64, options []Option) (*Config, error) {
-	return build(rule.Hyper{Kind: rule.Adamax, LR: lr}, options)
+// Find returns one of Rules, or a *RuleError.
+func Find(name string) (*rule.Rule, error) {
+	if r := rules.Named(name); slices.Contains(Rules(), r) {
+		return r, nil
+	}
+	return nil, &RuleError{Name: name}
 }
 
-func build(h rule.Hyper, options []Option) (*Config, error) {
-	h.Beta1, h.Beta2, h.Eps, h.BiasCorrection = 0.9, 0.999, 1e-8, true
-	c := &Config{Hyper: h}
+// New applies options to a rule's defaults, and checks the result.
+func New(name string, lr float64, options []Option) (*Config, error) {
+	r, err := Find(name)
+	if err != nil {
+		return nil, err
+	}
+	c := &Config{Hyper: r.Defaults(), AMSGrad: r == rules.AMSGrad}
+	c.Set("lr", lr)
 	for _, option := range options {
 		if option != nil {
 			option(c)
 		}
 	}
-	switch {
-	case c.Threads < 0:
-		return nil, &rule.RangeError{Name: "threads", Value: float64(c.Threads), Want: "at least 0"}
-	case c.AMSGrad && h.Kind != rule.Adam:
-		return nil, &rule.RangeError{Name: "amsgrad", Value: 1, Want: "off for Adamax"}
-	case c.AMSGrad:
-		c.Hyper.Kind = rule.AMSGrad
+	if c.unknown != nil {
+		return nil, c.unknown
 	}
-	if err := c.SetLR(c.Hyper.LR); err != nil {
+	if err := c.applyAMSGrad(); err != nil {
+		return nil, err
+	}
+	if err := c.Validate(); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
-// SetLR changes the learning rate, unless it or another hyperparameter is out of range.
-func (c *Config) SetLR(lr float64) error {
-	if lr < 0 {
-		return &rule.RangeError{Name: "lr", Value: lr, Want: "at least 0"}
+// AsAdamW puts torch.optim.AdamW's own defaults before the options of Adam.
+func AsAdamW(options []Option) []Option {
+	defaults := func(c *Config) {
+		c.Set("weight_decay", 0.01)
+		c.Set("decoupled_weight_decay", 1)
 	}
-	changed := c.Hyper
-	changed.LR = lr
+	return append([]Option{defaults}, options...)
+}
+
+// applyAMSGrad chooses between two rules that have the same hyperparameters.
+func (c *Config) applyAMSGrad() error {
+	switch {
+	case c.AMSGrad && c.Hyper.Rule == rules.Adam:
+		c.Hyper.Rule = rules.AMSGrad
+	case !c.AMSGrad && c.Hyper.Rule == rules.AMSGrad:
+		c.Hyper.Rule = rules.Adam
+	case c.AMSGrad && c.Hyper.Rule != rules.AMSGrad:
+		return &rule.RangeError{Name: "amsgrad", Value: 1, Want: "off for every rule but Adam and AdamW"}
+	}
+	return nil
+}
+
+// Set changes a hyperparameter for an option. New fails if the rule lacks it.
+func (c *Config) Set(name string, value float64) {
+	if c.Hyper.Set(name, value) || c.unknown != nil {
+		return
+	}
+	var names []string
+	for _, declared := range c.Hyper.Rule.Values {
+		names = append(names, declared.Name)
+	}
+	c.unknown = &rule.RangeError{
+		Name: name, Value: value, Want: "left out: " + c.Hyper.Rule.Name + " takes only " + strings.Join(names, ", "),
+	}
+}
+
+// Validate returns a *rule.RangeError for the first setting that is out of range.
+func (c *Config) Validate() error {
+	switch lr := c.Hyper.Value("lr"); {
+	case c.Threads < 0:
+		return &rule.RangeError{Name: "threads", Value: float64(c.Threads), Want: "at least 0"}
+	case lr < 0:
+		return &rule.RangeError{Name: "lr", Value: lr, Want: "at least 0"}
+	case c.MaxGradNorm < 0 || math.IsNaN(c.MaxGradNorm):
+		return &rule.RangeError{Name: "max_grad_norm", Value: c.MaxGradNorm, Want: "above 0, or 0 for no clipping"}
+	}
+	return c.Hyper.Validate()
+}
+
+// SetLR changes the learning rate, unless it is out of range.
+func (c *Config) SetLR(lr float64) error {
+	changed := *c
+	changed.Hyper.Set("lr", lr)
 	if err := changed.Validate(); err != nil {
 		return err
 	}
-	c.Hyper = changed
-	return nil
-}
-
-// ErrZeroOptimizer means that an optimizer did not come from a constructor.
-var ErrZeroOptimizer = errors.New("the optimizer was not made by NewAdamW, NewAdam or NewAdamax")
-
-// LengthError reports a list, or one entry of it, that has the wrong length.
-type LengthError struct {
-	Name      string // "params" or "grads"
-	Index     int    // of the entry, or -1 for the list itself
-	Len, Want int
-}
-
-func (e *LengthError) Error() string {
-	switch {
-	case e.Index >= 0 && e.Name == "grads":
-		return fmt.Sprintf("grads[%d] has length %d, but params[%d] has length %d", e.Index, e.Len, e.Index, e.Want)
-	case e.Index >= 0:
-		return fmt.Sprintf("params[%d] has length %d, but had length %d in an earlier step", e.Index, e.Len, e.Want)
-	case e.Name == "grads":
-		return fmt.Sprintf("grads has length %d, but params has length %d", e.Len, e.Want)
-	}
-	return fmt.Sprintf("params has length %d, but had length %d in an earlier step: it may only grow", e.Len, e.Want)
-}
-
-// CheckLists checks the lengths of a step's lists, given how many parameters earlier steps had.
-func CheckLists(params, grads, known int) error {
-	switch {
-	case grads != params:
-		return &LengthError{Name: "grads", Index: -1, Len: grads, Want: params}
-	case params < known:
-		return &LengthError{Name: "params", Index: -1, Len: params, Want: known}
-	}
-	return nil
-}
-
-// CheckEntry checks the lengths of one parameter, its gradient and its state.
-func CheckEntry(index, param, grad, state int) error {
-	switch {
-	case param != state:
-		return &LengthError{Name: "params", Index: index, Len: param, Want: state}
-	case grad != param:
-		return &LengthError{Name: "grads", Index: index, Len: grad, Want: param}
-	}
+	*c = changed
 	return nil
 }

@@ -18,12 +18,13 @@ func Fill(out *batch.Tensor, draw *rng.Draw) error {
 	}
 	plan, ops := draw.Plan(out.Type), operands{out}
 	scalars := args.Fill{
-		Scalars: plan.Scalars, Transform: uint32(plan.Transform), Runs: uint32(plan.Transform.Runs()), Type: uint32(out.Type),
+		Scalars: plan.Scalars, Transform: uint32(plan.Transform), Runs: uint32(plan.Transform.Runs()),
+		Stored: args.Storage{Type: uint32(out.Type)},
 	}
 	return withDevice(ops[:1], func(d *device) error {
 		return d.run("fill", func(p pass) {
 			group := plan.Transform.GroupLength()
-			for _, part := range ops.pieces(rowMajor) {
+			for _, part := range ops.pieces(rowMajor, 0) {
 				first := part.start[args.Index]
 				scalars.Scalars.StartAt(first / group)
 				scalars.Skipped = uint32(first % group)

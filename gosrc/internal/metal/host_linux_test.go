@@ -17,6 +17,7 @@ import (
 	"goptim/gosrc/internal/metal/standin"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 	"goptim/shaders"
 )
 
@@ -44,12 +45,16 @@ func filled(t *testing.T, n int, value float32) (*batch.Tensor, []float32) {
 
 // firstStep takes weights of 1 to 1 - lr.
 func firstStep(t *testing.T, lr float64) (update batch.Update, weights []float32) {
-	p := &batch.Param{Hyper: &rule.Hyper{LR: lr, Beta1: 0.9, Beta2: 0.999, Eps: 1e-8, BiasCorrection: true}}
+	hyper := rules.Adam.Defaults()
+	hyper.Set("lr", lr)
+	p := &batch.Param{Hyper: &hyper}
 	p.Tensors[batch.Weight], weights = filled(t, 100, 1)
 	p.Tensors[batch.Grad], _ = filled(t, 100, 1)
-	p.Tensors[batch.First], _ = filled(t, 100, 0)
-	p.Tensors[batch.Second], _ = filled(t, 100, 0)
-	return batch.Update{Param: p, Coefficients: p.Hyper.Coefficients(1, 1)}, weights
+	p.Tensors[batch.Slot(0)], _ = filled(t, 100, 0)
+	p.Tensors[batch.Slot(1)], _ = filled(t, 100, 0)
+	update = batch.Update{Param: p, Coefficients: new(rule.Coefficients)}
+	hyper.Rule.Formula.Prepare(&rule.Step{Hyper: &hyper, Number: 1, GradScale: 1}, update.Coefficients)
+	return update, weights
 }
 
 func TestOneCommandBufferAStepAndOneCompilation(t *testing.T) {
@@ -159,7 +164,7 @@ func TestBuffersAreCheckedBeforeAnyWrite(t *testing.T) {
 	m := standin.Start(t)
 	good, weights := firstStep(t, 0.1)
 	short, _ := firstStep(t, 0.1)
-	short.Tensors[batch.Second].Base = newBuffer(t, 399).ID
+	short.Tensors[batch.Slot(1)].Base = newBuffer(t, 399).ID
 	assert.ErrorContains(t, metal.Step([]batch.Update{good, short}), "400 bytes of a Metal buffer that holds 399")
 
 	m.SwitchDevice()
@@ -176,9 +181,9 @@ func TestCheckNamesWhatMetalCannotTake(t *testing.T) {
 	standin.Start(t)
 	type tensors = [batch.RoleCount]*batch.Tensor
 	for message, spoil := range map[string]func(*tensors){
-		"exp_avg is int8":                  func(p *tensors) { p[batch.First].Type = dtype.Int8 },
+		"exp_avg is int8":                  func(p *tensors) { p[batch.Slot(0)].Type = dtype.Int8 },
 		"the gradient has a negative":      func(p *tensors) { p[batch.Grad].Offset, p[batch.Grad].Strides = 99, []int64{-1} },
-		"exp_avg_sq has elements that may": func(p *tensors) { p[batch.Second].Strides = []int64{0} },
+		"exp_avg_sq has elements that may": func(p *tensors) { p[batch.Slot(1)].Strides = []int64{0} },
 		"partly overlaps the weight": func(p *tensors) {
 			p[batch.Grad].Base, p[batch.Grad].Strides = p[batch.Weight].Base, []int64{0}
 		},
@@ -186,7 +191,7 @@ func TestCheckNamesWhatMetalCannotTake(t *testing.T) {
 		update, _ := firstStep(t, 0.1)
 		require.NoError(t, metal.Check(update.Param))
 		spoil(&update.Tensors)
-		for _, tensor := range update.Tensors[:batch.MaxSecond] {
+		for _, tensor := range update.Tensors[:batch.Slot(2)] {
 			require.NoError(t, tensor.Measure())
 		}
 		assert.ErrorContains(t, metal.Check(update.Param), message)

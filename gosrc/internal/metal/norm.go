@@ -41,7 +41,7 @@ func (d *device) sumSquares(tensors []*batch.Tensor, lanes int) (float64, error)
 		p.bind(1, sums.ID, 0)
 		for _, t := range tensors {
 			ops, elementType := operands{t}, uint32(t.Type)
-			for _, part := range ops.pieces(anyOrder) {
+			for _, part := range ops.pieces(anyOrder, 0) {
 				dispatch(p, ops[:1], &part, &elementType, min(int(part.walk.Count), args.SumLanes))
 			}
 		}

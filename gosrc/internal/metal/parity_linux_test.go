@@ -17,6 +17,7 @@ import (
 	"goptim/gosrc/internal/metal/standin"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 	"goptim/shaders"
 )
 
@@ -49,58 +50,101 @@ func (c comparison) value() float32 { return awkward(c.random) }
 
 func (c comparison) anyFloat() dtype.Type { return floats[c.random.IntN(len(floats))] }
 
-// steps takes three steps with random options. The types are by role, up to MaxSecond.
-func (c comparison) steps(kind rule.Kind, rounding rule.Rounding, types []dtype.Type, place func() layout) error {
-	coin := func() bool { return c.random.IntN(2) == 0 }
-	hyper := &rule.Hyper{
-		Kind: kind, Rounding: rounding, LR: 0.01, Beta1: 0.9, Beta2: 0.99, Eps: 1e-8,
-		Decoupled: coin(), Maximize: coin(), BiasCorrection: coin(),
+// hyper draws valid hyperparameters: each is its default, or another value that its range holds.
+func (c comparison) hyper(of *rule.Rule, rounding rule.Rounding) *rule.Hyper {
+	hyper := of.Defaults()
+	hyper.Rounding = rounding
+	for i, declared := range of.Values {
+		other := []float64{0.01, 0.1, 0.5, 0.99}[c.random.IntN(4)]
+		if declared.Flag {
+			other = 1 - declared.Default
+		}
+		if declared.Holds(other) && c.random.IntN(2) == 0 {
+			hyper.Values[i] = other
+		}
 	}
-	if kind != rule.AdamaxUpdate && c.random.IntN(4) > 0 {
-		hyper.WeightDecay = 0.1
-	}
-	twins := map[batch.Role]twin{}
-	for role, of := range types {
-		value := c.value
-		if batch.Role(role) >= batch.Second {
+	return &hyper
+}
+
+// operands makes the element-wise tensors of a parameter.
+func (c comparison) operands(
+	hyper *rule.Hyper, typeOf func(batch.Role) dtype.Type, place func() layout,
+) map[batch.Role]twin {
+	twins, of := map[batch.Role]twin{}, hyper.Rule
+	for role := range batch.Slot(len(of.Slots)) {
+		stored, value := typeOf(role), c.value
+		if role.IsSlot() && of.Slots[role-batch.Slot0].Wide {
+			stored = dtype.Float32
+		}
+		if role.Quantity(of) == dtype.SecondMoment {
 			value = func() float32 { return float32(math.Abs(float64(c.value()))) }
 		}
-		if batch.Role(role) != batch.MaxSecond || kind == rule.AMSGrad {
-			twins[batch.Role(role)] = newTwin(c.t, of, place(), value)
-		}
+		twins[role] = newTwin(c.t, stored, place(), value)
 	}
-	if rounding == rule.Compensated && types[batch.Weight].IsNarrow() {
+	if hyper.Rounding == rule.Compensated && twins[batch.Weight].on[batch.CPU].Type.IsNarrow() {
 		twins[batch.Residual] = newTwin(c.t, dtype.Int16, place(), c.value)
 	}
+	return twins
+}
+
+// paramOn adds a new counter and new scalars to one device's tensors.
+func paramOn(device batch.Device, hyper *rule.Hyper, twins map[batch.Role]twin) batch.Param {
+	p := batch.Param{Hyper: hyper, Position: 7}
+	for role, w := range twins {
+		p.Tensors[role] = w.on[device]
+	}
+	p.Tensors[batch.Counter] = batch.Slice([]int64{4}, dtype.Int64)
+	for i, scalar := range hyper.Rule.Scalars {
+		p.Tensors[batch.Scalar0+batch.Role(i)] = batch.Slice([]float64{hyper.First(scalar.Start)}, dtype.Float64)
+	}
+	return p
+}
+
+// steps takes three steps with random options, as a piece that may cross a multiple of 2^32.
+func (c comparison) steps(
+	of *rule.Rule, rounding rule.Rounding, typeOf func(batch.Role) dtype.Type, place func() layout,
+) error {
+	hyper := c.hyper(of, rounding)
+	twins := c.operands(hyper, typeOf, place)
+	first, fresh := []int64{0, 77, 3<<32 - 50}[c.random.IntN(3)], c.random.IntN(4) == 0
 	for _, device := range []batch.Device{batch.CPU, batch.Metal} {
-		p := batch.Param{Hyper: hyper, Position: 7}
-		for role, w := range twins {
-			p.Tensors[role] = w.on[device]
-		}
-		p.Tensors[batch.Counter] = batch.Slice([]int64{4}, dtype.Int64)
+		p := paramOn(device, hyper, twins)
+		p.First = first
+		start := p
+		start.Fresh = fresh
 		// Listing the parameter twice also checks that dispatches keep their order.
-		for _, params := range [][]batch.Param{{p}, {p, p}} {
+		for _, params := range [][]batch.Param{{start}, {p, p}} {
 			require.NoError(c.t, both.Step(&batch.Batch{Params: params, GradScale: 0.3, Seed: 5 << 32}))
 		}
 	}
 	for role, w := range twins {
 		if err := w.difference(); err != nil {
-			return fmt.Errorf("%+v on %v: role %d: %w", *hyper, types, role, err)
+			return fmt.Errorf("%s %v, rounding %d, from %d: role %d: %w", of.Name, hyper.Values, rounding, first, role, err)
 		}
 	}
 	return nil
 }
 
-func (c comparison) everyMix() (differences error) {
-	for kind := range rule.KindCount {
-		for rounding := range rule.Compensated + 1 {
-			for _, w := range floats {
-				for _, m := range floats {
-					differences = errors.Join(differences,
-						c.steps(kind, rounding, []dtype.Type{w, w, m, m, m}, func() layout { return flat(301) }))
+func (c comparison) everyMixOf(of *rule.Rule) (differences error) {
+	for rounding := range rule.RoundingCount {
+		for _, weights := range floats {
+			for _, slots := range floats {
+				typeOf := func(role batch.Role) dtype.Type {
+					if role.IsSlot() {
+						return slots
+					}
+					return weights
 				}
+				differences = errors.Join(differences, c.steps(of, rounding, typeOf, func() layout { return flat(301) }))
 			}
 		}
+	}
+	return differences
+}
+
+func (c comparison) everyMix() (differences error) {
+	for _, of := range rules.All() {
+		differences = errors.Join(differences, c.everyMixOf(of))
 	}
 	return differences
 }
@@ -161,6 +205,31 @@ func TestEveryRuleRoundingAndTypeEqualsTheCPU(t *testing.T) {
 	assert.NoError(t, compare(t).everyMix())
 }
 
+func TestPiecesGiveTheBitsOfTheWhole(t *testing.T) {
+	standin.Start(t)
+	c := compare(t)
+	for _, of := range rules.All() {
+		hyper := c.hyper(of, rule.Stochastic)
+		twins := c.operands(hyper, func(batch.Role) dtype.Type { return dtype.BFloat16 }, func() layout { return flat(301) })
+		params := []batch.Param{paramOn(batch.CPU, hyper, twins)}
+		whole := paramOn(batch.Metal, hyper, twins)
+		for _, cut := range [][2]int64{{200, 301}, {0, 77}, {77, 200}} {
+			piece := whole
+			piece.First, piece.Hold = cut[0], cut[1] != 200
+			for role, w := range twins {
+				part := *w.on[batch.Metal]
+				part.Offset, part.Shape = part.Offset+cut[0], []int64{cut[1] - cut[0]}
+				piece.Tensors[role] = &part
+			}
+			params = append(params, piece)
+		}
+		require.NoError(t, both.Step(&batch.Batch{Params: params, GradScale: 1, Seed: 9}))
+		for role, w := range twins {
+			assert.NoError(t, w.difference(), "%s, role %d", of.Name, role)
+		}
+	}
+}
+
 func TestEverySamplerEqualsTheCPU(t *testing.T) {
 	standin.Start(t)
 	assert.NoError(t, compare(t).everyDraw())
@@ -191,9 +260,9 @@ func TestAnyLayoutEqualsTheCPUWholeOrSplit(t *testing.T) {
 				if shared := place(); i%3 == 0 {
 					place = func() layout { return shared }
 				}
-				types := []dtype.Type{c.anyFloat(), c.anyFloat(), c.anyFloat(), c.anyFloat(), c.anyFloat()}
-				kind, rounding := rule.Kind(c.random.IntN(int(rule.KindCount))), rule.Rounding(c.random.IntN(3))
-				require.NoError(t, c.steps(kind, rounding, types, place))
+				all, anyFloat := rules.All(), func(batch.Role) dtype.Type { return c.anyFloat() }
+				of, rounding := all[c.random.IntN(len(all))], rule.Rounding(c.random.IntN(3))
+				require.NoError(t, c.steps(of, rounding, anyFloat, place))
 				require.NoError(t, c.fill(draws[c.random.IntN(len(draws))], c.anyFloat(), place()))
 				require.NoError(t, c.norm(newTwin(t, c.anyFloat(), place(), c.normal(1))))
 			}
@@ -220,10 +289,10 @@ func TestAWrongShaderFailsTheComparisons(t *testing.T) {
 		right, wrong string
 		comparison   func(comparison) error
 	}{
-		{" * c.Decay", " / c.Decay", comparison.everyMix},
-		{"salted(hash, SaltFirst)", "salted(hash, SaltSecond)", comparison.everyMix},
+		{" * c.Of[2]", " / c.Of[2]", comparison.everyMix},
+		{"salted(hash, stored.Salt)", "salted(hash, 1)", comparison.everyMix},
 		{"position >= walk.Count", "position > walk.Count", comparison.everyMix},
-		{"store_value<FirstMoment>", "store_value<Plain>", comparison.everyMix},
+		{"nearest_half(stored.Quantity, ", "nearest_half(Plain, ", comparison.everyMix},
 		{" + s.Loc", " - s.Loc", comparison.everyDraw},
 		{"run < f.Runs", "run <= f.Runs", comparison.everyDraw},
 		{"x * RangeScale", "x / RangeScale", comparison.everyMagnitude},

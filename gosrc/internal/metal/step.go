@@ -30,22 +30,31 @@ func Step(updates []batch.Update) error {
 }
 
 func encodeUpdate(p pass, u *batch.Update) {
-	ops := operands(u.Tensors[:batch.Elementwise])
-	scalars := args.Update{Coefficients: rule.Narrow(&u.Coefficients), Kind: u.Hyper.Kind}
-	need := anyOrder
-	if u.Hyper.Rounding != rule.Nearest {
-		scalars.MomentRounding, need = rule.Stochastic, indexed
+	ops, of := operands(u.Tensors[:batch.Elementwise]), u.Hyper.Rule
+	scalars := args.Update{
+		Coefficients: args.Coefficients{Of: u.Coefficients.Single}, Code: of.Code, SlotCount: uint32(len(of.Slots)),
 	}
-	if u.Hyper.Rounding == rule.Stochastic || ops[batch.Residual] != nil {
-		scalars.WeightRounding = u.Hyper.Rounding
-	}
-	for role, t := range ops {
-		if t != nil {
-			scalars.Types[role] = uint32(t.Type)
+	for role := range batch.Slot(len(of.Slots)) {
+		scalars.Stored[role] = args.Storage{
+			Type: uint32(ops[role].Type), Quantity: uint32(role.Quantity(of)),
+			Rounding: roundingOf(u, role), Salt: role.Salt(of),
 		}
 	}
-	for _, part := range ops.pieces(need) {
+	need := indexed
+	if u.Hyper.Rounding == rule.Nearest {
+		need = anyOrder
+	}
+	for _, part := range ops.pieces(need, u.First) {
 		scalars.Noise = u.Noise.At(part.start[args.Index])
 		dispatch(p, ops[:], &part, &scalars, int(part.walk.Count))
 	}
+}
+
+// roundingOf is how a role is rounded if it has 16 bits. Only a weight can be compensated.
+func roundingOf(u *batch.Update, role batch.Role) rule.Rounding {
+	compensated := role == batch.Weight && u.Tensors[batch.Residual] != nil
+	if u.Hyper.Rounding == rule.Compensated && !compensated {
+		return rule.Stochastic
+	}
+	return u.Hyper.Rounding
 }

@@ -46,9 +46,10 @@ const (
 	rowMajor
 )
 
-// pieces covers operands that are not empty and have no negative stride.
-func (ops *operands) pieces(need order) []piece {
+// pieces covers operands that are not empty and have no negative stride. Row-major indices count from first.
+func (ops *operands) pieces(need order, first int64) []piece {
 	var whole box
+	whole.start[args.Index] = first
 	for o, t := range ops {
 		if t != nil {
 			whole.start[o] = t.Offset

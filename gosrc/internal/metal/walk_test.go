@@ -12,7 +12,7 @@ import (
 
 func TestASharedLayoutIsOneFlatRun(t *testing.T) {
 	channelsLast := &batch.Tensor{Shape: []int64{8, 3, 5, 7}, Strides: []int64{105, 1, 21, 3}, Offset: 11}
-	parts := (&operands{channelsLast, channelsLast}).pieces(anyOrder)
+	parts := (&operands{channelsLast, channelsLast}).pieces(anyOrder, 0)
 	require.Len(t, parts, 1)
 	assert.Equal(t, [args.Operands]int64{11, 11}, parts[0].start)
 	assert.Equal(t, args.Walk{
@@ -28,7 +28,7 @@ func TestHugeTensorsAreCutIntoFewPiecesThatFit32Bits(t *testing.T) {
 		"sparse":     {Shape: []int64{3, 10}, Strides: []int64{1 << 40, 1}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			parts := (&operands{tensor}).pieces(indexed)
+			parts := (&operands{tensor}).pieces(indexed, 0)
 			assert.Less(t, len(parts), 200)
 			total := int64(1)
 			for _, size := range tensor.Shape {

@@ -29,13 +29,23 @@ type Walk struct {
 	Axes        [MaxRank]Axis // innermost first
 }
 
+// Storage says how the elements of one operand are stored and rounded.
+type Storage struct {
+	Type, Quantity uint32
+	Rounding       rule.Rounding
+	Salt           uint32
+}
+
+// Coefficients are the numbers that a rule's formula reads, in its order.
+type Coefficients struct{ Of [rule.MaxCoefficients]float32 }
+
 // Update holds the scalars of a step.
 type Update struct {
-	Coefficients                   rule.Coefficients[float32]
-	Noise                          rng.Noise
-	Kind                           rule.Kind
-	WeightRounding, MomentRounding rule.Rounding
-	Types                          [batch.Elementwise]uint32
+	Coefficients Coefficients
+	Noise        rng.Noise
+	Code         int32 // of the rule
+	SlotCount    uint32
+	Stored       [batch.Residual]Storage // by role
 }
 
 // Sum is a compensated sum, whose value is Total - Excess.
@@ -53,8 +63,9 @@ const (
 
 // Fill holds the scalars of a draw. Its walk is in row-major order.
 type Fill struct {
-	Scalars    rng.Scalars
-	Transform  uint32
-	Runs, Type uint32
-	Skipped    uint32 // elements of the first group that lie before the walk
+	Scalars   rng.Scalars
+	Transform uint32
+	Runs      uint32
+	Stored    Storage
+	Skipped   uint32 // elements of the first group that lie before the walk
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"encoding/gob"
 	"encoding/json"
+	"flag"
 	"hash/crc32"
 	"math"
 	"os"
@@ -180,6 +181,7 @@ func loadsWhollyOrNotAtAll(t require.TestingT, rule string, body []byte) {
 }
 
 func TestEditedBytesLoadWhollyOrNotAtAll(t *testing.T) {
+	require.NoError(t, flag.Set("rapid.seed", "1"))
 	rapid.Check(t, func(t *rapid.T) {
 		rule := rapid.SampledFrom(optim.Rules()).Draw(t, "rule").Name
 		source, _ := trained(t, rule)

@@ -20,7 +20,7 @@ import torch
 from .torch_private import PLAIN_TYPES, impl_offset, negative_bit
 
 _NAME = "goptim._native"
-_ABI_VERSION = 1
+_ABI_VERSION = 2
 
 _IMPORTING_PID = os.getpid()
 

@@ -8,11 +8,11 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullLocator
 
-from goptim._cli.bench.contestants import BYTES_ONLY, OURS, TENTHS
+from goptim._cli.bench.contestants import BYTES_ONLY, OURS
 
 
 def fastest_peer(case: dict[str, Any]) -> Any:
-    peers = [row for row in case["timings"] if row["contestant"] not in (OURS, BYTES_ONLY, TENTHS)]
+    peers = [row for row in case["timings"] if not row["contestant"].startswith((OURS, BYTES_ONLY))]
     return min(peers, key=lambda row: row["ratio"], default=None)
 
 

@@ -9,8 +9,9 @@ import torch
 import goptim
 from goptim.__main__ import main
 from goptim._cli import check as _check
-from goptim._cli.bench import contestants, memory, runner, shapes, timing
-from goptim._cli.bench.cases import CASES, DEFAULT_CASES, Bar
+from goptim._cli.bench import contestants, memory, race, shapes, timing
+from goptim._cli.bench.case import Bar
+from goptim._cli.bench.cases import CASES, DEFAULT_CASES
 from goptim._cli.bench.workload import IdleWorkload, Workload
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
@@ -19,7 +20,11 @@ from support import require_module
 from workers import Workers
 
 TINY = ("--shrink", "2000", "--rounds", "2")
-IN_PROCESS = [name for name, case in CASES.items() if case.contestants and case.device == "cpu" and not case.isa]
+QUICK_RACES = [
+    name
+    for name, case in CASES.items()
+    if case.contestants and case.device == "cpu" and not (case.isa or case.own_process or case.requires)
+]
 
 
 def command(*arguments, **environment):
@@ -132,7 +137,7 @@ def test_shapes_are_those_of_the_real_models():
 
 def test_every_case_runs_and_only_optional_peers_are_missing(bench):
     threads = torch.get_num_threads()
-    for result in bench(*IN_PROCESS, *TINY):
+    for result in bench(*QUICK_RACES, *TINY):
         case, ran = CASES[result["case"]], [row["contestant"] for row in result["timings"]]
         assert [who.name for who in case.contestants if not who.optional or who.name in ran] == ran
         assert len(result["notes"]) == len(case.contestants) - len(ran)
@@ -216,4 +221,4 @@ def test_rounds_rotate_and_a_slow_contestant_sits_most_out():
 def test_ratios_are_paired_and_the_fastest_peer_sets_the_bar():
     assert timing.paired_ratio({0: 2.0, 2: 20.0, 3: 1.0}, {0: 1.0, 1: 7.0, 2: 10.0, 3: 5.0}) == 2
     bar = Bar(1.15, ("x", "y"))
-    assert [runner.judge(bar, ratios).met for ratios in ({"x": 2, "y": 1.1}, {"x": 2}, {})] == [False, True, None]
+    assert [race.judge(bar, ratios).met for ratios in ({"x": 2, "y": 1.1}, {"x": 2}, {})] == [False, True, None]

@@ -12,7 +12,12 @@ from goptim.__main__ import main
 from support import parameter
 
 SIGNATURES = json.loads(SURFACE.read_text())
-BENCH_CASES = ["gpt2", "small-tensors", "bf16", "fp16", "bf16-state", "adamax", "avx2", "clip", "stochastic", "compensated", "int8", "int8-peers", "subnormal", "mps", "mlp", "lora", "resnet50", "flat-50m", "flat-500m", "gpt2-1t", "mlp-1t", "lora-1t", "resnet50-1t", "flat-50m-1t", "flat-500m-1t", "transposed", "expanded", "sliced", "int8-transposed", "int8-resnet50", "mixed-fp32", "mixed-bf16", "float64", "step-memory", "backward-memory", "uniform", "normal", "exponential", "stable"]
+BENCH_CASES = """
+    gpt2 small-tensors bf16 fp16 bf16-state adamax avx2 clip stochastic compensated int8 int8-peers subnormal mps mlp
+    lora resnet50 flat-50m flat-500m gpt2-1t mlp-1t lora-1t resnet50-1t flat-50m-1t flat-500m-1t transposed expanded
+    sliced int8-transposed int8-resnet50 mixed-fp32 mixed-bf16 float64 step-memory backward-memory uniform normal
+    exponential stable
+"""
 
 
 def of_kind(signature, kind):
@@ -61,7 +66,7 @@ def test_results_keep_their_fields():
     [
         ["info"],
         ["check"],
-        ["bench", *BENCH_CASES],
+        ["bench", *BENCH_CASES.split()],
         ["bench", "--all", "--threads", "1", "--rounds", "2", "--shrink", "3", "--json"],
     ],
     ids=["info", "check", "bench cases", "bench flags"],

@@ -26,6 +26,7 @@ TORCH, NUMPY, SCIPY = "torch", "NumPy", "SciPy"
 
 FLOAT32 = Dtypes(torch.float32, torch.float32, torch.float32)
 _HYPER: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
+HYPER = _HYPER
 _ALPHA, _BETA = 1.5, 0.5
 
 

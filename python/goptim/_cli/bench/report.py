@@ -19,7 +19,7 @@ _MARKS = {True: "met", False: "MISSED", None: "not judged"}
 
 def machine() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("deepspeed", "bitsandbytes", "torchao", "numpy", "scipy"):
+    for package in ("deepspeed", "bitsandbytes", "torchao", "lion-pytorch", "schedulefree", "numpy", "scipy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {**dataclasses.asdict(info()), "cpu": _cpu(), "system": platform.system(), "versions": versions}
@@ -36,12 +36,19 @@ def heading(machine: dict[str, Any], shrink: int) -> str:
     lines = [
         "goptim {version} on {cpu} ({isa}, threads: {threads})".format_map(machine),
         ", ".join(f"{package} {version}" for package, version in machine["versions"].items()),
-        "A ratio is a contestant's time over goptim's, as the median of paired rounds.",
+        "A ratio is a contestant's time over goptim's, as the median of paired rounds. Half of them lie in its spread.",
         "GB/s counts only the bytes that a step must move.",
     ]
     if shrink > 1:
         lines.append(f"Tensors are shrunk {shrink} times, so these figures say nothing about the bars.")
     return "\n".join(lines)
+
+
+def forecast(seconds: float, needed_bytes: int) -> str:
+    minutes = round(seconds / 60)
+    duration = f"about {minutes} minutes" if minutes > 1 else "about a minute or less"
+    gigabytes = max(needed_bytes / 1e9, 0.1)
+    return f"This takes {duration} on two cores, and needs up to {gigabytes:.1f} GB of memory beyond torch's own."
 
 
 def table(result: Result) -> str:
@@ -52,9 +59,11 @@ def _rows(result: Result) -> Iterator[str]:
     if result.skipped:
         yield f"skipped: {result.skipped}"
     if result.timings:
-        yield f"{'':26}{'ms':>10}{'GB/s':>8}{'ratio':>9}{'rounds':>8}"
+        yield f"{'':32}{'ms':>10}{'GB/s':>8}{'ratio':>9}{'spread':>15}{'rounds':>8}"
     for row in result.timings:
-        yield f"{row.contestant:26}{row.ms:10.3f}{row.gb_per_s:8.1f}{row.ratio:8.2f}x{row.rounds:8}"
+        rate = f"{row.gb_per_s:.1f}" if row.gb_per_s else ""
+        spread = "{:.2f}-{:.2f}".format(*row.spread)
+        yield f"{row.contestant:32}{row.ms:10.3f}{rate:>8}{row.ratio:8.2f}x{spread:>15}{row.rounds:8}"
     for what, megabytes in result.megabytes.items():
         yield f"{what:36}{megabytes:8.1f} MB"
     for verdict in result.verdicts:

@@ -10,6 +10,7 @@ class Timing:
     ms: float
     gb_per_s: float
     ratio: float  # its time over goptim's, as a paired median
+    spread: tuple[float, float]  # the quartiles of that ratio over the rounds
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,15 @@ def _resnet50() -> Shapes:
     return *shapes, (1000, channels), (1000,)
 
 
+def _policy_head(outputs: int) -> Shapes:
+    return (64, 17), (64,), (64, 64), (64,), (outputs, 64), (outputs,)
+
+
 GPT2_SMALL = _gpt2(768, 12)
 GPT2_MEDIUM = _gpt2(1024, 24)
-GPT2_BLOCKS = _gpt2_block(768) * 2
+GPT2_BLOCK = _gpt2_block(768)
+GPT2_BLOCKS = GPT2_BLOCK * 2
 RESNET50 = _resnet50()
 MLP: Shapes = ((512, 784), (512,), (512, 512), (512,), (10, 512), (10,))
+POLICY: Shapes = ((6,), *_policy_head(6), *_policy_head(1))  # PPO's actor and critic, and the actions' deviations
 LORA: Shapes = ((8, 4096), (4096, 8)) * 2 * 32  # rank 8, on the queries and values of a 7B model's 32 layers

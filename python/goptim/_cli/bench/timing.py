@@ -10,7 +10,7 @@ import torch
 Rounds = dict[int, float]
 """Seconds, by round."""
 
-_SECONDS_PER_CONTESTANT = 1.5
+_SECONDS_PER_CONTESTANT = 1.2
 _FEWEST_ROUNDS, _MOST_ROUNDS = 11, 1001
 _FEWEST_SLOW_ROUNDS = 3
 _SLOW = 4  # a contestant that takes this many times as long as the first sits most rounds out
@@ -22,7 +22,7 @@ class Clock:
 
     def __init__(self, device: str) -> None:
         self._activations = torch.zeros(1 << 17)
-        self._wait: Callable[[], None] = torch.mps.synchronize if device == "mps" else lambda: None
+        self._wait: Callable[[], None] = torch.get_device_module(device).synchronize
 
     def __call__(self, step: Callable[[], object]) -> float:
         self._activations.add_(1)
@@ -39,10 +39,14 @@ class Clock:
         return seconds if seconds > _LONG_STEP else min(seconds, self(step), self(step))
 
 
+def usual_rounds(seconds: float) -> int:
+    return min(max(round(_SECONDS_PER_CONTESTANT / seconds), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+
 def share_rounds(estimates: Mapping[str, float], rounds: int | None) -> dict[str, int]:
     """How many rounds each contestant runs. The first runs them all."""
     first = next(iter(estimates.values()))
-    total = rounds or min(max(round(_SECONDS_PER_CONTESTANT / first), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    total = rounds or usual_rounds(first)
     return {
         name: total if seconds < _SLOW * first else min(total, max(_FEWEST_SLOW_ROUNDS, round(total * first / seconds)))
         for name, seconds in estimates.items()
@@ -69,4 +73,15 @@ def interleave(timers: Mapping[str, Callable[[], float]], shares: Mapping[str, i
 
 def paired_ratio(theirs: Rounds, ours: Rounds) -> float:
     """How many times as fast ours is: the median of the ratios within each round."""
-    return statistics.median(seconds / ours[index] for index, seconds in theirs.items())
+    return statistics.median(_ratios(theirs, ours))
+
+
+def paired_spread(theirs: Rounds, ours: Rounds) -> tuple[float, float]:
+    """The range of the middle half of those ratios."""
+    ratios = sorted(_ratios(theirs, ours))
+    quarter = len(ratios) // 4
+    return ratios[quarter], ratios[-1 - quarter]
+
+
+def _ratios(theirs: Rounds, ours: Rounds) -> list[float]:
+    return [seconds / ours[index] for index, seconds in theirs.items()]

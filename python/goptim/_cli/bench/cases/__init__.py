@@ -1,0 +1,16 @@
+"""Every case, by name. Each module here has a list of them, called CASES."""
+
+import importlib
+
+from ..case import Case
+
+_MODULES = (
+    "steps",
+    "bookkeeping",
+    "samplers",
+)
+
+CASES: dict[str, Case] = {
+    case.name: case for module in _MODULES for case in importlib.import_module(f".{module}", __name__).CASES
+}
+DEFAULT_CASES = ("gpt2", "small-tensors", "bf16", "bf16-state", "clip", "int8", "subnormal", "mps", "normal")

@@ -47,10 +47,11 @@ class ShardedWorkload(Workload):
 
 
 def _in_backward(name: str, passes: int) -> Contestant:
-    """Each parameter is a group. Several passes over fewer of them take the same time, if it is linear."""
+    """Each row is a parameter, and a group. Several passes over fewer of them take the same time, if it is linear."""
 
     def prepare(workload: Workload) -> Step:
-        params = workload.weights(torch.float32)[::passes]
+        (rows,) = workload.weights(torch.float32)
+        params = [torch.nn.Parameter(row.detach().clone()) for row in rows[::passes]]
         grads = [torch.full_like(param, 1e-3) for param in params]
         optimizer = AdamW([{"params": [param]} for param in params], **who.HYPER)
         who.require_kernel(optimizer)
@@ -100,7 +101,7 @@ CASES = [
     Case(
         "backward-groups",
         "5,000 groups, step_in_backward",
-        ((16,),) * 5000,
+        ((5000, 16),),
         (_in_backward(who.OURS, passes=1), _in_backward(who.TENTHS, passes=10)),
         [Bar(0.7, (who.TENTHS,))],  # a quadratic cost would give 0.1
         rounds=5,

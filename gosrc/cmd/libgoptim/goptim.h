@@ -152,6 +152,10 @@ typedef struct goptim_hyper {
     int32_t decoupled, maximize, bias_correction; /* each 0 or 1 */
 } goptim_hyper;
 
+/* <windows.h> defines `hyper` as a type. To name the field there, #undef it or define WIN32_LEAN_AND_MEAN. */
+#pragma push_macro("hyper")
+#undef hyper
+
 /* goptim_step's weight with its gradient and state. State starts as zeros. Tensors that do not apply are NULL. */
 typedef struct goptim_param {
     const goptim_tensor *weight;
@@ -168,6 +172,8 @@ typedef struct goptim_param {
     const goptim_hyper *hyper;
     uint32_t position; /* with the seed and the step, keys the rounding noise */
 } goptim_param;
+
+#pragma pop_macro("hyper")
 
 /* GOMP_parallel's signature: calls work(data) on a team of threads and waits for all of them. */
 typedef void (*goptim_parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);

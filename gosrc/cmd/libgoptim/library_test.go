@@ -57,10 +57,12 @@ func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
 	}
 
 	step := build(t, "step", read(t, "../../../tests/c/step.c"))
+	apply, isas := build(t, "apply", read(t, "../../../tests/c/apply.c")), strings.Join(kernel.Names(), ",")
 	for _, isa := range kernel.Supported() {
 		t.Run(isa.Name, func(t *testing.T) {
 			t.Setenv("GOPTIM_ISA", isa.Name)
 			assert.Equal(t, "passed on "+isa.Name, run(t, step))
+			assert.Equal(t, isas, run(t, apply))
 		})
 	}
 
@@ -69,6 +71,8 @@ func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
 		output, err := exec.Command(step).CombinedOutput()
 		assert.Error(t, err)
 		assert.Contains(t, string(output), `GOPTIM_ISA is "mmx", but this CPU runs only`)
+		output, _ = exec.Command(apply).Output()
+		assert.Equal(t, isas, strings.TrimSpace(string(output)), "the list needs no valid choice")
 	})
 
 	t.Run("the manual's example", func(t *testing.T) {

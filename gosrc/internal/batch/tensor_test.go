@@ -14,6 +14,7 @@ import (
 
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 var storage = make([]float32, 120)
@@ -143,11 +144,11 @@ func TestAnErrorNamesItsParameterAndKeepsItsCause(t *testing.T) {
 }
 
 func TestTensorsHaveTorchsNames(t *testing.T) {
-	names := func(kind rule.Kind) []string {
-		p := Param{Hyper: &rule.Hyper{Kind: kind}}
-		return []string{p.Name(Weight), p.Name(Second), p.Name(Second.Scale())}
+	names := func(of *rule.Rule) []string {
+		p := Param{Hyper: &rule.Hyper{Rule: of}}
+		return []string{p.Name(Weight), p.Name(Slot(1)), p.Name(Slot(1).Scale())}
 	}
-	assert.Equal(t, []string{"the weight", "exp_avg_sq", "exp_avg_sq_scale"}, names(rule.Adam))
-	assert.Equal(t, []string{"the weight", "exp_inf", "exp_inf_scale"}, names(rule.Adamax))
-	assert.Equal(t, []string{"out", "exp_inf", "exp_inf_scale"}, names(rule.AdamaxUpdate))
+	assert.Equal(t, []string{"the weight", "exp_avg_sq", "exp_avg_sq_scale"}, names(rules.Adam))
+	assert.Equal(t, []string{"the weight", "exp_inf", "exp_inf_scale"}, names(rules.Adamax))
+	assert.Equal(t, []string{"out", "exp_inf", "exp_inf_scale"}, names(rules.AdamaxUpdate))
 }

@@ -25,8 +25,7 @@ func (m matrices) transposedOffset(i int64) int64 {
 
 // stepped takes one step with 8-bit moments, and returns the row-major weights and the first moment's codes.
 func (m matrices) stepped(t *testing.T, transposed []batch.Role, threads Threads) (weights []float32, codes []int8) {
-	hyper := &rule.Hyper{LR: 0.1, Beta1: 0.9, Beta2: 0.99, Eps: 1}
-	u := batch.Update{Param: &batch.Param{Hyper: hyper}, Coefficients: hyper.Coefficients(1, 1)}
+	u := firstAdamStep(rule.Nearest, map[string]float64{"lr": 0.1, "beta2": 0.99, "eps": 1})
 	r, shape := rand.New(rand.NewPCG(1, 2)), []int64{m.count, m.rows, m.columns}
 	offset := func(role batch.Role, i int64) int64 {
 		if slices.Contains(transposed, role) {
@@ -45,7 +44,7 @@ func (m matrices) stepped(t *testing.T, transposed []batch.Role, threads Threads
 			u.Tensors[role].Strides = []int64{m.rows * m.columns, 1, m.rows}
 		}
 	}
-	for _, role := range []batch.Role{batch.Second, batch.First} {
+	for _, role := range []batch.Role{batch.Slot(1), batch.Slot(0)} {
 		codes = make([]int8, m.length())
 		u.Tensors[role] = batch.Slice(codes, dtype.Int8)
 		u.Tensors[role.Scale()] = batch.Slice(make([]float32, ceilDiv(m.length(), dtype.QuantBlock)), dtype.Float32)

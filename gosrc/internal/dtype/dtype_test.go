@@ -46,7 +46,7 @@ func TestValuesBeyondTheHalvesRange(t *testing.T) {
 }
 
 func TestAnUnknownTypeStillPrints(t *testing.T) {
-	assert.Equal(t, "int64", (count - 1).String())
-	assert.Equal(t, "dtype 8", count.String())
+	assert.Equal(t, "int64", (Count - 1).String())
+	assert.Equal(t, "dtype 8", Count.String())
 	assert.Equal(t, "dtype -1", Type(-1).String())
 }

@@ -54,7 +54,7 @@ func TestParametersThatShareMemoryUpdateInOrder(t *testing.T) {
 		step(t, cpu.Threads{Count: 3}, together...)
 		require.True(t, slices.Equal(want, got))
 		for i, p := range together {
-			require.True(t, slices.Equal(alone[i].storages[batch.First], p.storages[batch.First]))
+			require.True(t, slices.Equal(alone[i].storages[firstSlot], p.storages[firstSlot]))
 		}
 	})
 }
@@ -81,7 +81,7 @@ func TestTheTensorsOfAParameterMayInterleaveOrAdjoin(t *testing.T) {
 	want := s.stepped(t, placement{}, oneThread)
 	for _, spacing := range []struct{ roles, elements int64 }{{1, 4}, {length, 1}} {
 		p, shared := s.place(placement{}), bytesOf(make([]float32, 4*length))
-		for role := range batch.MaxSecond {
+		for role := range thirdSlot {
 			view := batch.Slice(shared, f32)
 			view.Shape, view.Strides, view.Offset = s.shape, []int64{spacing.elements}, int64(role)*spacing.roles
 			eachRun(view, func(at, index, n int) { copy(shared[at:at+n], s.contents[role][index:]) })
@@ -89,7 +89,7 @@ func TestTheTensorsOfAParameterMayInterleaveOrAdjoin(t *testing.T) {
 		}
 		step(t, cpu.Threads{Count: 3}, p)
 		got := contents{batch.Counter: p.storages[batch.Counter][:8]}
-		for role, view := range p.Tensors[:batch.MaxSecond] {
+		for role, view := range p.Tensors[:thirdSlot] {
 			eachRun(view, func(at, _, n int) { got[role] = append(got[role], shared[at:at+n]...) })
 		}
 		requireSame(t, want, got, spacing)

@@ -15,10 +15,13 @@ import (
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/engine"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 const (
 	f32, f16, bf16, f64, i8 = dtype.Float32, dtype.Float16, dtype.BFloat16, dtype.Float64, dtype.Int8
+
+	firstSlot, secondSlot, thirdSlot = batch.Slot0, batch.Slot0 + 1, batch.Slot0 + 2
 
 	gradScale   = 0.75
 	stepsBefore = 2
@@ -26,8 +29,9 @@ const (
 	manyElements = 70_001
 )
 
-var adamW = rule.Hyper{
-	LR: 0.1, Beta1: 0.8, Beta2: 0.9, Eps: 1e-3, WeightDecay: 0.25, Decoupled: true, BiasCorrection: true,
+// vivid holds hyperparameters under which each term of a formula shows in one step.
+var vivid = map[string]float64{
+	"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.25, "decoupled_weight_decay": 1,
 }
 
 // mix is the types of a parameter, by role, and its rule.
@@ -36,31 +40,51 @@ type mix struct {
 	hyper rule.Hyper
 }
 
-func mixOf(kind rule.Kind, weights, moments dtype.Type, rounding rule.Rounding) mix {
-	m := mix{[...]dtype.Type{weights, weights, moments, moments, moments}, adamW}
-	m.hyper.Kind, m.hyper.Rounding = kind, rounding
-	if kind == rule.AdamaxUpdate {
-		m.hyper.WeightDecay = 0
+// mixOf keeps float32 for a slot that cannot have the type of the state.
+func mixOf(r *rule.Rule, weights, state dtype.Type, rounding rule.Rounding) mix {
+	m := mix{types: [batch.Residual]dtype.Type{weights, weights}, hyper: r.Defaults()}
+	m.hyper.Rounding = rounding
+	for i, v := range r.Values {
+		if x, ok := vivid[v.Name]; ok && v.Holds(x) {
+			m.hyper.Values[i] = x
+		}
+	}
+	for i := range r.Slots {
+		m.setSlot(i, state)
 	}
 	return m
 }
 
+func (m *mix) tune(values map[string]float64) {
+	for name, value := range values {
+		m.hyper.Set(name, value)
+	}
+}
+
+func (m *mix) setSlot(index int, to dtype.Type) {
+	r := m.hyper.Rule
+	if slot := r.Slots[index]; slot.Wide && to.Size() < 4 || to == i8 && (!r.Int8 || slot.Quantity == dtype.Plain) {
+		to = f32
+	}
+	m.types[batch.Slot(index)] = to
+}
+
 func (m mix) String() string {
-	return fmt.Sprintf("rule %d, rounding %d, %v", m.hyper.Kind, m.hyper.Rounding, m.types)
+	return fmt.Sprintf("%s, rounding %d, %v", m.hyper.Rule.Name, m.hyper.Rounding, m.types[:batch.Slot(len(m.hyper.Rule.Slots))])
 }
 
 var (
-	plain = mixOf(rule.Adam, f32, f32, rule.Nearest)
-	// everyRole has all the tensors that a parameter can have.
-	everyRole = mixOf(rule.AMSGrad, f16, i8, rule.Compensated)
+	plain = mixOf(rules.Adam, f32, f32, rule.Nearest)
+	// everyRole has all the tensors that version 1 of the C ABI knows.
+	everyRole = mixOf(rules.AMSGrad, f16, i8, rule.Compensated)
 	// everyPath has a mix for each way through the engine: fused, in pairs, by codecs, in blocks and in float64.
 	everyPath = []mix{
 		plain,
-		mixOf(rule.Adamax, bf16, f32, rule.Compensated),
-		mixOf(rule.AMSGrad, bf16, bf16, rule.Stochastic),
-		mixOf(rule.AdamaxUpdate, f16, f16, rule.Stochastic),
+		mixOf(rules.Adamax, bf16, f32, rule.Compensated),
+		mixOf(rules.AMSGrad, bf16, bf16, rule.Stochastic),
+		mixOf(rules.AdamaxUpdate, f16, f16, rule.Stochastic),
 		everyRole,
-		mixOf(rule.Adam, f64, f64, rule.Nearest),
+		mixOf(rules.Adam, f64, f64, rule.Nearest),
 	}
 )
 
@@ -98,9 +122,8 @@ func newSample(m mix, seed uint64, binades int, shape ...int64) *sample {
 			return encode(math.Float64frombits(bits), of)
 		}
 	}
-	for role := range batch.Residual {
-		switch signed := role <= batch.First; {
-		case role == batch.MaxSecond && m.hyper.Kind != rule.AMSGrad:
+	for role := range batch.Slot(len(m.hyper.Rule.Slots)) {
+		switch signed := role.Quantity(m.hyper.Rule) != dtype.SecondMoment; {
 		case m.types[role] != i8:
 			draw(role, length, floats(m.types[role], signed))
 		default:
@@ -112,6 +135,9 @@ func newSample(m mix, seed uint64, binades int, shape ...int64) *sample {
 		draw(batch.Residual, length, func(word uint64) uint64 { return word%65535 - 32767 })
 	}
 	draw(batch.Counter, 1, func(uint64) uint64 { return stepsBefore })
+	for i := range m.hyper.Rule.Scalars {
+		draw(batch.Scalar0+batch.Role(i), 1, floats(f32, false))
+	}
 	return s
 }
 
@@ -153,7 +179,7 @@ func (m mix) typeOf(role batch.Role) dtype.Type {
 
 func (s *sample) shapeOf(role batch.Role) []int64 {
 	switch {
-	case role == batch.Counter:
+	case role >= batch.Counter:
 		return nil
 	case role >= batch.Elementwise:
 		return []int64{int64(blocksOf(int(product(s.shape))))}

@@ -14,6 +14,7 @@ import (
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/engine"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 // script turns the fuzzer's bytes into choices, which are 0 once it runs out.
@@ -37,9 +38,11 @@ func (s *script) number() int64 {
 	return int64(1-2*s.below(2))<<(choice-192) + int64(s.below(3)) - 1
 }
 
+func (s *script) rule() *rule.Rule { return rules.All()[s.below(len(rules.All()))] }
+
 // param makes a valid parameter, from which edits are a short way to every refusal.
 func (s *script) param(allocate func(int) []byte) *param {
-	m := mixOf(rule.Kind(s.below(int(rule.KindCount))), floatTypes[s.below(4)], momentTypes[s.below(5)], roundings[s.below(3)])
+	m := mixOf(s.rule(), floatTypes[s.below(4)], momentTypes[s.below(5)], roundings[s.below(3)])
 	shapes := [][]int64{{6, 7}, {}, {33}, {2, 1, 3, 4}, {2, 130}, {0, 3}, {32}}
 	sample := newSample(m, 0, tame, shapes[s.below(len(shapes))]...)
 	return sample.place(placement{allocate: allocate, tight: s.below(2) == 0})
@@ -49,7 +52,7 @@ func (s *script) param(allocate func(int) []byte) *param {
 func (s *script) edit(params []*param) {
 	p, role := params[s.below(len(params))], s.below(int(batch.RoleCount))
 	t := p.Tensors[role]
-	kind := s.below(14)
+	kind := s.below(15)
 	if t == nil {
 		kind = 0
 	}
@@ -83,11 +86,12 @@ func (s *script) edit(params []*param) {
 		t.Strides, t.Offset = s.numbers(len(t.Shape)), s.number()
 	case 11:
 		reshape(p, s.numbers(s.below(6)))
+	case 14:
+		p.First, p.Step, p.Hold = s.number(), s.number(), s.below(2) == 0
 	case 12:
-		p.Hyper.Kind, p.Hyper.Rounding = rule.Kind(s.below(6)-1), rule.Rounding(s.below(5)-1)
+		p.Hyper.Rule, p.Hyper.Rounding = s.rule(), rule.Rounding(s.below(5)-1)
 	default:
-		fields := []*float64{&p.Hyper.LR, &p.Hyper.Beta1, &p.Hyper.Beta2, &p.Hyper.Eps, &p.Hyper.WeightDecay}
-		*fields[s.below(5)] = []float64{0, 1, -1, 1e-40, 1e38, math.Inf(1), math.NaN()}[s.below(7)]
+		p.Hyper.Values[s.below(rule.MaxValues)] = []float64{0, 1, -1, 1e-40, 1e38, math.Inf(1), math.NaN()}[s.below(7)]
 	}
 }
 
@@ -139,9 +143,9 @@ func undoWrites(t *testing.T, tensor *batch.Tensor, written bool, memory fences,
 // FuzzValidate steps arbitrary batches whose storages each touch a page that faults. A batch is either refused
 // with nothing written, or stepped with nothing written outside its weights and state.
 func FuzzValidate(f *testing.F) {
-	for i := range 14 * 10 {
+	for i := range 15 * 10 {
 		first, second := []byte{byte(i), byte(i / 2), byte(i / 3), byte(i / 5), byte(i), 1}, []byte{1, 1, 4, 2, 0, 0}
-		edit := []byte{byte(i / 70), byte(i / 14), byte(i % 14), 2, 1, 3, 250, 1, 2}
+		edit := []byte{byte(i / 75), byte(i / 15), byte(i % 15), 2, 1, 3, 250, 1, 2}
 		f.Add(slices.Concat([]byte{byte(i)}, first, second, edit[:len(edit)*min(i%9, 1)]))
 	}
 	memory := newFences(f, 2, 4096)

@@ -11,6 +11,7 @@ import (
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/cpu"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 const windowBytes = 2 << 20
@@ -46,9 +47,9 @@ func TestMoreThan2To31ElementsInOneTensor(t *testing.T) {
 	}
 	const run, length = 2051, 1<<31 + 2051
 	starts := []int{0, 1 << 30, 1 << 31}
-	s := newSample(mixOf(rule.Adam, bf16, bf16, rule.Nearest), 1, tame, run)
+	s := newSample(mixOf(rules.Adam, bf16, bf16, rule.Nearest), 1, tame, run)
 	p := s.place(placement{tight: true})
-	for role := range batch.MaxSecond {
+	for role := range thirdSlot {
 		p.storages[role] = mirrored(t, 2*length, 2*starts[0], 2*starts[1], 2*starts[2])
 		p.Tensors[role] = batch.Slice(p.storages[role], bf16)
 		for _, start := range starts {
@@ -62,7 +63,7 @@ func TestMoreThan2To31ElementsInOneTensor(t *testing.T) {
 	step(t, cpu.Threads{}, p)
 	for _, start := range starts {
 		got := contents{batch.Counter: p.storages[batch.Counter]}
-		for role := range batch.MaxSecond {
+		for role := range thirdSlot {
 			got[role] = p.storages[role][2*start:][:2*run]
 		}
 		s.requireStepped(t, got)
@@ -74,7 +75,7 @@ func TestStridesAndOffsetsPast2To32(t *testing.T) {
 		t.Skip("an emulator tracks every page of the address space")
 	}
 	const far, columns = 1<<32 + 1<<20, 1100
-	s := newSample(mixOf(rule.Adam, f16, f32, rule.Nearest), 2, tame, 2, columns)
+	s := newSample(mixOf(rules.Adam, f16, f32, rule.Nearest), 2, tame, 2, columns)
 	for _, view := range []struct{ offset, stride int }{{0, far}, {far, -far}} {
 		p, memory := s.place(placement{}), pages(t, 2*far+windowBytes, noAccess)
 		protect(t, memory[:windowBytes], readWrite)

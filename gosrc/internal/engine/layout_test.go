@@ -11,6 +11,7 @@ import (
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/cpu"
 	"goptim/gosrc/internal/kernel"
+	"goptim/gosrc/internal/rules"
 )
 
 // nested lays dimensions out from the first of order outwards. Each steps over the ones inside it
@@ -82,7 +83,7 @@ func drawThreads(t *rapid.T) cpu.Threads {
 
 func TestAnyStridesGiveTheContiguousResult(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		s := newSample(drawMix(t), 1, wild, drawShape(t, 4500)...)
+		s := newSample(drawMix(t, rules.All()), 1, wild, drawShape(t, 4500)...)
 		want := s.stepped(t, placement{}, oneThread)
 
 		own := placement{layout: func(_ batch.Role, shape []int64) layout { return drawLayout(t, shape) }}
@@ -118,7 +119,7 @@ func TestCommonLayoutsGiveTheContiguousResultOnManyThreads(t *testing.T) {
 
 func TestAGradientMayBeExpanded(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		s := newSample(drawMix(t), 3, wild, drawShape(t, 3000)...)
+		s := newSample(drawMix(t, rules.All()), 3, wild, drawShape(t, 3000)...)
 		expanded := s.place(placement{layout: func(role batch.Role, shape []int64) layout {
 			l := drawLayout(t, shape)
 			for d := range shape {

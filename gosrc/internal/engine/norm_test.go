@@ -14,6 +14,7 @@ import (
 	"goptim/gosrc/internal/engine"
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 func sumSquares(t require.TestingT, threads cpu.Threads, tensors ...*batch.Tensor) float64 {
@@ -24,7 +25,7 @@ func sumSquares(t require.TestingT, threads cpu.Threads, tensors ...*batch.Tenso
 
 // gradient places only a sample's gradient, and adds up its squares one by one.
 func gradient(t require.TestingT, of dtype.Type, where placement, shape ...int64) (tensor *batch.Tensor, sum float64) {
-	s := newSample(mixOf(rule.Adam, of, f32, rule.Nearest), 1, wild, shape...)
+	s := newSample(mixOf(rules.Adam, of, f32, rule.Nearest), 1, wild, shape...)
 	s.contents = contents{batch.Grad: s.contents[batch.Grad]}
 	p := s.place(where)
 	placed := p.read(t)

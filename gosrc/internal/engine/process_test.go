@@ -17,6 +17,7 @@ import (
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 func wholePages(bytes int) int { return (bytes + os.Getpagesize() - 1) &^ (os.Getpagesize() - 1) }
@@ -60,7 +61,7 @@ func TestNoByteBesideATensorIsRead(t *testing.T) {
 				for _, behind := range []bool{false, true} {
 					threads := cpu.Threads{Kernels: isa.Set}
 					p := s.place(placement{allocate: memory.allocator(behind), tight: true})
-					_, err := engine.Engine{Threads: threads}.SumSquares(p.Tensors[:batch.First])
+					_, err := engine.Engine{Threads: threads}.SumSquares(p.Tensors[:firstSlot])
 					require.NoError(t, err)
 					step(t, threads, p)
 					requireSame(t, want, p.read(t), m, isa.Name, length)
@@ -111,7 +112,7 @@ func TestAFaultIsAnErrorInEveryCallAndInstructionSet(t *testing.T) {
 		requireFault(t, e.Fill(unmapped, &rng.Draw{Distribution: rng.Uniform}), isa.Name)
 
 		p := newSample(plain, 3, tame, 4096).place(placement{})
-		p.Tensors[batch.Second].Base = unmapped.Base
+		p.Tensors[secondSlot].Base = unmapped.Base
 		requireFault(t, e.Step(batchOf(p)), isa.Name)
 	}
 }
@@ -143,10 +144,10 @@ func TestSubnormalMomentsAreFlushedUnlessTheyMatterWhateverTheCallersMode(t *tes
 	subnormal := math.Float32frombits(1 << 20)
 	for eps, want := range map[float64]uint32{1e-8: 0, 1e-30: 1 << 19} {
 		m := plain
-		m.hyper.Eps, m.hyper.Beta1 = eps, 0.5
+		m.tune(map[string]float64{"eps": eps, "beta1": 0.5})
 		s := uniformSample(m, 1, 0, 1<<15+1)
-		for i := range elementsOf[float32](s.contents[batch.First]) {
-			elementsOf[float32](s.contents[batch.First])[i] = subnormal
+		for i := range elementsOf[float32](s.contents[firstSlot]) {
+			elementsOf[float32](s.contents[firstSlot])[i] = subnormal
 		}
 		for _, flush := range []bool{false, true} {
 			team := func(count int, work func()) {
@@ -159,7 +160,7 @@ func TestSubnormalMomentsAreFlushedUnlessTheyMatterWhateverTheCallersMode(t *tes
 			for _, threads := range []cpu.Threads{oneThread, {Count: 3}, {Count: 3, Team: team}} {
 				var got contents
 				inFloatMode(t, flush, func() { got = s.stepped(t, placement{}, threads) })
-				for i, bits := range elementsOf[uint32](got[batch.First]) {
+				for i, bits := range elementsOf[uint32](got[firstSlot]) {
 					if bits != want {
 						t.Fatalf("eps %v, caller flushing %v: moment %d is %#x, want %#x", eps, flush, i, bits, want)
 					}
@@ -173,14 +174,14 @@ func TestEachParameterOfABatchHasItsOwnFloatMode(t *testing.T) {
 	var params []*param
 	for _, eps := range []float64{1e-8, 1e-30, 1e-8} {
 		m := plain
-		m.hyper.Eps, m.hyper.Beta1 = eps, 0.5
+		m.tune(map[string]float64{"eps": eps, "beta1": 0.5})
 		s := uniformSample(m, 1, 0, 1)
-		elementsOf[uint32](s.contents[batch.First])[0] = 2
+		elementsOf[uint32](s.contents[firstSlot])[0] = 2
 		params = append(params, s.place(placement{}))
 	}
 	step(t, oneThread, params...)
 	for i, p := range params {
-		assert.Equal(t, uint32(i%2), elementsOf[uint32](p.storages[batch.First])[0])
+		assert.Equal(t, uint32(i%2), elementsOf[uint32](p.storages[firstSlot])[0])
 	}
 }
 
@@ -197,7 +198,7 @@ func TestCallsMayRunAtOnce(t *testing.T) {
 			assert.NoError(t, e.Step(batchOf(p)))
 			assert.Error(t, e.Step(batchOf(p, &param{})))
 		}
-		sum, err := e.SumSquares(p.Tensors[:batch.First])
+		sum, err := e.SumSquares(p.Tensors[:firstSlot])
 		assert.NoError(t, err)
 		return sum
 	}
@@ -251,7 +252,7 @@ func TestAllocationsDoNotGrowWithTheElements(t *testing.T) {
 	}
 
 	var many []*param
-	for s := newSample(mixOf(rule.Adam, bf16, f32, rule.Nearest), 7, tame, 100); len(many) < 1000; {
+	for s := newSample(mixOf(rules.Adam, bf16, f32, rule.Nearest), 7, tame, 100); len(many) < 1000; {
 		many = append(many, s.place(placement{}))
 	}
 	assert.Less(t, bytesPerStep(many...), uint64(2048), "nor with the number of contiguous parameters")

@@ -9,42 +9,47 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 // element is one weight with its gradient and moments, by role.
 type element [batch.Residual]float64
 
+// adamFamily is the rules that reference knows.
+var adamFamily = []*rule.Rule{rules.Adam, rules.AMSGrad, rules.Adamax, rules.AdamaxUpdate}
+
 // reference is step t by the formulas of the papers. It shares no code with the engine.
 func reference(h *rule.Hyper, e element, t float64) element {
 	w, g, m, v, largest := e[0], e[1]*gradScale, e[2], e[3], e[4]
-	if h.Maximize {
+	lr, beta1, beta2, eps := h.Value("lr"), h.Value("beta1"), h.Value("beta2"), h.Value("eps")
+	if h.Flag("maximize") {
 		g = -g
 	}
-	if h.Decoupled {
-		w -= h.LR * h.WeightDecay * w
+	if h.Flag("decoupled_weight_decay") {
+		w -= lr * h.Value("weight_decay") * w
 	} else {
-		g += h.WeightDecay * w
+		g += h.Value("weight_decay") * w
 	}
 	correction1, correction2 := 1.0, 1.0
-	if h.BiasCorrection {
-		correction1, correction2 = 1-math.Pow(h.Beta1, t), 1-math.Pow(h.Beta2, t)
+	if h.Flag("bias_correction") {
+		correction1, correction2 = 1-math.Pow(beta1, t), 1-math.Pow(beta2, t)
 	}
-	m = h.Beta1*m + (1-h.Beta1)*g
+	m = beta1*m + (1-beta1)*g
 	var denominator float64
-	switch h.Kind {
-	case rule.Adam:
-		v = h.Beta2*v + (1-h.Beta2)*g*g
-		denominator = math.Sqrt(v/correction2) + h.Eps
-	case rule.AMSGrad:
-		v = h.Beta2*v + (1-h.Beta2)*g*g
+	switch h.Rule {
+	case rules.Adam:
+		v = beta2*v + (1-beta2)*g*g
+		denominator = math.Sqrt(v/correction2) + eps
+	case rules.AMSGrad:
+		v = beta2*v + (1-beta2)*g*g
 		largest = max(largest, v)
-		denominator = math.Sqrt(largest/correction2) + h.Eps
+		denominator = math.Sqrt(largest/correction2) + eps
 	default:
-		v = max(h.Beta2*v, math.Abs(g)+h.Eps)
+		v = max(beta2*v, math.Abs(g)+eps)
 		denominator = v
 	}
-	update := h.LR * m / correction1 / denominator
-	if h.Kind == rule.AdamaxUpdate {
+	update := lr * m / correction1 / denominator
+	if h.Rule == rules.AdamaxUpdate {
 		return element{update, e[1], m, v, largest}
 	}
 	return element{w - update, e[1], m, v, largest}
@@ -58,7 +63,7 @@ func (m mix) value(c *contents, role batch.Role, i int) float64 {
 	case f32:
 		return float64(elementsOf[float32](c[role])[i])
 	case i8:
-		return dequantise(c[role][i], elementsOf[float32](c[role.Scale()])[i/128], role == batch.First)
+		return dequantise(c[role][i], elementsOf[float32](c[role.Scale()])[i/128], role == firstSlot)
 	}
 	bits, residual := elementsOf[uint16](c[role])[i], int16(0)
 	if role == batch.Weight && c[batch.Residual] != nil {
@@ -96,10 +101,7 @@ func dequantise(code byte, scale float32, signed bool) float64 {
 
 // tolerance bounds the error of a value near want that came from a tame sample: its arithmetic, then its storage.
 func (m mix) tolerance(c *contents, role batch.Role, want float64) float64 {
-	operands := m.types[:batch.MaxSecond]
-	if m.hyper.Kind == rule.AMSGrad {
-		operands = m.types[:]
-	}
+	operands := m.types[:batch.Slot(len(m.hyper.Rule.Slots))]
 	want = math.Abs(want)
 	arithmetic := 16 * 0x1p-24 * max(want, 1)
 	if slices.Contains(operands, f64) {

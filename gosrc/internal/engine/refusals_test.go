@@ -46,7 +46,7 @@ func assertBadTensor(t *testing.T, err error, words string) {
 }
 
 func TestABadTensorIsRefused(t *testing.T) {
-	const w, g, m, v, counter = batch.Weight, batch.Grad, batch.First, batch.Second, batch.Counter
+	const w, g, m, v, counter = batch.Weight, batch.Grad, firstSlot, secondSlot, batch.Counter
 	count := func(x float64) *batch.Tensor { return batch.Slice([]float64{x}, f64) }
 	for words, spoil := range map[string]func(t *tensors){
 		"the gradient has shape [20, 10], but the weight has shape [10, 20]": func(t *tensors) { t[g].Shape = []int64{20, 10} },
@@ -88,7 +88,7 @@ func TestABadTensorIsRefused(t *testing.T) {
 }
 
 func TestBadQuantisedOrCompensatedStateIsRefused(t *testing.T) {
-	const codes, scales, residual = batch.First, batch.SecondScale, batch.Residual
+	codes, scales, residual := firstSlot, secondSlot.Scale(), batch.Residual
 	for words, spoil := range map[string]func(t *tensors){
 		"8-bit state for a weight of shape [10, 20] has shape [10, 20, 1]": func(t *tensors) { t[codes].Shape = []int64{10, 20} },
 
@@ -99,7 +99,7 @@ func TestBadQuantisedOrCompensatedStateIsRefused(t *testing.T) {
 		"compensation is float16, but must be int16":  func(t *tensors) { t[residual].Type = f16 },
 		"compensation has shape [10, 19]":             func(t *tensors) { t[residual].Shape[1] = 19 },
 		"the weight and compensation share memory":    func(t *tensors) { t[residual].Base = t[batch.Weight].Base },
-		"exp_avg_scale and exp_avg_sq_scale share":    func(t *tensors) { t[scales] = t[batch.FirstScale] },
+		"exp_avg_scale and exp_avg_sq_scale share":    func(t *tensors) { t[scales] = t[firstSlot.Scale()] },
 	} {
 		assertBadTensor(t, refusal(t, everyRole, func(_ *batch.Batch, p *batch.Param) { spoil(&p.Tensors) }), words)
 	}
@@ -108,11 +108,14 @@ func TestBadQuantisedOrCompensatedStateIsRefused(t *testing.T) {
 func TestAMissingOrUnusedTensorIsRefused(t *testing.T) {
 	full := newSample(everyRole, 2, tame, 10, 20).place(placement{})
 	for role := range batch.RoleCount {
+		if full.Tensors[role] == nil {
+			continue
+		}
 		err := refusal(t, everyRole, func(_ *batch.Batch, p *batch.Param) { p.Tensors[role] = nil })
 		assertBadTensor(t, err, full.Name(role)+" is missing")
-		if role >= batch.MaxSecond && role != batch.Counter {
+		if role >= thirdSlot && role != batch.Counter {
 			err = refusal(t, plain, func(_ *batch.Batch, p *batch.Param) { p.Tensors[role] = full.Tensors[role] })
-			assertBadTensor(t, err, full.Name(role)+" was given, but")
+			assertBadTensor(t, err, (&batch.Param{Hyper: &plain.hyper}).Name(role)+" was given, but")
 		}
 	}
 	assertBadTensor(t, refusal(t, plain, func(_ *batch.Batch, p *batch.Param) { p.Hyper = nil }), "hyperparameters are missing")
@@ -120,8 +123,9 @@ func TestAMissingOrUnusedTensorIsRefused(t *testing.T) {
 
 func TestABadNumberIsRefused(t *testing.T) {
 	for name, spoil := range map[string]func(*batch.Batch, *batch.Param){
-		"beta2":              func(_ *batch.Batch, p *batch.Param) { p.Hyper.Beta2 = 1 },
-		"rule":               func(_ *batch.Batch, p *batch.Param) { p.Hyper.Kind = rule.KindCount },
+		"beta2":              func(_ *batch.Batch, p *batch.Param) { p.Hyper.Set("beta2", 1) },
+		"max_norm":           func(b *batch.Batch, _ *batch.Param) { b.MaxNorm = math.NaN() },
+		"other_squares":      func(b *batch.Batch, _ *batch.Param) { b.OtherSquares = -1 },
 		"the gradient scale": func(b *batch.Batch, _ *batch.Param) { b.GradScale = math.NaN() },
 	} {
 		var bad *rule.RangeError
@@ -147,7 +151,7 @@ func TestAnEmptyParameterStillCounts(t *testing.T) {
 func TestAFailureOnTheGPULeavesTheCPUsParametersAndEveryCounter(t *testing.T) {
 	s := newSample(plain, 4, tame, 50)
 	onCPU, onGPU := s.place(placement{}), s.place(placement{})
-	for _, tensor := range onGPU.Tensors[:batch.MaxSecond] {
+	for _, tensor := range onGPU.Tensors[:thirdSlot] {
 		tensor.Device = batch.Metal
 	}
 	failure := errors.New("device lost")

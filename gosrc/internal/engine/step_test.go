@@ -18,6 +18,7 @@ import (
 	"goptim/gosrc/internal/engine"
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 var (
@@ -26,16 +27,16 @@ var (
 	roundings   = []rule.Rounding{rule.Nearest, rule.Stochastic, rule.Compensated}
 )
 
-// everyMix lists each combination of rule, rounding and types.
+// everyMix lists each combination of rounding and types for the rules that have a reference.
 func everyMix() (mixes []mix) {
-	for kind := range rule.KindCount {
+	for _, of := range adamFamily {
 		for _, rounding := range roundings {
 			for i := range 4 * 4 * 5 * 5 * 5 {
-				m := mixOf(kind, f32, f32, rounding)
-				m.types = [...]dtype.Type{
+				m := mixOf(of, f32, f32, rounding)
+				m.types = [batch.Residual]dtype.Type{
 					floatTypes[i%4], floatTypes[i/4%4], momentTypes[i/16%5], momentTypes[i/80%5], momentTypes[i/400],
 				}
-				if kind == rule.AMSGrad || i < 400 {
+				if of == rules.AMSGrad || i < 400 {
 					mixes = append(mixes, m)
 				}
 			}
@@ -56,13 +57,15 @@ func thinned[T any](all []T, every int) []T {
 	return some
 }
 
-func drawMix(t *rapid.T) mix {
-	m := mixOf(rule.Kind(rapid.IntRange(0, int(rule.KindCount)-1).Draw(t, "rule")),
+func drawMix(t *rapid.T, among []*rule.Rule) mix {
+	m := mixOf(among[rapid.IntRange(0, len(among)-1).Draw(t, "rule")],
 		rapid.SampledFrom(floatTypes).Draw(t, "weights"), rapid.SampledFrom(momentTypes).Draw(t, "moments"),
 		rapid.SampledFrom(roundings).Draw(t, "rounding"))
 	if rapid.Bool().Draw(t, "mixed") {
 		m.types[batch.Grad] = rapid.SampledFrom(floatTypes).Draw(t, "gradient")
-		m.types[batch.Second] = rapid.SampledFrom(momentTypes).Draw(t, "second moment")
+		if len(m.hyper.Rule.Slots) > 1 {
+			m.setSlot(1, rapid.SampledFrom(momentTypes).Draw(t, "second slot"))
+		}
 	}
 	return m
 }
@@ -123,13 +126,17 @@ func TestEveryArchitectureGivesTheSameBits(t *testing.T) {
 
 func TestAnyHyperparametersFollowTheReference(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := drawMix(t)
-		h := &m.hyper
-		h.LR, h.Eps = rapid.Float64Range(-0.01, 0.1).Draw(t, "lr"), rapid.Float64Range(0, 0.1).Draw(t, "eps")
-		h.Beta1, h.Beta2 = rapid.Float64Range(0, 0.9).Draw(t, "beta1"), rapid.Float64Range(0.5, 0.9999).Draw(t, "beta2")
-		h.Decoupled, h.Maximize = rapid.Bool().Draw(t, "decoupled"), rapid.Bool().Draw(t, "maximize")
-		h.BiasCorrection = rapid.Bool().Draw(t, "bias correction")
-		h.WeightDecay *= rapid.Float64Range(0, 1).Draw(t, "share of weight decay")
+		m := drawMix(t, adamFamily)
+		m.tune(map[string]float64{
+			"lr":           rapid.Float64Range(-0.01, 0.1).Draw(t, "lr"),
+			"eps":          rapid.Float64Range(0, 0.1).Draw(t, "eps"),
+			"beta1":        rapid.Float64Range(0, 0.9).Draw(t, "beta1"),
+			"beta2":        rapid.Float64Range(0.5, 0.9999).Draw(t, "beta2"),
+			"weight_decay": m.hyper.Value("weight_decay") * rapid.Float64Range(0, 1).Draw(t, "share of weight decay"),
+		})
+		for _, flag := range []string{"decoupled_weight_decay", "maximize", "bias_correction"} {
+			m.hyper.Set(flag, float64(rapid.IntRange(0, 1).Draw(t, flag)))
+		}
 		s := newSample(m, rapid.Uint64().Draw(t, "seed"), tame, 150)
 		elementsOf[int64](s.contents[batch.Counter])[0] = rapid.Int64Range(0, 1<<40).Draw(t, "steps")
 		s.requireStepped(t, s.stepped(t, placement{}, cpu.Threads{}))
@@ -157,10 +164,10 @@ func TestALongTensorFollowsTheReference(t *testing.T) {
 
 // One thread takes this tensor in several kernel calls, and three threads cut it elsewhere.
 func TestRoundingNoiseDoesNotDependOnWhereARunStarts(t *testing.T) {
-	s := newSample(mixOf(rule.Adam, bf16, bf16, rule.Stochastic), 3, tame, 1<<12)
+	s := newSample(mixOf(rules.Adam, bf16, bf16, rule.Stochastic), 3, tame, 1<<12)
 	const copies = 1<<8 + 3
 	s.shape[0] *= copies
-	for role := range batch.MaxSecond {
+	for role := range thirdSlot {
 		s.contents[role] = bytes.Repeat(s.contents[role], copies)
 	}
 	want := s.stepped(t, placement{}, oneThread)
@@ -177,7 +184,7 @@ func TestABatchEqualsItsParametersSteppedAlone(t *testing.T) {
 	var params []*param
 	var want []contents
 	mixes, lengths := everyMix(), []int64{1, 0, 1024, 31, 1025, 3000, 0, 128, 2047}
-	shared := new(adamW)
+	shared := new(plain.hyper)
 	for i := range 90 {
 		s := newSample(mixes[i*101%len(mixes)], uint64(i), wild, lengths[i%len(lengths)])
 		if i%5 >= 2 { // neighbours in one group, some with the same count of steps
@@ -197,8 +204,8 @@ func TestABatchEqualsItsParametersSteppedAlone(t *testing.T) {
 }
 
 func TestRoundingNoiseIsKeyedBySeedPositionAndStep(t *testing.T) {
-	for _, m := range []mix{mixOf(rule.Adam, bf16, bf16, rule.Stochastic), mixOf(rule.Adam, f32, i8, rule.Nearest)} {
-		m.hyper.BiasCorrection = false // so that the step reaches only the noise
+	for _, m := range []mix{mixOf(rules.Adam, bf16, bf16, rule.Stochastic), mixOf(rules.Adam, f32, i8, rule.Nearest)} {
+		m.hyper.Set("bias_correction", 0) // so that the step reaches only the noise
 		s := newSample(m, 5, tame, 500)
 		want := s.stepped(t, placement{}, oneThread)
 		for name, change := range map[string]func(*batch.Batch){
@@ -212,7 +219,7 @@ func TestRoundingNoiseIsKeyedBySeedPositionAndStep(t *testing.T) {
 			b := batchOf(p)
 			change(b)
 			require.NoError(t, engine.Engine{}.Step(b))
-			assert.NotEqual(t, want[batch.First], p.read(t)[batch.First], "%v: %s", m, name)
+			assert.NotEqual(t, want[firstSlot], p.read(t)[firstSlot], "%v: %s", m, name)
 		}
 	}
 }
@@ -240,8 +247,8 @@ func TestSixteenBitWeightsLearnFromStepsBelowTheirSpacing(t *testing.T) {
 	for _, weights := range []dtype.Type{f16, bf16} {
 		for _, moments := range []dtype.Type{f32, i8} {
 			for rounding, want := range map[rule.Rounding]float64{rule.Nearest: 0, rule.Stochastic: 1, rule.Compensated: 1} {
-				m := mixOf(rule.Adam, weights, moments, rounding)
-				m.hyper.LR, m.hyper.WeightDecay, m.hyper.Eps = lr, 0, 1e-8
+				m := mixOf(rules.Adam, weights, moments, rounding)
+				m.tune(map[string]float64{"lr": lr, "weight_decay": 0, "eps": 1e-8})
 				p := uniformSample(m, 1.5, 1, length).place(placement{})
 				for range steps {
 					step(t, oneThread, p)
@@ -260,11 +267,11 @@ func TestSixteenBitWeightsLearnFromStepsBelowTheirSpacing(t *testing.T) {
 // Rounding may lift a first moment as far as its denominator, for an update of up to lr / (1 - beta1), or 10.
 // A denominator lost to underflow would give thousands.
 func TestAMomentThatUnderflowsNeverBlowsAnUpdateUp(t *testing.T) {
-	for _, kind := range []rule.Kind{rule.Adam, rule.AMSGrad, rule.Adamax} {
+	for _, of := range []*rule.Rule{rules.Adam, rules.AMSGrad, rules.Adamax} {
 		for _, moments := range []dtype.Type{f16, bf16, i8} {
 			for _, rounding := range roundings[:2] {
-				m := mixOf(kind, f32, moments, rounding)
-				m.hyper.LR, m.hyper.Beta1, m.hyper.Beta2, m.hyper.Eps, m.hyper.WeightDecay = 1, 0.9, 0.999, 1e-12, 0
+				m := mixOf(of, f32, moments, rounding)
+				m.tune(map[string]float64{"lr": 1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-12, "weight_decay": 0})
 				s := uniformSample(m, 0, 0, 128)
 				for i := 1; i < 128; i++ { // from an outlier of 64 down to 2^-57, beside a zero
 					s.set(batch.Grad, i, math.Exp2(6.5-float64(i)/2))
@@ -302,8 +309,8 @@ func TestANonFiniteGradientSpoilsOnlyItsOwnWeight(t *testing.T) {
 
 func TestAdamaxWithoutEpsLeavesAWeightThatHasNoGradient(t *testing.T) {
 	for _, of := range floatTypes {
-		m := mixOf(rule.Adamax, of, of, rule.Nearest)
-		m.hyper.Eps, m.hyper.WeightDecay = 0, 0
+		m := mixOf(rules.Adamax, of, of, rule.Nearest)
+		m.tune(map[string]float64{"eps": 0, "weight_decay": 0})
 		s := uniformSample(m, 1.5, 0, 40)
 		assert.Equal(t, s.contents[batch.Weight], s.stepped(t, placement{}, oneThread)[batch.Weight], "%v", of)
 	}
@@ -328,12 +335,9 @@ func TestEveryTypeOfCounterCountsAlike(t *testing.T) {
 }
 
 func TestTouchChangesNothing(t *testing.T) {
-	s := newSample(plain, 8, wild, 3000)
-	p := s.place(placement{})
-	newSample(everyRole, 8, tame, 64).stepped(t, placement{}, oneThread) // leaves rounding noise in a worker
-	require.NoError(t, engine.Engine{}.Touch(batchOf(p)))
-	requireSame(t, s.contents, p.read(t))
-
-	narrow := newSample(mixOf(rule.Adam, bf16, f32, rule.Nearest), 8, tame, 64).place(placement{})
-	assert.ErrorContains(t, engine.Engine{}.Touch(batchOf(p, narrow)), "parameter 1: the bytes-only loop takes float32")
+	s := newSample(mixOf(rules.Touch, f32, f32, rule.Nearest), 8, wild, 3000)
+	s.contents[batch.Counter] = nil
+	for _, isa := range kernel.Supported() {
+		requireSame(t, s.contents, s.stepped(t, placement{}, cpu.Threads{Kernels: isa.Set}), isa.Name)
+	}
 }

@@ -13,6 +13,8 @@ import (
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rng"
+	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 // format describes a 16-bit float from first principles, as the oracle for the codecs.
@@ -46,21 +48,21 @@ func narrow(codec Codec, values []float32, noise rng.Noise) []uint16 {
 	return stored[:len(values)]
 }
 
-func forEachFormat(t *testing.T, test func(*testing.T, format, *NarrowCodecs)) {
+func forEachFormat(t *testing.T, test func(*testing.T, format, *Codecs)) {
 	forEachISA(t, func(t *testing.T, s *Set) {
 		for _, f := range formats {
-			t.Run(f.String(), func(t *testing.T) { test(t, f, s.Narrow(f.Type)) })
+			t.Run(f.String(), func(t *testing.T) { test(t, f, &s.Codecs[f.Type]) })
 		}
 	})
 }
 
 func TestWidenIsExactForEveryValue(t *testing.T) {
-	forEachFormat(t, func(t *testing.T, f format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, f format, codecs *Codecs) {
 		stored, values := make([]uint16, 1<<16), make([]float32, 1<<16)
 		for i := range stored {
 			stored[i] = uint16(i)
 		}
-		run[uint16, byte](codecs.Widen, values, stored, nil, rng.Noise{})
+		run[uint16, byte](codecs.Decode[dtype.Plain], values, stored, nil, rng.Noise{})
 		for i, bits := range stored {
 			want := f.magnitude(bits)
 			if bits&0x7fff == f.infinity {
@@ -79,7 +81,7 @@ func TestWidenIsExactForEveryValue(t *testing.T) {
 }
 
 func TestNearestRoundsEveryValueAndBoundary(t *testing.T) {
-	forEachFormat(t, func(t *testing.T, f format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, f format, codecs *Codecs) {
 		values, want := []float32{float32(math.Inf(1)), math.MaxFloat32}, []uint16{f.infinity, f.infinity}
 		for bits := range f.infinity {
 			tie := float32((f.magnitude(bits) + f.magnitude(bits+1)) / 2)
@@ -98,7 +100,7 @@ func TestNearestRoundsEveryValueAndBoundary(t *testing.T) {
 }
 
 func TestEveryRoundingKeepsNaN(t *testing.T) {
-	forEachFormat(t, func(t *testing.T, f format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, f format, codecs *Codecs) {
 		nans := []float32{math.Float32frombits(0x7f800001), math.Float32frombits(0x7fffffff), math.Float32frombits(0xffffffff)}
 		for _, codec := range slices.Concat(codecs.Nearest[:], codecs.Stochastic[:]) {
 			for _, bits := range narrow(codec, nans, rng.Noise{Key0: 1, Key1: 2, Salt: 3}) {
@@ -109,7 +111,7 @@ func TestEveryRoundingKeepsNaN(t *testing.T) {
 }
 
 func TestAPositiveSecondMomentIsNeverStoredAsZero(t *testing.T) {
-	forEachFormat(t, func(t *testing.T, _ format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, _ format, codecs *Codecs) {
 		for _, codec := range []Codec{codecs.Nearest[dtype.SecondMoment], codecs.Stochastic[dtype.SecondMoment]} {
 			stored := narrow(codec, []float32{0, 0x1p-149, 0x1p-126, 1e-20, 1e-9}, rng.Noise{Key0: 1, Key1: 2, Salt: 3})
 			assert.Zero(t, stored[0])
@@ -120,12 +122,12 @@ func TestAPositiveSecondMomentIsNeverStoredAsZero(t *testing.T) {
 
 func TestStochasticRoundingIsUnbiased(t *testing.T) {
 	const n = 1 << 13
-	forEachFormat(t, func(t *testing.T, f format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, f format, codecs *Codecs) {
 		for _, below := range []uint16{0, 5, 0x03ff, 0x3c01, f.infinity - 2} {
 			for step, share := range []float64{0, 1.0 / 64, 0.25, 0.5, 0.875} {
 				x := float32(f.magnitude(below) + share*(f.magnitude(below+1)-f.magnitude(below)))
 				noise := rng.Stream{Seed: uint64(below), Step: uint64(step)}.At(0)
-				noise.Salt = rng.SaltWeight
+				noise.Salt = rule.SaltWeight
 				counts := map[uint16]int{}
 				for _, bits := range narrow(codecs.Stochastic[dtype.Plain], slices.Repeat([]float32{-x}, n), noise) {
 					counts[bits^0x8000]++
@@ -139,7 +141,7 @@ func TestStochasticRoundingIsUnbiased(t *testing.T) {
 
 func TestCompensationKeepsTheMaster(t *testing.T) {
 	const n = 1 << 12
-	forEachFormat(t, func(t *testing.T, _ format, codecs *NarrowCodecs) {
+	forEachFormat(t, func(t *testing.T, _ format, codecs *Codecs) {
 		r := rand.New(rand.NewPCG(3, 4))
 		masters, joined := make([]float32, n), make([]float32, n)
 		for i := range masters {
@@ -162,10 +164,10 @@ func TestCompensationKeepsTheMaster(t *testing.T) {
 func roundTrip(s *Set, q dtype.Quantity, values []float32, step uint64) []float32 {
 	codes, scales, decoded := make([]uint8, len(values)), make([]float32, len(values)/dtype.QuantBlock), make([]float32, len(values))
 	noise := rng.Stream{Step: step}.At(0)
-	noise.Salt = rng.SaltFirst
-	run(s.Int8.Measure, values, codes, scales, noise)
-	run(s.Int8.Encode[q], values, codes, scales, noise)
-	run(s.Int8.Decode[q], decoded, codes, scales, noise)
+	noise.Salt = rules.Adam.Salt(0)
+	run(s.Codecs[dtype.Int8].Measure, values, codes, scales, noise)
+	run(s.Codecs[dtype.Int8].Stochastic[q], values, codes, scales, noise)
+	run(s.Codecs[dtype.Int8].Decode[q], decoded, codes, scales, noise)
 	return decoded
 }
 

@@ -2,19 +2,23 @@ package kernel
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"testing"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
 
+	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/rules"
 )
 
 var specialFloats = []float32{
@@ -87,7 +91,7 @@ func (b buffer) canonical() []uint64 {
 // twin is one kernel, on streams of known types.
 type twin struct {
 	name     string
-	types    []dtype.Type
+	types    map[int]dtype.Type // by stream
 	multiple int
 	run      func(s *Set, streams *call.Streams, r *rand.Rand, n int)
 }
@@ -98,77 +102,76 @@ func randomNoise(r *rand.Rand) rng.Noise {
 
 func updateTwins() []twin {
 	var twins []twin
-	for kind, byWeight := range portableKernels().Update {
-		for w, byMoment := range byWeight {
-			for m, byRounding := range byMoment {
-				for rounding, kernel := range byRounding {
-					if kernel == nil {
-						continue
-					}
-					weights, moments := dtype.Type(w), dtype.Type(m)
-					twins = append(twins, twin{
-						fmt.Sprintf("rule%d-%v-%v-rounding%d", kind, weights, moments, rounding),
-						[]dtype.Type{weights, weights, moments, moments, moments, dtype.Int16}, call.Multiple,
-						func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
-							s.Update[kind][w][m][rounding](streams, randomUpdate(r), n)
-						},
-					})
-				}
-			}
+	for _, of := range rules.All() {
+		for _, m := range slices.Concat([]rule.Mix{rule.Float32}, of.Fused) {
+			twins = append(twins, updateTwin(of, m))
 		}
-	}
-	const single, code = dtype.Float32, dtype.Int8
-	for _, kind := range []rule.Kind{rule.Adam, rule.Adamax} {
-		twins = append(twins, twin{
-			fmt.Sprintf("rule%d-int8", kind), []dtype.Type{single, single, code, code, single, single, single, single}, dtype.QuantBlock,
-			func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
-				for _, scales := range streams[call.FirstScales : call.SecondScales+1] {
-					for block := range n / dtype.QuantBlock {
-						*at[uint32](scales, block) = r.Uint32N(0x7f700001)
-					}
-				}
-				s.Int8.Update[kind](streams, randomUpdate(r), n)
-			},
-		})
 	}
 	return twins
 }
 
-func randomUpdate(r *rand.Rand) *call.Update[float32] {
-	hyper := rule.Hyper{
-		LR: r.Float64(), Beta1: r.Float64(), Beta2: r.Float64(), Eps: float64(r.IntN(2)) * 1e-8,
-		WeightDecay: float64(r.IntN(2)) * 0.1, Decoupled: r.IntN(2) == 0, Maximize: r.IntN(2) == 0, BiasCorrection: true,
+func updateTwin(of *rule.Rule, m rule.Mix) twin {
+	k := twin{name: fmt.Sprint(of.Name, m), multiple: call.Multiple, types: map[int]dtype.Type{
+		int(batch.Weight): m.Weights, int(batch.Grad): m.Weights, int(batch.Residual): dtype.Int16,
+	}}
+	var scales []batch.Role
+	for i, slot := range of.Slots {
+		role := batch.Slot(i)
+		if k.types[int(role)] = m.State; slot.Wide {
+			k.types[int(role)] = dtype.Float32
+		} else if m.State == dtype.Int8 {
+			scales, k.multiple = append(scales, role.Scale()), dtype.QuantBlock
+			k.types[int(role.Scale())], k.types[int(call.Results)] = dtype.Float32, dtype.Float32
+		}
 	}
-	c := hyper.Coefficients(float64(1+r.IntN(100)), 0.5+r.Float64())
-	return &call.Update[float32]{Coefficients: rule.Narrow(&c), Noise: randomNoise(r)}
+	k.run = func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
+		for _, role := range scales {
+			for block := range n / dtype.QuantBlock {
+				*at[uint32](streams[role], block) = r.Uint32N(0x7f700001)
+			}
+		}
+		s.Fused(of, m)(streams, randomUpdate(r), n)
+	}
+	return k
+}
+
+// randomUpdate has coefficients of every kind that a formula may test for.
+func randomUpdate(r *rand.Rand) *call.Update[float32] {
+	args := &call.Update[float32]{Noise: randomNoise(r)}
+	for i := range args.Coefficients {
+		args.Coefficients[i] = []float32{0, 1, 1e-8, -r.Float32(), r.Float32(), r.Float32(), r.Float32()}[r.IntN(7)]
+	}
+	return args
 }
 
 func codecTwins() []twin {
 	var twins []twin
-	add := func(name string, stored, extra dtype.Type, multiple int, find func(*Set) Codec) {
-		twins = append(twins, twin{
-			fmt.Sprintf("%s-%v", name, stored), []dtype.Type{dtype.Float32, stored, extra}, multiple,
-			func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
-				noise := randomNoise(r)
-				if stored == dtype.Int8 {
-					s.Int8.Measure(streams, &noise, n)
-				}
-				find(s)(streams, &noise, n)
-			},
-		})
-	}
-	for _, t := range []dtype.Type{dtype.Float16, dtype.BFloat16} {
-		add("widen", t, dtype.Int16, call.Multiple, func(s *Set) Codec { return s.Narrow(t).Widen })
-		add("join", t, dtype.Int16, call.Multiple, func(s *Set) Codec { return s.Narrow(t).Join })
-		add("split", t, dtype.Int16, call.Multiple, func(s *Set) Codec { return s.Narrow(t).Split })
-		for q := range dtype.QuantityCount {
-			add(fmt.Sprint("nearest", q), t, dtype.Int16, call.Multiple, func(s *Set) Codec { return s.Narrow(t).Nearest[q] })
-			add(fmt.Sprint("stochastic", q), t, dtype.Int16, call.Multiple, func(s *Set) Codec { return s.Narrow(t).Stochastic[q] })
+	add := func(name string, stored dtype.Type, find func(*Codecs) Codec) {
+		if find(&portableKernels().Codecs[stored]) == nil {
+			return
 		}
+		k := twin{name: fmt.Sprintf("%s-%v", name, stored), multiple: call.Multiple}
+		k.types = map[int]dtype.Type{call.Values: dtype.Float32, call.Stored: stored, call.Extra: dtype.Int16}
+		if stored == dtype.Int8 {
+			k.multiple, k.types[call.Extra] = dtype.QuantBlock, dtype.Float32
+		}
+		k.run = func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
+			noise, codecs := randomNoise(r), &s.Codecs[stored]
+			if codecs.Measure != nil {
+				codecs.Measure(streams, &noise, n)
+			}
+			find(codecs)(streams, &noise, n)
+		}
+		twins = append(twins, k)
 	}
-	for _, q := range []dtype.Quantity{dtype.FirstMoment, dtype.SecondMoment} {
-		add(fmt.Sprint("decode", q), dtype.Int8, dtype.Float32, dtype.QuantBlock, func(s *Set) Codec { return s.Int8.Decode[q] })
-		add(fmt.Sprint("encode", q), dtype.Int8, dtype.Float32, dtype.QuantBlock, func(s *Set) Codec { return s.Int8.Encode[q] })
+	for t := range stateTypes {
+		add("join", t, func(c *Codecs) Codec { return c.Join })
+		add("split", t, func(c *Codecs) Codec { return c.Split })
+		for q := range dtype.QuantityCount {
+			add(fmt.Sprint("decode", q), t, func(c *Codecs) Codec { return c.Decode[q] })
+			add(fmt.Sprint("nearest", q), t, func(c *Codecs) Codec { return c.Nearest[q] })
+			add(fmt.Sprint("stochastic", q), t, func(c *Codecs) Codec { return c.Stochastic[q] })
+		}
 	}
 	return twins
 }
@@ -178,8 +181,12 @@ func (k twin) results(s *Set, seed uint64, n int, flush bool) [][]uint64 {
 	r := rand.New(rand.NewPCG(seed, uint64(n)))
 	var streams call.Streams
 	var buffers []buffer
-	for i, t := range k.types {
-		b := newBuffer(r, t, n)
+	for _, i := range slices.Sorted(maps.Keys(k.types)) {
+		length := n
+		if i == int(call.Results) {
+			length += int(batch.Residual) * len(call.Tiles{}[0])
+		}
+		b := newBuffer(r, k.types[i], length)
 		buffers, streams[i] = append(buffers, b), unsafe.Pointer(&b.bytes[b.start])
 	}
 	runtime.LockOSThread()
@@ -209,10 +216,10 @@ func TestEveryKernelEqualsItsPortableTwin(t *testing.T) {
 	forEachISA(t, func(t *testing.T, s *Set) {
 		for _, k := range slices.Concat(updateTwins(), codecTwins()) {
 			for seed := range seeds {
-				n := int(seed%12) * k.multiple
+				n := min(int(seed%12)*k.multiple, call.TileLength)
 				want, got := k.results(portable, seed, n, false), k.results(s, seed, n, false)
-				require.Equal(t, want, got, "%s, seed %d", k.name, seed)
-				if n > 0 && seed == 1 {
+				require.True(t, slices.EqualFunc(want, got, slices.Equal), "%s, seed %d", k.name, seed)
+				if n > 0 && seed == 1 && !strings.HasPrefix(k.name, rules.Touch.Name) {
 					idle := twin{types: k.types, run: func(*Set, *call.Streams, *rand.Rand, int) {}}
 					require.NotEqual(t, idle.results(s, seed, n, false), got, "%s wrote nothing", k.name)
 				}
@@ -235,7 +242,7 @@ func TestSumSquaresAddsEachElementToItsLane(t *testing.T) {
 		}
 		for of, stored := range []unsafe.Pointer{unsafe.Pointer(&singles[0]), unsafe.Pointer(&halves[0]), unsafe.Pointer(&bfloats[0])} {
 			got := [call.SumLanes]float64{3: 0.1}
-			s.SumSquares[of](&call.Streams{call.Stored: stored, call.Extra: unsafe.Pointer(&got)}, &rng.Noise{}, n)
+			s.Codecs[of].SumSquares(&call.Streams{call.Stored: stored, call.Extra: unsafe.Pointer(&got)}, &rng.Noise{}, n)
 			require.Equal(t, want, got, dtype.Type(of))
 		}
 	})
@@ -252,8 +259,11 @@ func TestFlushModeZeroesSubnormalMomentsAndIsRestored(t *testing.T) {
 			var w, g, m, v [call.Multiple]float32
 			m[0] = 0x1p-126
 			streams := call.Streams{unsafe.Pointer(&w), unsafe.Pointer(&g), unsafe.Pointer(&m), unsafe.Pointer(&v)}
-			args := call.Update[float32]{Coefficients: rule.Coefficients[float32]{Beta1: 0.5, Eps: 1}}
-			s.Fused(rule.Adam, dtype.Float32, dtype.Float32, rule.Nearest)(&streams, &args, call.Multiple)
+			var args call.Update[float32]
+			for i := range args.Coefficients {
+				args.Coefficients[i] = 0.5
+			}
+			s.Fused(rules.Adam, rule.Float32)(&streams, &args, call.Multiple)
 			return m[0]
 		}
 		mode := SetFloatMode(true)

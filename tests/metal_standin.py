@@ -56,7 +56,7 @@ class StandIn:
 
         def with_buffer(tensor):
             address, size, *view = describe(tensor)
-            buffer = _metal._Buffer(self._buffer(address, size))
+            buffer = _library._Address(self._buffer(address, size))
             buffer.storage = address.storage
             return buffer, size, *view
 
@@ -67,10 +67,11 @@ class StandIn:
             patch.setattr(_metal, "_DEVICE", "cpu")
             patch.setattr(_metal, "describe", with_buffer)
             for name, tensors_of in {
-                "step": lambda groups: [row[1] for _, rows in groups for row in rows],
+                "step": lambda sections: [row[1] for section in sections for row in section.rows],
                 "sum_squares": list,
                 "fill": lambda out: [out],
             }.items():
                 patch.setattr(_library, name, self._as_on_a_mac(getattr(_library, name), tensors_of))
+            patch.setattr(_library, "unready", lambda rows, _: list(range(len(rows))))
             yield "cpu"
         assert not self._runtime.standin_take_violations()

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib.util
 import io
+import math
 import os
 import shutil
 import types
@@ -52,9 +53,11 @@ def counting():
     count = types.SimpleNamespace(rows=0, by_torch=0)
     kernel_step, torch_step = _library.step, _fallback.step
 
-    def counted_kernel(groups, *arguments, **options):
-        kernel_step(groups, *arguments, **options)
-        count.rows += sum(len(rows) for _, rows in groups)
+    def counted_kernel(sections, *arguments, **options):
+        norm = kernel_step(sections, *arguments, **options)
+        if norm is None or math.isfinite(norm.value):
+            count.rows += sum(len(section.rows) for section in sections)
+        return norm
 
     def counted_torch(works, *arguments):
         count.by_torch += len(works)

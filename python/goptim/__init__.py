@@ -1,9 +1,10 @@
 """PyTorch optimizers whose step runs in Go, on CPU vector units and Apple Metal."""
 
 from . import functional, random
+from ._optim.adam import Adam, AdamW, CPUAdam
+from ._optim.adamax import Adamax
 from ._optim.backward import step_in_backward
 from ._optim.explain import explain
-from ._optimizers import Adam, Adamax, AdamW, CPUAdam
 from ._runtime.info import info
 from ._version import __version__
 

@@ -4,32 +4,33 @@ State starts as zeros. Each tensor may have its own float dtype and strides. A c
 one-element tensor that holds the steps taken so far, and each call adds 1 to it.
 """
 
+import math
 import numbers
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ._runtime import library as _library
-from ._runtime.tensors import refuse_tracing
-from ._state import slots as _state
+from ._optim.adam import Adam
+from ._optim.adamax import Adamax
+from ._runtime.library import Row
+from ._runtime.rules import COMPENSATION, COUNTER, RULES
+from ._runtime.tensors import NARROW_DTYPES, refuse_tracing
+from ._runtime.torch_private import increment_versions, outside_graph
+from ._state.compensation import is_compensated
 from ._state.settings import (
-    ADAM,
-    ADAMAX,
-    ADAMAX_UPDATE,
-    AMSGRAD,
-    NARROW_DTYPES,
+    Family,
     Settings,
-    check_options,
+    TorchBatch,
     checked_max_grad_norm,
+    checked_rounding,
     checked_seed,
     unscaling_factor,
 )
-from ._step import clip as _clip
-from ._step import step as _step
-from ._step.route import Work
+from ._step import clip
+from ._step.step import Caller, Run, advance, torch_path_warning
 
 __all__ = ["adam_step", "adamax_step", "adamax_update"]
 
@@ -65,8 +66,8 @@ def adam_step(
     if maxima and not amsgrad:
         raise ValueError("max_exp_avg_sqs was given, but amsgrad is False")
     group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
-    group["decoupled_weight_decay"] = decoupled_weight_decay
-    settings = Settings(AMSGRAD if amsgrad else ADAM, group, None, bias_correction, rounding)
+    group |= dict(decoupled_weight_decay=decoupled_weight_decay, amsgrad=amsgrad)
+    settings = Settings(Adam, Adam._rule(group), group, None, bias_correction, rounding)
     state: dict[str, Any] = dict(step=steps, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs, compensation=compensations)
     state["max_exp_avg_sq"] = maxima if amsgrad else None
     return _step_lists(settings, params, grads, state, div_scale, max_grad_norm, seed)
@@ -94,7 +95,7 @@ def adamax_step(
     """One step of `goptim.Adamax`, in place. The keywords and the result are those of `adam_step`."""
     group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
     state: dict[str, Any] = dict(step=steps, exp_avg=exp_avgs, exp_inf=exp_infs, compensation=compensations)
-    settings = Settings(ADAMAX, group, None, bias_correction, rounding)
+    settings = Settings(Adamax, Adamax._rule(group), group, None, bias_correction, rounding)
     return _step_lists(settings, params, grads, state, div_scale, max_grad_norm, seed)
 
 
@@ -127,12 +128,35 @@ def adamax_update(
         step = torch.tensor(float(step) - 1, dtype=torch.float64, device="cpu")
     if out is None:
         out = torch.empty_like(grad)
-    settings = Settings(ADAMAX_UPDATE, dict(lr=lr, betas=betas, eps=eps, weight_decay=0))
+    group = dict(lr=lr, betas=betas, eps=eps, weight_decay=0)
+    settings = Settings(_AdamaxUpdate, RULES["adamax_update"], group)
     _step_lists(settings, [out], [grad], dict(step=[step], exp_avg=[exp_avg], exp_inf=[exp_inf]), None, None, 0)
     return out
 
 
-@_disable_dynamo
+class _AdamaxUpdate(Family):
+    """Its weight is an output, which no kernel reads."""
+
+    _sparse_error = Adamax._sparse_error
+
+    @staticmethod
+    def _torch_step(batch: TorchBatch) -> None:
+        for out in batch.params:
+            out.zero_()
+        Adamax._torch_step(batch)
+        for out in batch.params:
+            out.neg_()
+
+
+def _name_of(position: int) -> str:
+    return f"parameter {position}"
+
+
+def _warn_of_torch_path(position: int, reason: str) -> None:
+    warnings.warn(torch_path_warning(_name_of(position), reason), stacklevel=2)
+
+
+@outside_graph
 def _step_lists(
     settings: Settings,
     params: Iterable[Tensor],
@@ -143,37 +167,24 @@ def _step_lists(
     seed: int,
 ) -> Tensor | None:
     refuse_tracing("goptim.functional")
-    check_options(None, settings.rounding)
+    checked_rounding(settings.rounding)
     settings.check_numbers()
     if settings.group["lr"] < 0:
         raise ValueError(f"Invalid learning rate: lr is {settings.group['lr']}")
-    grad_scale, seed, works = unscaling_factor(div_scale), checked_seed(seed), _works(settings, params, grads, state)
-    if max_grad_norm is None:
-        _advance(settings, works, grad_scale, seed)
-        return None
-    norm, clipping_scale = _clip.clip([work.grad for work in works], grad_scale, checked_max_grad_norm(max_grad_norm))
-    if clipping_scale is not None:
-        _advance(settings, works, clipping_scale, seed)
-    return norm
+    grad_scale, seed, rows = unscaling_factor(div_scale), checked_seed(seed), _rows(settings, params, grads, state)
+    owned = [tensor for row in rows for tensor in (row.state or {}).values()]
+    caller = Caller(None, _name_of, _warn_of_torch_path)
+    norm = advance([Run(settings, rows)], caller, grad_scale, seed, checked_max_grad_norm(max_grad_norm))
+    if norm is None or math.isfinite(norm.value):
+        increment_versions(owned)  # the caller's moments may be in an autograd graph
+    else:
+        clip.warn_of_skip(norm)
+    return None if norm is None else clip.reported(norm)
 
 
-def _advance(settings: Settings, works: list[Work], grad_scale: float, seed: int) -> None:
-    keys = _state.row_keys(settings)
-    rows = [(work.position, work.param, work.grad, *map(work.state.get, keys)) for work in works]
-    try:
-        _library.step([(settings.hyper(), rows)], grad_scale, seed)
-    except _library.TensorError:  # Nothing was written. The general path prepares the tensors, or names what is wrong.
-        for work in works:
-            _check_usable_in_place(work)
-        with torch.no_grad():
-            _step.step(works, grad_scale, seed, warn=True)
-    # The caller's moments may be in an autograd graph.
-    torch._C._increment_version([tensor for work in works for tensor in work.state.values()])
-
-
-def _works(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], state: dict[str, Any]) -> list[Work]:
+def _rows(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], state: dict[str, Any]) -> list[Row]:
     given = dict(param=params, grad=grads) | {key: tensors for key, tensors in state.items() if tensors is not None}
-    if _state.COMPENSATION in given and settings.rounding != "compensated":
+    if COMPENSATION in given and settings.rounding != "compensated":
         raise ValueError('compensations was given, but rounding is not "compensated"')
     columns = {}
     for key, tensors in given.items():
@@ -183,21 +194,26 @@ def _works(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], s
         if len(columns[key]) != len(columns["param"]):
             raise ValueError(f"{key}s has length {len(columns[key])}, but params has length {len(columns['param'])}")
         for tensor in columns[key]:
-            if not isinstance(tensor, Tensor) and not (tensor is None and key in ("grad", _state.COMPENSATION)):
+            if not isinstance(tensor, Tensor) and not (tensor is None and key in ("grad", COMPENSATION)):
                 raise TypeError(f"{key}s must hold tensors, but holds a {type(tensor).__name__}")
-    works = []
-    for position, row in enumerate(zip(*columns.values(), strict=True)):
-        own = {key: tensor for key, tensor in zip(columns, row, strict=True) if tensor is not None}
+    rows = []
+    for position, tensors in enumerate(zip(*columns.values(), strict=True)):
+        own = {key: tensor for key, tensor in zip(columns, tensors, strict=True) if tensor is not None}
         if "grad" in own:
-            works.append(Work(position, f"parameter {position}", own.pop("param"), own.pop("grad"), own, settings))
-    return works
+            param, grad = own.pop("param"), own.pop("grad")
+            _check_usable_in_place(position, param, own, settings)
+            rows.append(Row(position, param, grad, own))
+    return rows
 
 
-def _check_usable_in_place(work: Work) -> None:
-    """The general path would make or move these tensors, and the caller would never see the result."""
-    if _state.is_compensated(work.param, work.settings) and _state.COMPENSATION not in work.state:
-        raise ValueError(f'{work.name}: rounding="compensated" needs an int16 tensor in compensations')
-    if not work.state["step"].is_cpu:
-        raise ValueError(f"{work.name}: its counter in steps is on {work.state['step'].device}, but must be on the CPU")
-    if (dtype := work.state["step"].dtype) in NARROW_DTYPES:
-        raise ValueError(f"{work.name}: its counter in steps is {dtype}, which cannot count far: use float32 or int64")
+def _check_usable_in_place(position: int, param: Tensor, state: Mapping[str, Tensor], settings: Settings) -> None:
+    """A step would make or move these tensors, and the caller would never see the result."""
+    counter, problem = state[COUNTER], None
+    if is_compensated(param, settings) and COMPENSATION not in state:
+        problem = 'rounding="compensated" needs an int16 tensor in compensations'
+    elif not counter.is_cpu:
+        problem = f"its counter in steps is on {counter.device}, but must be on the CPU"
+    elif counter.dtype in NARROW_DTYPES:
+        problem = f"its counter in steps is {counter.dtype}, which cannot count far: use float32 or int64"
+    if problem:
+        raise ValueError(f"{_name_of(position)}: {problem}")

@@ -19,12 +19,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from ._runtime import library as _library
 from ._runtime import metal as _metal
-from ._runtime.tensors import refuse_tracing
-from ._runtime.torch_private import PLAIN_TYPES
+from ._runtime.tensors import PLAIN_TYPES, refuse_tracing
+from ._runtime.torch_private import is_transform_wrapper, outside_graph, outside_transforms
 from ._state.settings import checked_seed
 
 __all__ = ["exponential", "normal", "stable", "uniform"]
@@ -143,12 +142,12 @@ class _Draw(NamedTuple):
         """Write to a tensor that `_is_writable` accepts."""
         if out.is_mps:
             _metal.synchronize()
-        target = _metal.describe(out) if out.is_mps else out
+        target = _metal.describe(out) if out.is_mps else _library.cpu_operand(out)
         _library.fill(target, self.distribution, key, self.loc, self.scale, self.rate, self.alpha, self.beta)
 
     def new(self, shape: Sequence[int], dtype: torch.dtype, device: _Device, key: int) -> Tensor:
         # Under a torch.func transform, a new tensor would be a wrapper with no memory of its own.
-        with torch._C._DisableFuncTorch():
+        with outside_transforms():
             values = torch.empty(shape, dtype=dtype, device=device)
             self.fill(values, key)
         return values
@@ -214,7 +213,7 @@ def _is_writable(out: Tensor) -> bool:
         type(out) in PLAIN_TYPES
         and (out.is_cpu or (out.is_mps and _metal.refusal(out, []) is None))
         and not out.is_neg()
-        and not torch._C._functorch.is_functorch_wrapped_tensor(out)
+        and not is_transform_wrapper(out)
         and not (out.requires_grad and torch.is_grad_enabled())
         and (not out.is_inference() or torch.is_inference_mode_enabled())
     )
@@ -235,7 +234,7 @@ def _fill(draw: _Draw, out: Tensor, seed: int | None, generator: torch.Generator
 
 
 # Its first call imports torch's compiler, which takes seconds, so eager code does not go through it.
-_fill_outside_graph = _disable_dynamo(_fill)
+_fill_outside_graph = outside_graph(_fill)
 
 
 def _sample(draw: _Draw, out: Tensor, seed: int | None, generator: torch.Generator | None) -> Tensor:

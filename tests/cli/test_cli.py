@@ -8,7 +8,6 @@ import torch
 
 import goptim
 from goptim.__main__ import main
-from goptim._cli import check as _check
 from goptim._cli.bench import contestants, memory, race, shapes, timing
 from goptim._cli.bench.case import Bar
 from goptim._cli.bench.cases import CASES, DEFAULT_CASES
@@ -86,18 +85,31 @@ def test_check_passes_on_every_instruction_set():
 
 
 def rounding_to_nearest(step, rounding):
-    def faulty(groups, *rest):
-        step([((*h[:6], 0 if h[6] == rounding else h[6], *h[7:]), rows) for h, rows in groups], *rest)
+    def faulty(sections, *rest, **options):
+        return step([s._replace(rounding=0) if s.rounding == rounding else s for s in sections], *rest, **options)
 
     return faulty
 
 
 def forgetting_residuals(step):
-    def faulty(groups, *rest):
-        step(groups, *rest)
-        for row in groups[0][1]:
-            if len(row) > 7 and row[7] is not None:
-                row[7].zero_()
+    def faulty(sections, *rest, **options):
+        norm = step(sections, *rest, **options)
+        for row in sections[0].rows:
+            if "compensation" in (row[3] or ()):
+                row[3]["compensation"].zero_()
+        return norm
+
+    return faulty
+
+
+def scaling_too_much(step):
+    return lambda sections, scale=1, seed=0, **options: step(sections, scale * 1.001, seed, **options)
+
+
+def overstating_the_norm(step):
+    def faulty(*arguments, **options):
+        norm = step(*arguments, **options)
+        return norm and norm._replace(value=norm.value * 1.00005)
 
     return faulty
 
@@ -105,15 +117,15 @@ def forgetting_residuals(step):
 @pytest.mark.parametrize(
     ("call", "fault", "symptom"),
     [
-        ("step", lambda step: lambda groups, scale=1, seed=0: step(groups, scale * 1.001, seed), "nearest: weight"),
+        ("step", scaling_too_much, "nearest: weight"),
         ("step", lambda step: rounding_to_nearest(step, 1), "rounded with a bias"),
         ("step", forgetting_residuals, "compensated: weight after step 2"),
-        ("sum_squares", lambda total: lambda tensors: total(tensors) * 1.0001, "grad_norm"),
+        ("step", overstating_the_norm, "grad_norm"),
         ("fill", lambda fill: lambda out, kind, seed, *rest: fill(out, kind, seed + 1, *rest), "random.uniform"),
     ],
 )
 def test_check_fails_on_a_faulty_kernel(call, fault, symptom, monkeypatch, capsys):
-    monkeypatch.setattr(_check, "supported_isas", lambda: [goptim.info().isa])
+    monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
     monkeypatch.setattr(_library, call, fault(getattr(_library, call)))
     assert main(["check"]) == 1
     output = capsys.readouterr().out
@@ -122,7 +134,7 @@ def test_check_fails_on_a_faulty_kernel(call, fault, symptom, monkeypatch, capsy
 
 
 def test_check_fails_when_metal_would_fall_back(monkeypatch, capsys):
-    monkeypatch.setattr(_check, "supported_isas", list)
+    monkeypatch.setattr(_library, "isas", list)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(_metal, "_verdict", lambda: "Metal failed its self-check: no compiler")
     assert main(["check"]) == 1

@@ -39,7 +39,7 @@ def test_the_demo_learns_on_a_kernel(example, kernel, capsys):
 
 
 def test_the_demo_fails_if_the_losses_part(example, monkeypatch):
-    monkeypatch.setattr(_library, "step", lambda *_: None)
+    monkeypatch.setattr(_library, "step", lambda *_, **__: None)
     with pytest.raises(SystemExit, match="the losses part at step 2"):
         example("demo", "--steps", 10).main()
 

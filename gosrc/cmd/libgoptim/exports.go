@@ -20,7 +20,6 @@ import (
 	"goptim/gosrc/internal/metal"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
-	"goptim/gosrc/internal/rules"
 )
 
 func main() {}
@@ -58,21 +57,6 @@ func goptim_step(params *C.const_param, count C.int64_t, gradScale C.double, see
 			return err
 		}
 		return inVersion1Words(e.Step(&r.batch))
-	})
-}
-
-//export goptim_private_touch
-func goptim_private_touch(params *C.const_param, count C.int64_t, gradScale C.double, seed C.uint64_t,
-	threads *C.const_threads, report *C.goptim_error,
-) C.int32_t {
-	return serve(threads, report, func(e engine.Engine, r *reader) error {
-		if err := r.readVersion1(params, count, gradScale, seed); err != nil {
-			return err
-		}
-		for i := range r.batch.Params {
-			r.batch.Params[i].Hyper.Rule, r.batch.Params[i].Hold = rules.Touch, true
-		}
-		return e.Step(&r.batch)
 	})
 }
 

@@ -3,7 +3,7 @@
 /* Metadata comes from torch's stable C shim, which costs a few nanoseconds a query and, unlike DLPack,
  * knows the size of a tensor's storage. Its handle is the address of an at::Tensor, which is one pointer
  * to a TensorImpl. The shim has no way to that pointer in torch 2.10, nor to the negative bit, and asking Python
- * for them would cost a third of a step on small tensors. So goptim._torch_layout finds where they lie. */
+ * for them would cost a third of a step on small tensors. So torch_private.py finds where they lie. */
 #include "python_tensor.h"
 
 #include <stdlib.h>
@@ -27,7 +27,7 @@ static const struct {
 
 static struct {
     get_int32 dtype, layout, device_type;
-    get_int64 dim, storage_offset, storage_size;
+    get_int64 dim, numel, storage_offset, storage_size;
     get_array sizes, strides;
     get_pointer data_ptr;
     int32_t dtypes[DTYPES], strided, cpu;
@@ -51,13 +51,14 @@ static int32_t constant(PyObject *address_of, const char *name) {
 
 PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *address_of, *tensor_type, *parameter_type;
-    if (!PyArg_ParseTuple(args, "O(OO)n(nb)", &address_of, &tensor_type, &parameter_type, &torch.impl_offset,
+    if (!PyArg_ParseTuple(args, "O(OO)(nnb)", &address_of, &tensor_type, &parameter_type, &torch.impl_offset,
                           &torch.negative_offset, &torch.negative_mask))
         return NULL;
     torch.dtype = (get_int32)find(address_of, "get_dtype");
     torch.layout = (get_int32)find(address_of, "get_layout");
     torch.device_type = (get_int32)find(address_of, "get_device_type");
     torch.dim = (get_int64)find(address_of, "get_dim");
+    torch.numel = (get_int64)find(address_of, "get_numel");
     torch.storage_offset = (get_int64)find(address_of, "get_storage_offset");
     torch.storage_size = (get_int64)find(address_of, "get_storage_size");
     torch.sizes = (get_array)find(address_of, "get_sizes");
@@ -104,15 +105,53 @@ static int read_description(source *from, goptim_tensor *tensor) {
     return PyErr_Occurred() ? PYTHON_ERROR : GOPTIM_OK;
 }
 
+static int dtype_of(void *impl) {
+    int32_t layout, device, dtype;
+    if (((unsigned char *)impl)[torch.negative_offset] & torch.negative_mask || torch.layout(&impl, &layout) ||
+        layout != torch.strided || torch.device_type(&impl, &device) || device != torch.cpu || torch.dtype(&impl, &dtype))
+        return NOT_PLAIN;
+    for (int code = 0; code < DTYPES; code++)
+        if (torch.dtypes[code] == dtype) return code;
+    return NOT_PLAIN;
+}
+
+static void *impl_of(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type != torch.tensor_type && type != torch.parameter_type) return NULL;
+    return *(void **)((char *)object + torch.impl_offset);
+}
+
+int plain_dtype(PyObject *object) {
+    void *impl = impl_of(object);
+    if (!impl) return NOT_PLAIN;
+    /* A lazy zero has no storage, which the library would refuse. */
+    int64_t count;
+    void *data;
+    int dtype = dtype_of(impl);
+    if (dtype == NOT_PLAIN || torch.data_ptr(&impl, &data) || (!data && (torch.numel(&impl, &count) || count > 0)))
+        return NOT_PLAIN;
+    return dtype;
+}
+
+int64_t plain_count(PyObject *plain) {
+    void *impl = impl_of(plain);
+    int64_t count;
+    return torch.numel(&impl, &count) ? -1 : count;
+}
+
+int plain_equals(PyObject *plain, int64_t value) {
+    void *impl = impl_of(plain), *data;
+    int64_t bytes, offset;
+    if (dtype_of(impl) != GOPTIM_INT64 || plain_count(plain) != 1 || torch.data_ptr(&impl, &data) ||
+        torch.storage_size(&impl, &bytes) || torch.storage_offset(&impl, &offset))
+        return 0;
+    return (offset + 1) * (int64_t)sizeof value <= bytes && *(int64_t *)data == value;
+}
+
 static int read_torch(source *from, goptim_tensor *tensor) {
     void *impl = from->impl;
-    if (((unsigned char *)impl)[torch.negative_offset] & torch.negative_mask) return NEEDS_PYTHON;
-    int32_t layout, device, dtype;
-    if (torch.layout(&impl, &layout) || layout != torch.strided || torch.device_type(&impl, &device) ||
-        device != torch.cpu || torch.dtype(&impl, &dtype))
-        return NEEDS_PYTHON;
-    for (tensor->dtype = 0; torch.dtypes[tensor->dtype] != dtype;)
-        if (++tensor->dtype == DTYPES) return NEEDS_PYTHON;
+    tensor->dtype = dtype_of(impl);
+    if (tensor->dtype == NOT_PLAIN) return NEEDS_PYTHON;
 
     int64_t rank, *sizes, *strides;
     void *data;
@@ -133,12 +172,8 @@ static int read_torch(source *from, goptim_tensor *tensor) {
 }
 
 static int locate(source *from) {
-    PyObject *type = (PyObject *)Py_TYPE(from->object);
-    from->impl = NULL;
-    if (type != torch.tensor_type && type != torch.parameter_type)
-        return PyTuple_CheckExact(from->object) ? GOPTIM_OK : NEEDS_PYTHON;
-    from->impl = *(void **)((char *)from->object + torch.impl_offset);
-    return from->impl ? GOPTIM_OK : NEEDS_PYTHON;
+    from->impl = impl_of(from->object);
+    return from->impl || PyTuple_CheckExact(from->object) ? GOPTIM_OK : NEEDS_PYTHON;
 }
 
 /* After a forward and a backward pass, none of this is in the cache: the Python object, its TensorImpl, or

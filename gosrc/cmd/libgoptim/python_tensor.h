@@ -20,8 +20,17 @@ typedef struct source {
     int64_t small[2 * INLINE_RANK];
 } source;
 
-/* bind(address_of, plain_types, impl_offset, negative_bit): looks up torch's C functions. */
+/* bind_torch(address_of, plain_types, layout): looks up torch's C functions. Until it succeeds, no tensor is plain. */
 PyObject *bind_torch(PyObject *module, PyObject *args);
+
+enum { NOT_PLAIN = -1 };
+
+/* The goptim_dtype of a strided CPU tensor of torch's own classes, or NOT_PLAIN. */
+int plain_dtype(PyObject *object);
+
+/* The number of elements of a plain tensor, and whether it is this one int64. */
+int64_t plain_count(PyObject *plain);
+int plain_equals(PyObject *plain, int64_t value);
 
 /* Describes each source's object. Returns GOPTIM_OK, or NEEDS_PYTHON or PYTHON_ERROR with the index at fault.
  * The caller sets `allocated` to NULL before, and frees it after. */

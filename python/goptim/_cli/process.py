@@ -8,8 +8,6 @@ from typing import TypeVar
 
 import torch
 
-from .._runtime import library as _library
-
 Value = TypeVar("Value")
 
 
@@ -24,14 +22,3 @@ def _call(function: Callable[[], Value], isa: str | None, threads: int) -> Value
         os.environ["GOPTIM_ISA"] = isa  # read once, at the first native call
     torch.set_num_threads(threads)
     return function()
-
-
-def supported_isas() -> list[str]:
-    """The instruction sets of this CPU, fastest first. The library lists them when it refuses another."""
-    try:
-        in_new_process(_library.isa, isa="?")
-    except (ValueError, RuntimeError) as error:
-        if names := str(error).partition("runs only ")[2]:
-            return names.split(", ")
-        raise
-    raise RuntimeError("the library accepted an unknown GOPTIM_ISA")

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._state.settings import NARROW_DTYPES, Settings
-from .._state.slots import moment_dtype
+from .._runtime.tensors import NARROW_DTYPES
+from .._state import formats
+from .._state.settings import Settings
 
 
 def notes(param: Tensor, settings: Settings) -> Iterator[str]:
     """What a user should know about one parameter's settings."""
-    weight, moments = param.dtype.to_real(), moment_dtype(param, settings)
+    weight = param.dtype.to_real()
+    dtypes = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]
+    moments = min(dtypes, key=lambda dtype: dtype.itemsize, default=None)
     if weight in NARROW_DTYPES and settings.rounding == "nearest":
         yield (
             f"{str(weight).removeprefix('torch.')} weights rounded to nearest lose every update under half their "

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from .._runtime.torch_private import outside_graph
+from .._state.settings import Group
 from . import frameworks
-from .base import Group, NativeOptimizer
+from .base import NativeOptimizer
 from .passes import Pass
 from .wrappers import inside_framework
 
@@ -193,7 +194,7 @@ class BackwardSteps:
         self._rounds = [started, *(other for other in self._rounds if other.backward.is_open())]
         return started
 
-    @_disable_dynamo
+    @outside_graph
     def _step(self, param: Tensor) -> None:
         backward, places, accumulating = self._round()
         if self._pauses or accumulating or param not in places:

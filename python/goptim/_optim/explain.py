@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime import library as _library
-from .._runtime.tensors import is_dtensor
-from .._step import route as _route
-from .._step import torch_path as _fallback
+from .._runtime import library
+from .._step.route import Way, Work, route
 from . import advice
 from .wrappers import inside_anything
 
@@ -35,7 +33,7 @@ class Routes(list[Route]):
         return "\n".join([self._summary(), *self._table(), *notes])
 
     def _summary(self) -> str:
-        counts = Counter(route.backend for route in self)
+        counts = Counter(record.backend for record in self)
         shares = [
             f"{count} {_DESTINATIONS.get(backend, f'on the {backend} kernel')}" for backend, count in counts.items()
         ]
@@ -51,8 +49,8 @@ class Routes(list[Route]):
     def _folded(self) -> list[Route]:
         """A row for each kind of route."""
         kinds: dict[tuple[str, str], list[str]] = {}
-        for route in self:
-            kinds.setdefault((route.backend, route.reason), []).append(route.name)
+        for record in self:
+            kinds.setdefault((record.backend, record.reason), []).append(record.name)
         return [Route(_some(names), backend, reason) for (backend, reason), names in kinds.items()]
 
 
@@ -70,10 +68,9 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
     """
     routes = Routes()
     for optimizer in inside_anything(opt):
-        for position, name, param, settings in optimizer._named(optimizer._everything()):
-            # A gradient that is only sharded differently is redistributed before it is read.
-            grad = param if param.grad is None or (is_dtensor(param) and is_dtensor(param.grad)) else param.grad
-            work = _route.Work(position, name, param, grad, optimizer.state.get(param, {}), settings)
+        for position, name, param, settings in optimizer._named():
+            grad = param if param.grad is None else param.grad
+            work = Work(position, param, grad, optimizer.state.get(param, {}), settings)
             with torch.no_grad():
                 routes.append(Route(name, *_backend(work)))
             for note in advice.notes(param, settings):
@@ -81,18 +78,14 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
     return routes
 
 
-def _backend(work: _route.Work) -> tuple[str, str]:
+def _backend(work: Work) -> tuple[str, str]:
     param, settings = work.param, work.settings
-    if work.grad.layout != torch.strided:
-        return "refused", settings.rule.sparse_error
-    option = _fallback.unsupported_option(param, settings)
-    if settings.state_dtype == torch.int8 and (is_dtensor(param) or (param.is_mps and option)):
-        return "refused", "state_dtype=torch.int8 needs whole tensors on the CPU"
-    if reason := _route.torch_reason(work):
-        return ("refused", f"{reason}, and torch's path lacks {option}") if option else ("torch", reason)
+    way, reason = route(work)
+    if way is not Way.KERNEL:
+        return way.name.lower(), reason
     if param.is_mps:
         return "metal", ""
     stored = work.written().values() if settings.state_dtype is None else [param]
     if torch.float64 in (settings.state_dtype, *(tensor.dtype.to_real() for tensor in (work.grad, *stored))):
         return "portable", "float64 arithmetic has one kernel for every CPU"
-    return _library.isa(), ""
+    return library.isa(), ""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from .._runtime.tensors import is_fsdp1_shard
+from .._runtime.torch_private import is_fsdp1_shard
 
 _wrappers: weakref.WeakSet[Module] = weakref.WeakSet()
 

@@ -1,11 +1,14 @@
-"""The calls of the native library, with its refusals as exceptions."""
+"""The calls of the native library."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
-from .loader import Runtime, runtime
+from .errors import TensorError as TensorError
+from .loader import Runtime, loaded, runtime
+from .torch_private import increment_versions
 
 DTYPE_CODES = {
     torch.float32: 0,
@@ -17,63 +20,136 @@ DTYPE_CODES = {
     torch.int32: 6,
     torch.int64: 7,
 }
+ROUNDINGS = ("nearest", "stochastic", "compensated")  # in the order of goptim_rounding
+CPU, METAL = 0, 1  # goptim_device
+FRESH, HOLD = 1, 2  # the flags of goptim_update
 
-Operand = torch.Tensor | tuple[Any, ...]
-"""A plain CPU tensor, or (storage, storage bytes, offset, shape, strides, dtype code, device code)."""
-
-Row = tuple[Any, ...]
-"""(position, weight, grad, step, first, second, max second, compensation, three scales), with None if absent."""
-
-Group = tuple[tuple[Any, ...], list[Row]]
-"""The fields of goptim_hyper, and the rows that share them."""
-
-_BAD_TENSOR, _BAD_VALUE, _NEEDS_PYTHON = 1, 2, 4
+Operand = Tensor | tuple[Any, ...]
+"""A plain CPU tensor, or what `describe` makes of a tensor."""
 
 
-class TensorError(RuntimeError):
-    """The library would not take the tensors of one row, and wrote nothing."""
+class Row(NamedTuple):
+    """One parameter, or one piece of it. Any tuple that starts with the first four fields will do."""
 
-    def __init__(self, message: str, index: int = -1) -> None:
-        super().__init__(message)
-        self.index = index
+    position: int
+    weight: Any
+    grad: Any
+    state: dict[str, Any] | None
+    first: int = 0  # the row-major index, in the whole tensor, of the first element here
+    flags: int = 0
 
 
-def _checked(result: object) -> object:
-    if not isinstance(result, tuple):
-        return result
-    status, index, message = result
-    if status == _NEEDS_PYTHON:
-        raise TensorError("a tensor is not a plain strided CPU tensor of a supported dtype", index)
-    text = message.decode(errors="replace")
-    if status == _BAD_TENSOR:
-        raise TensorError(text, index)
-    raise ValueError(text) if status == _BAD_VALUE else RuntimeError(text)
+class Section(NamedTuple):
+    """Rows that share their settings."""
+
+    code: int  # goptim_rule
+    rounding: int
+    values: Sequence[Any]  # the hyperparameters, in the rule's order
+    fields: tuple[tuple[str, int], ...]  # the rule's
+    rows: list[Row]
+
+
+class Expected(NamedTuple):
+    """What a row's state must hold under a key, to be stepped as it stands."""
+
+    key: str
+    dtypes: int  # a bit for each dtype code that may be there; 0 if anything or nothing may
+    small_dtypes: int = 0  # in place of `dtypes`, beside a weight with fewer than `small_below` elements
+    small_below: int = 0
+    value: int = 0  # unless 0, the one int64 that the tensor must hold
+
+
+class Norm(NamedTuple):
+    """Of the scaled gradients. If it is not finite, the step was skipped."""
+
+    value: float
+    wide: bool  # whether some gradient is float64
+
+
+class _Address(int):
+    """Keeps its storage alive, since the tensor that it came from may be a temporary."""
+
+    storage: torch.UntypedStorage
+
+
+def describe(tensor: Tensor, device: int) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...], int, int]:
+    """The fields of a goptim_tensor, for a tensor that the extension module cannot read by itself."""
+    if tensor.dtype not in DTYPE_CODES:
+        raise RuntimeError(f"a tensor is {tensor.dtype}, which the kernels do not take")
+    storage = tensor.untyped_storage()
+    address = _Address(storage.data_ptr())
+    address.storage = storage
+    offset, dtype = int(tensor.storage_offset()), DTYPE_CODES[tensor.dtype]
+    return address, storage.nbytes(), offset, tuple(tensor.shape), tensor.stride(), dtype, device
+
+
+def cpu_operand(tensor: Tensor) -> Operand:
+    return tensor if loaded().reads_tensors else describe(tensor, CPU)
+
+
+def dtype_bits(*dtypes: torch.dtype) -> int:
+    return sum(1 << DTYPE_CODES[dtype] for dtype in set(dtypes))
 
 
 def _threads(library: Runtime) -> tuple[int, int]:
     return library.parallel, torch.get_num_threads()
 
 
-def step(groups: list[Group], grad_scale: float = 1.0, seed: int = 0, *, touch: bool = False) -> None:
-    """Steps every row, or none. With `touch`, only moves the bytes of a float32 Adam step, for the benchmark."""
+def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
+    """A row for each parameter that has a gradient, with positions that count from `first`."""
+    state_of = states.get
+    rows = [(position, param, param.grad, state_of(param)) for position, param in enumerate(params, first)]
+    return cast(list[Row], [row for row in rows if row[2] is not None])
+
+
+def unready(rows: list[Row], expected: tuple[Expected, ...]) -> list[int]:
+    """The indexes of the rows that are not plain strided CPU tensors with the expected state."""
+    return cast(list[int], loaded().native.unready(rows, expected))
+
+
+def step(
+    sections: list[Section],
+    grad_scale: float = 1.0,
+    seed: int = 0,
+    *,
+    max_norm: float = 0.0,
+    other_squares: float = 0.0,
+    commits: Sequence[tuple[dict[str, Any], dict[str, Any]]] = (),
+    written: Sequence[Tensor] = (),
+) -> Norm | None:
+    """Steps every row, or none. With a `max_norm` it first clips, by a norm that also counts `other_squares`.
+
+    The same call then puts each commit's second dict into its first, and increments the versions of the weights and
+    of `written`. No Python runs in between, and so no signal handler does.
+    """
     library = runtime()
-    count = sum([len(rows) for _, rows in groups])
-    _checked(
-        library.native.step(groups, count, grad_scale, seed, _threads(library), torch._C._increment_version, touch)
-    )
+    call = (grad_scale, seed, max_norm, other_squares, False)
+    norm = library.native.apply(sections, call, _threads(library), commits, written, increment_versions)
+    return None if norm is None else Norm(*norm)
+
+
+def check(sections: list[Section], grad_scale: float = 1.0) -> None:
+    """Raises what `step` would, and writes nothing."""
+    library = runtime()
+    library.native.apply(sections, (grad_scale, 0, 0.0, 0.0, True), _threads(library), (), (), increment_versions)
 
 
 def sum_squares(tensors: Sequence[Operand]) -> float:
     library = runtime()
-    return cast(float, _checked(library.native.sum_squares(tuple(tensors), _threads(library))))
+    return cast(float, library.native.sum_squares(tuple(tensors), _threads(library)))
 
 
 def fill(
     out: Operand, distribution: int, seed: int, loc: float, scale: float, rate: float, alpha: float, beta: float
 ) -> None:
     library = runtime()
-    _checked(library.native.fill(out, distribution, seed, loc, scale, rate, alpha, beta, _threads(library)))
+    library.native.fill(out, distribution, seed, loc, scale, rate, alpha, beta, _threads(library))
 
 
 def isa() -> str:
-    return cast(str, _checked(runtime().native.isa()))
+    return cast(str, runtime().native.isa())
+
+
+def isas() -> list[str]:
+    """The instruction sets of this CPU, fastest first."""
+    return cast(str, runtime().native.isas()).split(",")

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import torch
 
-from .torch_private import PLAIN_TYPES, impl_offset, negative_bit
+from .errors import refusal
+from .torch_private import EXTENSION_PATH, HAS_OPENMP, probe_layout
 
 _NAME = "goptim._native"
 _ABI_VERSION = 2
@@ -40,6 +41,7 @@ class Runtime(NamedTuple):
     native: ModuleType
     forked: bool
     parallel: int  # the address of GOMP_parallel in torch's OpenMP runtime, or 0 to use goroutines
+    reads_tensors: bool  # if not, Python must describe each tensor to it, which is slower
 
 
 _current: Runtime | None = None
@@ -48,6 +50,13 @@ _locks: dict[int, threading.Lock] = {}
 
 
 def runtime() -> Runtime:
+    """The library, for a call that enters Go."""
+    library = loaded()
+    _require(_ROOM_TO_RUN)
+    return library
+
+
+def loaded() -> Runtime:
     """The library for this process, loaded on first use."""
     global _current
     pid = os.getpid()
@@ -56,7 +65,6 @@ def runtime() -> Runtime:
             if _current is None or _current.pid != pid:
                 _require(_ROOM_TO_START)
                 _current = _load(pid)
-    _require(_ROOM_TO_RUN)
     return _current
 
 
@@ -71,14 +79,19 @@ def _load(pid: int) -> Runtime:
         raise ImportError(f"{spec.origin} has ABI {native.ABI_VERSION}, not {_ABI_VERSION}: reinstall goptim")
 
     # Symbols are looked up in torch's own libraries, so that they are the ones it uses.
-    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else EXTENSION_PATH)
 
     def address(name: str) -> int:
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
-    native.bind(lambda name: address(f"aoti_torch_{name}"), PLAIN_TYPES, impl_offset(), negative_bit())
-    has_team = not forked and torch._C.has_openmp and hasattr(library, "GOMP_parallel")
-    return Runtime(pid, native, forked, address("GOMP_parallel") if has_team else 0)
+    native.bind_refusal(refusal)
+    layout, reads_tensors = probe_layout(), False
+    if layout is not None:
+        with contextlib.suppress(AttributeError):  # a function of the shim is missing
+            native.bind_torch(lambda name: address(f"aoti_torch_{name}"), (torch.Tensor, torch.nn.Parameter), layout)
+            reads_tensors = True
+    has_team = not forked and HAS_OPENMP and hasattr(library, "GOMP_parallel")
+    return Runtime(pid, native, forked, address("GOMP_parallel") if has_team else 0, reads_tensors)
 
 
 def _forked_before_import() -> bool:

@@ -1,6 +1,7 @@
 """Hands torch's mps tensors to the library, once a self-check has shown that the GPU agrees with the CPU."""
 
 import functools
+import itertools
 import math
 import threading
 import warnings
@@ -9,29 +10,27 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._state.settings import ADAM, ADAMAX, AMSGRAD, NARROW_DTYPES, Rule, Settings
-from . import library as _library
+from . import library
 from .library import Operand
+from .rules import COMPENSATION, COUNTER, RULES, Rule
+from .tensors import NARROW_DTYPES
 
 _DEVICE = "mps"
-_DEVICE_CODE = 1  # goptim_device
 _DTYPES = (torch.float32, *NARROW_DTYPES, torch.int16)
-
-
-class _Buffer(int):
-    """An id<MTLBuffer> that keeps its storage alive, since the tensor that it came from may be a temporary."""
-
-    storage: torch.UntypedStorage
+# For the self-check: the dtypes of the weights and of the state, and the rounding.
+_NARROW_MIXES = (
+    (torch.float16, torch.bfloat16, "nearest"),
+    (torch.bfloat16, torch.float16, "stochastic"),
+    (torch.float16, torch.bfloat16, "stochastic"),
+    (torch.bfloat16, torch.float32, "compensated"),
+    (torch.float16, torch.float32, "compensated"),
+)
 
 
 def describe(tensor: Tensor) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...], int, int]:
     """What the library takes in place of an mps tensor."""
     # The storage's address is the id<MTLBuffer>. The tensor's own data_ptr() adds the offset to that, and is nothing.
-    storage = tensor.untyped_storage()
-    buffer = _Buffer(storage.data_ptr())
-    buffer.storage = storage
-    offset, dtype = int(tensor.storage_offset()), _library.DTYPE_CODES[tensor.dtype]
-    return buffer, storage.nbytes(), offset, tuple(tensor.shape), tensor.stride(), dtype, _DEVICE_CODE
+    return library.describe(tensor, library.METAL)
 
 
 def synchronize() -> None:
@@ -44,12 +43,13 @@ def available() -> bool:
     return torch.backends.mps.is_available() and _distrust() is None
 
 
-def refusal(weight: Tensor, others: Iterable[Tensor]) -> str | None:
+def refusal(weight: Tensor, others: Iterable[Tensor], state_dtypes: Iterable[torch.dtype] = ()) -> str | None:
     """Why Metal cannot take these real-valued mps tensors, or None if it can."""
     tensors = (weight, *others)
+    for dtype in (*(tensor.dtype for tensor in tensors), *state_dtypes):
+        if dtype not in _DTYPES:
+            return f"Metal does not take {dtype}"
     for tensor in tensors:
-        if tensor.dtype not in _DTYPES:
-            return f"Metal does not take {tensor.dtype}"
         if not tensor.is_contiguous() and (_overlaps_itself(tensor) or any(_interleaved(tensor, t) for t in tensors)):
             return "its elements may share memory, which Metal cannot write in order"
     return _distrust()
@@ -97,32 +97,30 @@ def _verdict() -> str | None:
 
 
 def _self_check() -> None:
-    """Runs each shader with each type and rounding, and raises if the CPU gives something else."""
-    for rule, weights, moments, rounding in (
-        (ADAM, torch.float32, torch.float32, "nearest"),
-        (AMSGRAD, torch.float16, torch.bfloat16, "nearest"),
-        (ADAMAX, torch.bfloat16, torch.float16, "stochastic"),
-        (ADAM, torch.float16, torch.bfloat16, "stochastic"),
-        (ADAM, torch.bfloat16, torch.float32, "compensated"),
-        (ADAMAX, torch.float16, torch.float32, "compensated"),
-    ):
-        dtypes = [weights] * 2 + [moments] * len(rule.moments) + [torch.int16] * (rounding == "compensated")
-        _compare(f"a {rounding} step", functools.partial(_step, rule, rounding), dtypes)
-    _compare("the norm", _library.sum_squares, [torch.float32, *NARROW_DTYPES])
+    """Runs each shader, and each type and rounding, and raises if the CPU gives something else."""
+    rules = [rule for rule in RULES.values() if not rule.private]
+    mixes = [(rule, torch.float32, torch.float32, "nearest") for rule in rules]
+    mixes += [(rule, *mix) for rule, mix in zip(itertools.cycle(rules[:3]), _NARROW_MIXES)]
+    for rule, weights, moments, rounding in mixes:
+        dtypes = [weights] * 2 + [moments] * len(rule.slots) + [torch.int16] * (rounding == "compensated")
+        _compare(f"a {rounding} step of {rule.name}", functools.partial(_step, rule, rounding), dtypes)
+    _compare("the norm", library.sum_squares, [torch.float32, *NARROW_DTYPES])
     for distribution in range(4):
         _compare("a sampler", functools.partial(_fill, distribution), [torch.float32])
 
 
 def _step(rule: Rule, rounding: str, operands: Sequence[Operand]) -> None:
-    weight, grad, *state = operands
-    compensation = state.pop() if rounding == "compensated" else None
-    group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
-    row = (0, weight, grad, torch.zeros((), dtype=torch.float32, device="cpu"), *(*state, None)[:3], compensation)
-    _library.step([(Settings(rule, group, rounding=rounding).hyper(), [row])], 0.5, seed=1)
+    weight, grad, *stored = operands
+    state = dict(zip((*rule.slot_names, COMPENSATION), stored, strict=False))
+    for key in (COUNTER, *(scalar.name for scalar in rule.scalars)):
+        state[key] = library.cpu_operand(torch.ones((), dtype=torch.float32, device="cpu"))
+    values = [0.1 if value.name == "lr" else value.default for value in rule.values]
+    rows = [library.Row(0, weight, grad, state)]
+    library.step([library.Section(rule.code, library.ROUNDINGS.index(rounding), values, rule.fields, rows)], 0.5, 1)
 
 
 def _fill(distribution: int, operands: Sequence[Operand]) -> None:
-    _library.fill(operands[0], distribution, seed=1, loc=0.0, scale=1.0, rate=1.0, alpha=1.5, beta=0.5)
+    library.fill(operands[0], distribution, seed=1, loc=0.0, scale=1.0, rate=1.0, alpha=1.5, beta=0.5)
 
 
 def _compare(name: str, call: Callable[[Sequence[Operand]], float | None], dtypes: Sequence[torch.dtype]) -> None:
@@ -132,7 +130,7 @@ def _compare(name: str, call: Callable[[Sequence[Operand]], float | None], dtype
     on_gpu = [tensor.to(_DEVICE, copy=True) for tensor in on_cpu]
     synchronize()
     got = call([describe(tensor[1:, 2:].t()) for tensor in on_gpu])
-    want = call([tensor[1:, 2:].t() for tensor in on_cpu])
+    want = call([library.cpu_operand(tensor[1:, 2:].t()) for tensor in on_cpu])
     if not math.isclose(got or 0, want or 0, rel_tol=1e-5):
         raise RuntimeError(f"{name} is {got} on the GPU and {want} on the CPU")
     for result, expected in zip(on_gpu, on_cpu, strict=True):
@@ -146,4 +144,4 @@ def _agree(got: Tensor, want: Tensor) -> bool:
         return bool((got - want).int().abs().max() <= 256)
     if want.dtype in NARROW_DTYPES and (got != want).sum() > 0.02 * want.numel():
         return False
-    return torch.allclose(got, want, rtol=max(torch.finfo(want.dtype).eps, 1e-4), atol=1e-5)
+    return torch.allclose(got, want, rtol=max(torch.finfo(want.dtype).eps, 1e-4), atol=1e-5, equal_nan=True)

@@ -1,37 +1,119 @@
-"""Finds two fields in torch's tensors, by experiment rather than by assuming a version's layout."""
+"""Every private name of torch's that goptim uses, so that a new torch has one file to break."""
 
 import ctypes
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import (
+    _get_capturable_supported_devices,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+EXTENSION_PATH = torch._C.__file__
+HAS_OPENMP = torch._C.has_openmp
+
+capturable_devices = _get_capturable_supported_devices
+has_storage = torch._C._has_storage
+increment_versions = torch._C._increment_version
+is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+outside_graph = _disable_dynamo
+outside_transforms = torch._C._DisableFuncTorch
+
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def is_tracing() -> bool:
+    return bool(
+        (torch._C._len_torch_dispatch_stack() and _has_tracing_mode())
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._is_tracing()
+    )
+
+
+def _has_tracing_mode() -> bool:
+    return bool(torch._C._get_dispatch_mode(_PROXY) or torch._C._get_dispatch_mode(_FAKE))
+
+
+def is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler watches the optimizer's steps."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    return "_fsdp_flattened" in param.__dict__
+
+
+def shard_of(tensor: "DTensor") -> Tensor:
+    shard = tensor._local_tensor
+    if type(shard) is Tensor:
+        return shard
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+
+
+def sharding_of(tensor: "DTensor") -> Any:
+    """A hashable description with the `mesh`, the `placements` and the whole `shape`."""
+    return tensor._spec
+
+
+class Layout(NamedTuple):
+    """Where torch keeps two things that its stable C shim does not show."""
+
+    impl_offset: int  # in a tensor's Python object: the address of its TensorImpl
+    negative_offset: int  # in a TensorImpl: the byte that marks a lazily negated view
+    negative_mask: int
+
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _FURTHEST_FLAG = 512
 
 
-def impl_offset() -> int:
-    """Where a tensor's Python object keeps the address of its TensorImpl."""
+def probe_layout() -> Layout | None:
+    """Finds the layout by experiment, rather than by assuming a version's. None if the experiment fails."""
     probe = torch.empty(1, device="cpu")
+    try:
+        impl_offset, negative_bit = _impl_offset(probe), _negative_bit(probe)
+    except AttributeError:
+        return None
+    if impl_offset is None or negative_bit is None:
+        return None
+    return Layout(impl_offset, *negative_bit)
+
+
+def _impl_offset(probe: Tensor) -> int | None:
     for offset in range(0, Tensor.__basicsize__, _WORD):
         if ctypes.c_void_p.from_address(id(probe) + offset).value == probe._cdata:
             return offset
-    raise _unsupported()
+    return None
 
 
-def negative_bit() -> tuple[int, int]:
-    """The offset in a TensorImpl of the byte that marks a lazily negated view, and the mask of that bit."""
-    probe = torch.empty(1, device="cpu")
+def _negative_bit(probe: Tensor) -> tuple[int, int] | None:
     for offset in range(_FURTHEST_FLAG):
         byte = ctypes.c_ubyte.from_address(probe._cdata + offset)
         torch._C._set_neg(probe, False)
         plain = byte.value
         torch._C._set_neg(probe, True)
-        if (mask := byte.value & ~plain).bit_count() == 1:
+        mask = byte.value & ~plain
+        if mask.bit_count() == 1:
             return offset, mask
-    raise _unsupported()
-
-
-def _unsupported() -> ImportError:
-    return ImportError(f"goptim cannot read the tensors of torch {torch.__version__}")
+    return None

@@ -1,30 +1,76 @@
-"""The rules, and the options of a parameter group as one step reads them."""
+"""The options of a parameter group, as one step reads them."""
 
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
-NARROW_DTYPES = (torch.float16, torch.bfloat16)
+from .._runtime import library
+from .._runtime.library import ROUNDINGS
+from .._runtime.rules import Rule
+
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8)
-ROUNDINGS = ("nearest", "stochastic", "compensated")  # in the order of goptim_rounding
+
+Group = dict[str, Any]
 
 
-class Rule(NamedTuple):
-    code: int  # goptim_rule
-    moments: tuple[str, ...]  # keys in the state
-    sparse_error: str  # torch's
+class TorchBatch(NamedTuple):
+    """Parameters of one group that torch's operators step together. Each has one dtype, in all of its tensors."""
+
+    group: Mapping[str, Any]
+    params: list[Tensor]
+    grads: list[Tensor]
+    state: dict[str, list[Tensor]]  # by key
+    fresh: bool  # whether the state was just made
+    foreach: bool | None
+    fused: bool | None
+
+    def keywords(self, *names: str) -> dict[str, Any]:
+        """What most of torch's functions take, and these further options of the group."""
+        return {
+            "foreach": self.foreach,
+            "maximize": self.group.get("maximize", False),
+            **{name: self.group.get(name, False) for name in names},
+        }
+
+    def has_complex(self) -> bool:
+        return any(param.is_complex() for param in self.params)
 
 
-ADAM = Rule(0, ("exp_avg", "exp_avg_sq"), "Adam does not support sparse gradients, please consider SparseAdam instead")
-AMSGRAD = Rule(1, (*ADAM.moments, "max_exp_avg_sq"), ADAM.sparse_error)
-ADAMAX = Rule(2, ("exp_avg", "exp_inf"), "Adamax does not support sparse gradients")
-ADAMAX_UPDATE = ADAMAX._replace(code=3)
+class Family:
+    """What an optimizer class says about itself. All the rest comes from its rule's declaration in Go."""
+
+    _sparse_error: ClassVar[str]
+    _pairs: ClassVar[Mapping[str, tuple[str, str]]] = {"betas": ("beta1", "beta2")}
+    """The options that hold two of the rule's hyperparameters."""
+
+    _examples: ClassVar[tuple[dict[str, Any], ...]] = ({},)
+    """Keywords that between them reach each of its rules and branches, for `check` and the tests."""
+
+    @staticmethod
+    def _rule(group: Mapping[str, Any]) -> Rule:
+        raise NotImplementedError
+
+    @classmethod
+    def _values(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        """The hyperparameters, by the names that the rule gives them."""
+        values = dict(group)
+        for key, (first, second) in cls._pairs.items():
+            if key in group:
+                values[first], values[second] = group[key]
+        return values
+
+    @staticmethod
+    def _torch_step(batch: TorchBatch) -> None:
+        """The same step in torch's operators, for the tensors that no kernel takes. It must fire no hooks."""
+        raise NotImplementedError
 
 
 class Settings(NamedTuple):
+    family: type[Family]
     rule: Rule
     group: Mapping[str, Any]  # torch's hyperparameters, any of which may be a tensor
     state_dtype: torch.dtype | None = None
@@ -32,34 +78,29 @@ class Settings(NamedTuple):
     rounding: str = "nearest"
     moments_like_weight: bool = False  # what a state_dtype of None means
 
-    def hyper(self) -> tuple[Any, ...]:
-        """The fields of goptim_hyper."""
-        group = self.group
-        beta1, beta2 = group["betas"]
-        return (
-            group["lr"],
-            beta1,
-            beta2,
-            group["eps"],
-            group["weight_decay"],
-            self.rule.code,
-            ROUNDINGS.index(self.rounding),
-            self.rule in (ADAM, AMSGRAD) and group.get("decoupled_weight_decay"),
-            group.get("maximize"),
-            self.bias_correction,
-        )
+    def values(self) -> dict[str, Any]:
+        values = self.family._values(self.group)
+        values["bias_correction"] = self.bias_correction
+        return values
+
+    def section(self, rows: list[library.Row]) -> library.Section:
+        given, rule = self.values(), self.rule
+        values = [bool(given.get(value.name)) if value.flag else given[value.name] for value in rule.values]
+        return library.Section(rule.code, ROUNDINGS.index(self.rounding), values, rule.fields, rows)
 
     def check_numbers(self) -> None:
         """The library's check of the hyperparameters, for steps that it sees only in part."""
-        names = ("lr", "beta1", "beta2", "eps", "weight_decay")
-        for name, value in zip(names, self.hyper(), strict=False):
-            if not hasattr(value, "__float__"):
-                raise TypeError(f"{name} must be a number, not {value!r}")
-            if isinstance(value, torch.Tensor) and (value.requires_grad or not value.is_cpu):
+        given = self.values()
+        for value in self.rule.values:
+            if value.flag:
+                continue
+            number = given[value.name]
+            if not hasattr(number, "__float__"):
+                raise TypeError(f"{value.name} must be a number, not {number!r}")
+            if isinstance(number, Tensor) and (number.requires_grad or not number.is_cpu):
                 continue  # reading it would wait for the GPU, or break a captured graph
-            limit, want = (1, "in [0, 1)") if name.startswith("beta") else (math.inf, "finite and not negative")
-            if not 0 <= (abs(value) if name == "lr" else value) < limit:
-                raise ValueError(f"{name} is {float(value)}, but must be {'finite' if name == 'lr' else want}")
+            if not value.allows(number):
+                raise ValueError(f"{value.name} is {float(number)}, but must be {value.want}")
 
     def needs_torch(self) -> str | None:
         """The option, if any, that only torch's path offers."""
@@ -68,11 +109,17 @@ class Settings(NamedTuple):
         return "capturable=True" if self.group.get("capturable") else None
 
 
-def check_options(state_dtype: object, rounding: object) -> None:
+def checked_state_dtype(state_dtype: Any) -> torch.dtype | None:
     if state_dtype not in STATE_DTYPES:
         raise ValueError(f"Invalid state_dtype: {state_dtype!r}. Use one of {', '.join(map(str, STATE_DTYPES))}")
+    dtype: torch.dtype | None = state_dtype
+    return dtype
+
+
+def checked_rounding(rounding: Any) -> str:
     if rounding not in ROUNDINGS:
         raise ValueError(f"Invalid rounding: {rounding!r}. Use one of {', '.join(map(repr, ROUNDINGS))}")
+    return str(rounding)
 
 
 def checked_seed(seed: Any) -> int:
@@ -85,15 +132,20 @@ def checked_seed(seed: Any) -> int:
     return whole % 2**64
 
 
-def checked_max_grad_norm(max_grad_norm: float) -> float:
+def checked_max_grad_norm(max_grad_norm: float | None) -> float | None:
+    if max_grad_norm is None:
+        return None
     if not float(max_grad_norm) > 0:
         raise ValueError(f"Invalid max_grad_norm: {max_grad_norm}. It must be above 0, or None for no clipping")
     return float(max_grad_norm)
 
 
-def unscaling_factor(div_scale: float | torch.Tensor | None) -> float:
+def unscaling_factor(div_scale: float | Tensor | None) -> float:
     """What gradients are multiplied by."""
-    if div_scale is None or (divisor := float(div_scale)) == -1:
+    if div_scale is None:
+        return 1.0
+    divisor = float(div_scale)
+    if divisor == -1:
         return 1.0
     if not 0 < divisor < math.inf:
         raise ValueError(f"Invalid div_scale: {divisor}. It must be finite and above 0, or None or -1 for no scaling")

@@ -7,15 +7,19 @@ import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime import library as _library
-from .._runtime import metal as _metal
-from .._runtime.tensors import as_real, is_dtensor, is_fsdp1_shard, local, materialised, outgrows_storage
-from . import route as _route
+from .._runtime import library, metal
+from .._runtime.library import Norm
+from .._runtime.tensors import as_real, is_dtensor, local, materialised, outgrows_storage
+from .._runtime.torch_private import is_fsdp1_shard
+from . import route
+
+_CPU = torch.device("cpu")
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 # Wrappers that hand an optimizer only part of the model, by the start of their modules' names, and how each clips.
 _PARTITIONERS = {
@@ -42,22 +46,45 @@ def _partitioner(params: Iterable[Tensor]) -> tuple[str, str] | None:
     return next((found for start, found in _PARTITIONERS.items() if any(c.startswith(start) for c in callers)), None)
 
 
-def clip(grads: Sequence[Tensor], grad_scale: float, max_norm: float) -> tuple[Tensor, float | None]:
-    """The norm of the scaled gradients, and the scale that also clips them: None if the step must be skipped."""
+class Squares(NamedTuple):
+    total: float
+    wide: bool  # whether some gradient is float64
+
+
+NO_SQUARES = Squares(0.0, False)
+
+
+def sum_squares(grads: Sequence[Tensor]) -> Squares:
+    """Of gradients of any kind, on any device. A DTensor's is the whole tensor's."""
     with torch.no_grad():
-        norm = math.sqrt(_sum_squares(grads)) * grad_scale
-    wide = norm > torch.finfo(torch.float32).max and math.isfinite(norm)
-    wide = wide or any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
-    reported = torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device="cpu")
-    if not math.isfinite(norm):
-        warnings.warn(f"goptim skipped a step: the gradient norm is non-finite ({norm})", RuntimeWarning, stacklevel=2)
-        return reported, None
-    return reported, grad_scale * min(1.0, max_norm / (norm + 1e-6))
+        total = _sum_squares(grads)
+    return Squares(total, any(grad.dtype in (torch.float64, torch.complex128) for grad in grads))
+
+
+def norm(grads: Sequence[Tensor], grad_scale: float) -> Norm:
+    squares = sum_squares(grads)
+    return Norm(math.sqrt(squares.total) * grad_scale, squares.wide)
+
+
+def scale(grad_scale: float, norm: Norm, max_norm: float) -> float:
+    """The scale that also clips, as the library computes it."""
+    return grad_scale * min(1.0, max_norm / (norm.value + 1e-6))
+
+
+def reported(norm: Norm) -> Tensor:
+    wide = norm.wide or _LARGEST_FLOAT32 < norm.value < math.inf
+    return torch.scalar_tensor(norm.value, dtype=torch.float64 if wide else torch.float32, device=_CPU)
+
+
+def warn_of_skip(norm: Norm) -> None:
+    message = f"goptim skipped a step: the gradient norm is non-finite ({norm.value})"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _sum_squares(grads: Sequence[Tensor]) -> float:
-    with contextlib.suppress(_library.TensorError):
-        return _library.sum_squares(grads)
+    if grads and grads[0].is_cpu:
+        with contextlib.suppress(library.TensorError):
+            return library.sum_squares(grads)
     whole = []
     sharded: defaultdict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for grad in grads:
@@ -80,18 +107,18 @@ def _across_ranks(local_sum: float, mesh: Any, placements: tuple[Any, ...]) -> f
 
 
 def _local_sum(grads: Sequence[Tensor]) -> float:
-    native: list[_library.Operand] = []
+    native: list[library.Operand] = []
     norms: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
     for grad in grads:
         if grad.layout != torch.strided or grad.is_meta or outgrows_storage(grad):
             continue  # a meta gradient has no values, and the step refuses the others by name
         grad = as_real(materialised(grad))
-        if _route.unreadable(grad) or (grad.is_mps and _metal.refusal(grad, [])):
+        if route.unreadable(grad) or (grad.is_mps and metal.refusal(grad, [])):
             dtype = torch.promote_types(grad.dtype, torch.float32)
             norms[grad.device].append(torch.linalg.vector_norm(grad, dtype=dtype))
         else:
-            native.append(_route.operand(grad))
-    if any(isinstance(operand, tuple) for operand in native):
-        _metal.synchronize()
+            native.append(route.operand(grad))
+    if any(grad.is_mps for grad in grads):
+        metal.synchronize()
     by_torch = sum(norm * norm for stack in norms.values() for norm in map(float, torch.stack(stack).cpu()))
-    return _library.sum_squares(native) + by_torch
+    return (library.sum_squares(native) if native else 0.0) + by_torch

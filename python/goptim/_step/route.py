@@ -1,45 +1,94 @@
 """Decides where a parameter steps, and reduces its tensors to what the native library reads."""
 
-from collections.abc import Iterable
+import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime import metal as _metal
+from .._runtime import library, metal
 from .._runtime.library import Operand, Row
-from .._runtime.tensors import as_real, is_dtensor, local, materialised
-from .._runtime.torch_private import PLAIN_TYPES
-from .._state import slots as _state
-from .._state.settings import NARROW_DTYPES, Settings
+from .._runtime.rules import COMPENSATION
+from .._runtime.tensors import FLOAT_DTYPES, NARROW_DTYPES, PLAIN_TYPES, as_real, local, materialised
+from .._runtime.torch_private import has_storage
+from .._state import formats
+from .._state.compensation import as_residuals, is_compensated
+from .._state.floats import State
+from .._state.settings import Settings
+from . import shards
 
-_FLOAT_DTYPES = (torch.float32, torch.float64, *NARROW_DTYPES)
 
-
-@dataclass
+@dataclass(slots=True)
 class Work:
     """One parameter's part in a step."""
 
     position: int
-    name: str
     param: Tensor
     grad: Tensor
-    state: _state.State
+    state: State
     settings: Settings
+    fresh: bool = False  # whether the state was made for this step
 
     def written(self) -> dict[str, Tensor]:
-        """The weight and the state beside it, by the name that errors use."""
-        keys = _state.row_keys(self.settings)[1:]
-        return {"the weight": self.param} | {key: self.state[key] for key in keys if key in self.state}
+        """The weight and the state that has an element for each of its own, by the name that errors use."""
+        keys = self.settings.rule.slot_names + (COMPENSATION,) * is_compensated(self.param, self.settings)
+        state = {key: self.state[key] for key in keys if isinstance(self.state.get(key), Tensor)}
+        return {"the weight": self.param} | state
 
 
-def placed_like(param: Tensor, grad: Tensor) -> Tensor:
-    """The gradient, sharded as its parameter is. This sums a Partial one across ranks."""
-    if is_dtensor(param) and is_dtensor(grad) and grad.device_mesh == param.device_mesh:
-        complete = not any(placement.is_partial() for placement in param.placements)
-        if complete and grad.placements != param.placements:
-            return grad.redistribute(placements=param.placements)
-    return grad
+class Way(enum.Enum):
+    KERNEL = enum.auto()
+    TORCH = enum.auto()
+    REFUSED = enum.auto()
+
+
+class Route(NamedTuple):
+    way: Way
+    reason: str = ""  # why not a kernel
+
+
+def route(work: Work) -> Route:
+    """Where the parameter's next step runs. It changes nothing, and the state need not be made or converted yet."""
+    param, settings = work.param, work.settings
+    if work.grad.layout != torch.strided:
+        return Route(Way.REFUSED, settings.family._sparse_error)
+    if settings.state_dtype is not None:
+        refusal = formats.FORMATS[settings.state_dtype].refusal(param)
+        if refusal:
+            return Route(Way.REFUSED, refusal)
+    reason = torch_reason(work)
+    if reason is None:
+        return Route(Way.KERNEL)
+    option = _option_that_needs_kernels(param, settings)
+    if option:
+        return Route(Way.REFUSED, f"{option} needs goptim's kernels, but it takes torch's path: {reason}")
+    return Route(Way.TORCH, reason)
+
+
+def torch_reason(work: Work) -> str | None:
+    """Why no kernel takes the parameter, or None if one does."""
+    param, settings = work.param, work.settings
+    written = work.written()
+    tensors = written | {"the gradient": work.grad}
+    sharded_alike = written if shards.will_be_placed(param, work.grad) else tensors
+    reason = settings.needs_torch() or shards.mismatch(param, sharded_alike.values())
+    if reason:
+        return reason
+    for name, tensor in tensors.items():
+        shard = local(tensor)
+        reason = unreadable(shard)
+        if reason:
+            return f"{name} {reason}"
+        if name in written and (shard.is_neg() or shard.is_conj()):
+            return f"{name} is a lazily negated or conjugated view"
+    if param.dtype.to_real() not in FLOAT_DTYPES:
+        return f"the weight is {param.dtype}"
+    if param.is_mps:
+        weight, *others = (_plain(materialised(local(tensor))) for tensor in tensors.values())
+        wanted = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]
+        return metal.refusal(weight, others, wanted)
+    return None
 
 
 def unreadable(tensor: Tensor) -> str | None:
@@ -48,54 +97,33 @@ def unreadable(tensor: Tensor) -> str | None:
         return f"is a {type(tensor).__name__}, a subclass that goptim does not know"
     if not (tensor.is_cpu or tensor.is_mps):
         return f"is on {tensor.device.type}"
-    if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
+    if tensor.layout != torch.strided or tensor.is_nested or not has_storage(tensor):
         return "is not a strided view of a storage"
     return None
 
 
-def torch_reason(work: Work) -> str | None:
-    """Why the parameter takes torch's path, or None if it takes a kernel."""
-    if option := work.settings.needs_torch():
-        return option
-    written = work.written()
-    tensors = written | {"the gradient": work.grad}
-    if reason := _sharding_reason(work.param, tensors.values()):
-        return reason
-    for name, tensor in tensors.items():
-        shard = local(tensor)
-        if reason := unreadable(shard):
-            return f"{name} {reason}"
-        if name in written and (shard.is_neg() or shard.is_conj()):
-            return f"{name} is a lazily negated or conjugated view"
-    if work.param.dtype.to_real() not in _FLOAT_DTYPES:
-        return f"the weight is {work.param.dtype}"
-    if work.param.is_mps:
-        weight, *others = (_plain(materialised(local(tensor))) for tensor in tensors.values())
-        return _metal.refusal(weight, others)
-    return None
-
-
-def _sharding_reason(param: Tensor, tensors: Iterable[Tensor]) -> str | None:
-    if not is_dtensor(param):
-        return "a DTensor stands beside a plain weight" if any(map(is_dtensor, tensors)) else None
-    if any(placement.is_partial() for placement in param.placements):
-        return "the weight is a Partial DTensor"
-    for tensor in tensors:
-        if not is_dtensor(tensor) or (tensor.device_mesh, tensor.placements) != (param.device_mesh, param.placements):
-            return "its tensors are not sharded alike"
+def _option_that_needs_kernels(param: Tensor, settings: Settings) -> str | None:
+    """An option of ours that matters for this parameter, and that torch's path cannot honour."""
+    wanted = [formats.wanted(slot, param, settings) for slot in settings.rule.slots]
+    if any(slot_format.needs_kernel for slot_format in wanted):
+        return f"state_dtype={settings.state_dtype}"
+    dtypes = [param.dtype.to_real(), *(slot_format.dtype for slot_format in wanted)]
+    if settings.rounding != "nearest" and any(dtype in NARROW_DTYPES for dtype in dtypes):
+        return f"rounding={settings.rounding!r}"
     return None
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return _state.as_residuals(as_real(tensor))
+    return as_residuals(as_real(tensor))
 
 
 def operand(tensor: Tensor) -> Operand:
     real = _plain(local(tensor))
-    return _metal.describe(real) if real.is_mps else real
+    return metal.describe(real) if real.is_mps else library.cpu_operand(real)
 
 
 def row(work: Work) -> Row:
-    state = map(work.state.get, _state.row_keys(work.settings))
-    tensors = (work.param, materialised(local(work.grad)), *state)
-    return (work.position, *(None if tensor is None else operand(tensor) for tensor in tensors))
+    """The row of a parameter that takes a kernel, once its state is conformed."""
+    state = {key: operand(work.state[key]) for key, _ in work.settings.rule.fields if key in work.state}
+    grad = operand(materialised(local(work.grad)))
+    return Row(work.position, operand(work.param), grad, state, flags=library.FRESH * work.fresh)

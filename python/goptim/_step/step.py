@@ -1,104 +1,246 @@
-"""One step of any parameters: prepares and checks all of them, then writes."""
+"""One step of any parameters: checks all of them, then writes.
+
+The library says which rows it can take as they stand. Only the others pass through `route`.
+"""
 
 import contextlib
-import signal
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from .._runtime import library as _library
-from .._runtime import metal as _metal
-from .._runtime.tensors import refuse_tracing
-from .._state import slots as _state
-from . import route as _route
-from . import torch_path as _fallback
-from .route import Work
+from .._runtime import library, metal, signals
+from .._runtime.library import Norm, Row, TensorError
+from .._runtime.tensors import is_dtensor, refuse_tracing
+from .._runtime.torch_private import is_tracing
+from .._state import formats, slots
+from .._state.checkpoints import blamed
+from .._state.floats import State
+from .._state.settings import Settings
+from . import clip, route, shards, torch_path
+from .route import Way, Work
 
 
-@contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Puts a parameter's name in front of the errors that are about it."""
+class Run(NamedTuple):
+    """Parameters that share their settings, each with its gradient and its state as they stand."""
+
+    settings: Settings
+    rows: list[Row]
+
+
+class Caller(NamedTuple):
+    """What a step needs from an optimizer, or from `functional`."""
+
+    states: MutableMapping[Tensor, State] | None  # where new state goes. None if the rows' state cannot be replaced
+    name_of: Callable[[int], str]  # the parameter at a position, for messages
+    on_torch_path: Callable[[int, str], None]  # told before any write: the first such parameter, and why
+    differentiable: bool = False
+
+
+def advance(runs: Sequence[Run], caller: Caller, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
+    """Steps every row or none. With a `max_norm` it returns the norm, and steps nothing if that is not finite."""
+    step = _Step(runs, caller)
     try:
-        yield
-    except RuntimeError as error:
-        if type(error) is not RuntimeError:
-            raise
-        raise RuntimeError(f"{name}: {error}") from None
-
-
-def step(works: Sequence[Work], grad_scale: float, seed: int, *, warn: bool) -> bool:
-    """Checks every parameter, then steps them all. Returns whether any took torch's path."""
-    for work in works:
-        if work.grad.layout != torch.strided:
-            raise RuntimeError(work.settings.rule.sparse_error)
-    for settings in {id(work.settings): work.settings for work in works}.values():
-        settings.check_numbers()
-    # By identity, so that a parameter listed twice has one state.
-    states: dict[int, tuple[_state.State, _state.State]] = {}
-    native: list[Work] = []
-    by_torch: list[Work] = []
-    for work in works:
-        with blaming(work.name):
-            if id(work.state) not in states:
-                states[id(work.state)] = work.state, _state.conformed(work.state, work.param, work.settings)
-            work.state = states[id(work.state)][1]
-            work.grad = _route.placed_like(work.param, work.grad)
-            reason = _route.torch_reason(work)
-            if reason:
-                _fallback.check(work, reason)
-        if reason and warn and not by_torch:
-            message = (
-                f"goptim steps {work.name} with torch's code: {reason}. goptim.explain() lists all such parameters"
-            )
-            warnings.warn(message, stacklevel=2)
-        (by_torch if reason else native).append(work)
-
-    if native:
-        refuse_tracing("goptim's step")
-    groups = _groups(native)
-    if any(work.param.is_mps for work in native):
-        _metal.synchronize()
-    with _interrupts_deferred():
-        if native:
-            try:
-                _library.step(groups, grad_scale, seed)
-            except _library.TensorError as error:
-                raise RuntimeError(f"{native[error.index].name}: {error}") from None
-            # The library has seen only views and shards of some.
-            torch._C._increment_version([work.param for work in native])
-        for stored, current in states.values():
-            stored.clear()
-            stored.update(current)
-        _fallback.step(by_torch, grad_scale)
-    return bool(by_torch)
-
-
-def _groups(works: Sequence[Work]) -> list[_library.Group]:
-    groups: list[_library.Group] = []
-    settings = None
-    for work in works:
-        if work.settings is not settings:
-            settings = work.settings
-            groups.append((settings.hyper(), []))
-        groups[-1][1].append(_route.row(work))
-    return groups
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the end, so that it finds the whole step done."""
-    handler: Callable[..., Any] | int | None = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pending: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
-    try:
-        yield
+        step.prepare_unready()
+        try:
+            return step.write(grad_scale, seed, max_norm)
+        except (TensorError, TypeError):
+            if step.has_written:
+                raise
+        # Nothing was written. Some row was less ready than it looked: `route` mends it, or names what is wrong.
+        step.prepare_rest()
+        try:
+            return step.write(grad_scale, seed, max_norm)
+        except TensorError as error:
+            raise RuntimeError(f"{caller.name_of(step.position_of(error.index))}: {error}") from None
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(*pending[0])
+        step.drop_empty_states()
+
+
+def torch_path_warning(name: str, reason: str) -> str:
+    return f"goptim steps {name} with torch's code: {reason}. goptim.explain() lists all such parameters"
+
+
+class _Step:
+    def __init__(self, runs: Sequence[Run], caller: Caller) -> None:
+        self._runs = runs
+        self._caller = caller
+        self._kernel_rows: dict[int, list[Row | None]] = {}  # by run, where they are not the run's own
+        self._routed: set[int] = set()  # positions
+        self._by_torch: list[Work] = []
+        self._conformed: dict[int, State] = {}  # by identity, so that a parameter listed twice has one state
+        self._commits: list[tuple[State, State]] = []
+        self._stateless: list[Tensor] = []
+        self._wholes: list[Tensor] = []  # the weights of which the library sees only a view or a shard
+        self._grads: dict[int, Tensor] = {}  # by position, those that were redistributed
+        self._sharded = self._on_metal = self.has_written = False
+        self._norm: Norm | None = None
+
+    def prepare_unready(self) -> None:
+        tracing = is_tracing()
+        for number, (settings, rows) in enumerate(self._runs):
+            if not rows:
+                continue
+            # A run that starts on another device may have no use for the library, which then stays unloaded.
+            if tracing or settings.needs_torch() or not (rows[0][1].is_cpu or any(row[1].is_cpu for row in rows)):
+                self._route(number, range(len(rows)))
+                continue
+            unready = library.unready(rows, formats.expected(settings.rule, settings.state_dtype))
+            if unready:
+                self._route(number, self._without_ready_shards(number, unready))
+
+    def prepare_rest(self) -> None:
+        for number, (_, rows) in enumerate(self._runs):
+            self._route(number, [index for index, row in enumerate(rows) if row[0] not in self._routed])
+
+    def _rows_to_edit(self, number: int) -> list[Row | None]:
+        if number not in self._kernel_rows:
+            self._kernel_rows[number] = list(self._runs[number].rows)
+        return self._kernel_rows[number]
+
+    def _without_ready_shards(self, number: int, indexes: list[int]) -> list[int]:
+        """A DTensor whose shards are ready needs no more than unwrapping."""
+        settings, rows = self._runs[number]
+        if settings.state_dtype is not None and formats.FORMATS[settings.state_dtype].needs_kernel:
+            return indexes  # such a format depends on the whole tensor's shape
+        unwrapped = {index: shards.local_row(rows[index], settings) for index in indexes}
+        ready = {index: row for index, row in unwrapped.items() if row is not None}
+        if not ready:
+            return indexes
+        order = list(ready)
+        for unready in library.unready(list(ready.values()), formats.expected(settings.rule, settings.state_dtype)):
+            del ready[order[unready]]
+        kernel_rows = self._rows_to_edit(number)
+        for index, row in ready.items():
+            kernel_rows[index] = row
+            self._wholes.append(rows[index][1])
+        self._sharded = True
+        return [index for index in indexes if index not in ready]
+
+    def _route(self, number: int, indexes: Sequence[int]) -> None:
+        if not indexes:
+            return
+        settings, rows = self._runs[number]
+        settings.check_numbers()
+        kernel_rows = self._rows_to_edit(number)
+        with torch.set_grad_enabled(self._caller.differentiable):
+            for index in indexes:
+                position, param, grad, state = rows[index][:4]
+                self._routed.add(position)
+                work = Work(position, param, grad, {} if state is None else state, settings)
+                try:
+                    kernel_rows[index] = self._prepare(work, stored=state)
+                except RuntimeError as error:
+                    if str(error) == settings.family._sparse_error:
+                        raise  # in torch's own words
+                    raise blamed(error, self._caller.name_of(position)) from None
+
+    def _prepare(self, work: Work, stored: State | None) -> Row | None:
+        """Returns the parameter's row if it takes a kernel."""
+        way, reason = route.route(work)
+        if way is Way.REFUSED:
+            raise RuntimeError(reason)
+        if way is Way.KERNEL:
+            refuse_tracing("goptim's step")
+        self._conform(work, stored)
+        if is_dtensor(work.grad):
+            self._sharded = True
+            work.grad = self._grads[work.position] = shards.placed_like(work.param, work.grad)
+        if way is Way.TORCH:
+            torch_path.check(work)
+            if not self._by_torch:
+                self._caller.on_torch_path(work.position, reason)
+            self._by_torch.append(work)
+            return None
+        slots.widen_full_counter(work.state)
+        self._on_metal |= work.param.is_mps
+        self._wholes.append(work.param)
+        return route.row(work)
+
+    def _conform(self, work: Work, stored: State | None) -> None:
+        identity = id(work.param if stored is None else stored)
+        if identity not in self._conformed:
+            work.fresh = slots.is_new(work.state, work.settings)
+            state = self._conformed[identity] = slots.conformed(work.state, work.param, work.settings)
+            states = self._caller.states
+            if stored is None and state and states is not None:
+                self._stateless.append(work.param)
+                stored = states[work.param] = {}
+            if stored is not None:
+                self._commits.append((stored, state))
+        work.state = self._conformed[identity]
+
+    def drop_empty_states(self) -> None:
+        states = self._caller.states
+        for param in self._stateless:
+            if states is not None and not states.get(param):
+                states.pop(param, None)
+
+    def _sections(self) -> list[library.Section]:
+        sections = []
+        for number, (settings, rows) in enumerate(self._runs):
+            if number in self._kernel_rows:
+                rows = list(filter(None, self._kernel_rows[number]))
+            if rows:
+                sections.append(settings.section(rows))
+        return sections
+
+    def position_of(self, index: int) -> int:
+        return [row[0] for section in self._sections() for row in section.rows][index]
+
+    def write(self, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
+        sections = self._sections()
+        if self._on_metal:
+            metal.synchronize()
+        clip_in_call, others = 0.0, clip.NO_SQUARES
+        if max_norm is not None and sections and not self._sharded:
+            clip_in_call = max_norm
+            if self._by_torch:
+                others = clip.sum_squares([work.grad for work in self._by_torch])
+        elif max_norm is not None:
+            # Once only, since ranks must make the same number of collective calls.
+            self._norm = self._norm or clip.norm(self._all_grads(), grad_scale)
+            if not math.isfinite(self._norm.value):
+                return self._norm
+            grad_scale = clip.scale(grad_scale, self._norm, max_norm)
+            if self._on_metal:
+                metal.synchronize()
+
+        with signals.held() if self._by_torch else _NOTHING_HELD:
+            norm = self._write_kernels(sections, grad_scale, seed, clip_in_call, others.total)
+            self.has_written = True
+            if norm is not None:
+                self._norm = Norm(norm.value, norm.wide or others.wide)
+                if not math.isfinite(norm.value):
+                    return self._norm
+                grad_scale = clip.scale(grad_scale, norm, clip_in_call)
+            if self._by_torch:
+                with torch.set_grad_enabled(self._caller.differentiable):
+                    torch_path.step(self._by_torch, grad_scale)
+        return self._norm
+
+    def _write_kernels(
+        self, sections: list[library.Section], grad_scale: float, seed: int, max_norm: float, other_squares: float
+    ) -> Norm | None:
+        if sections:
+            return library.step(
+                sections,
+                grad_scale,
+                seed,
+                max_norm=max_norm,
+                other_squares=other_squares,
+                commits=self._commits,
+                written=self._wholes,
+            )
+        for stored, state in self._commits:
+            stored.clear()
+            stored.update(state)
+        return None
+
+    def _all_grads(self) -> list[Tensor]:
+        return [self._grads.get(row[0], row[2]) for run in self._runs for row in run.rows]
+
+
+_NOTHING_HELD = contextlib.nullcontext()

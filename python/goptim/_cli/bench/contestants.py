@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import _optimizers, random
 from ..._optim.explain import explain
 from ..._runtime import library as _library
+from ..._runtime.rules import RULES
 from .shapes import shrunk
 from .workload import STEPS_TAKEN, Dtypes, Workload
 
@@ -93,8 +94,9 @@ def bytes_only() -> Contestant:
         optimizer = _optimizers.AdamW(workload.params(FLOAT32), **_HYPER)
         resume(optimizer, workload.moments(torch.float32))
         (group,) = optimizer.param_groups
-        rows = [(position, p, p.grad, *optimizer.state[p].values()) for position, p in enumerate(group["params"])]
-        return functools.partial(_library.step, [(optimizer._settings(group).hyper(), rows)], touch=True)
+        settings = optimizer._settings(group)._replace(rule=RULES["touch"])
+        rows = _library.collect(group["params"], optimizer.state, 0)
+        return functools.partial(_library.step, [settings.section(rows)])
 
     return Contestant(BYTES_ONLY, prepare, _traffic(FLOAT32))
 

@@ -9,7 +9,7 @@ import torch
 
 from ..._runtime import library as _library
 from ..._runtime import metal as _metal
-from ..process import in_new_process, supported_isas
+from ..process import in_new_process
 from . import memory, timing
 from .case import Case, Effort
 from .cases import CASES
@@ -46,7 +46,7 @@ def obstacle(case: Case) -> str | None:
         return f"there is no {case.device} device"
     if case.device == "mps" and not _metal.available():
         return "Metal failed its self-check"
-    if case.isa not in (None, _library.isa()) and case.isa not in supported_isas():
+    if case.isa not in (None, _library.isa()) and case.isa not in _library.isas():
         return f"this CPU lacks {case.isa}"
     if case.measure_memory and not memory.MEASURABLE:
         return "memory is measured only on Linux"

@@ -9,7 +9,7 @@ import torch
 
 from ..._runtime import library as _library
 from ..._runtime import metal as _metal
-from ..process import in_new_process, supported_isas
+from ..process import in_new_process
 from . import samplers, steps
 from .compare import MismatchError
 
@@ -38,7 +38,7 @@ def check() -> bool:
 
 
 def _backends() -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    for isa in supported_isas():
+    for isa in _library.isas():
         verify = functools.partial(verify_device, "cpu", isa)
         yield isa, verify if isa == _library.isa() else functools.partial(in_new_process, verify, isa)
     if torch.backends.mps.is_available():

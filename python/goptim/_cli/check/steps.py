@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ... import _optimizers, functional
 from ..._optim.explain import explain
+from ..._runtime.library import ROUNDINGS
+from ..._runtime.tensors import NARROW_DTYPES
 from ..._state import int8 as _quant
-from ..._state.settings import NARROW_DTYPES, ROUNDINGS
 from .compare import FLOATS, MismatchError, require_rounding, widened
 
 # Far from the defaults, so that within three steps every term counts.
@@ -84,7 +85,7 @@ def _reference(rule: str, step: int, weight: Tensor, grad: Tensor, state: dict[s
 
 def _moment(state: dict[str, Tensor], key: str) -> Tensor:
     if state[key].dtype == torch.int8:
-        return widened(_quant.decode(state[key], state[_quant.scale_key(key)], signed=key == "exp_avg"))
+        return widened(_quant.decode(state[key], state[f"{key}_scale"], signed=key == "exp_avg"))
     return widened(state[key])
 
 

@@ -1,0 +1,28 @@
+/* What the extension module's functions share: one call's tensors, threads and refusal. */
+#include "python_tensor.h"
+
+/* The tensors of one call. It holds a reference to each, since other threads run while the library works. */
+typedef struct reading {
+    goptim_tensor *tensors;
+    source *sources;
+    Py_ssize_t count;
+    goptim_error error;
+} reading;
+
+/* Returns GOPTIM_OK or PYTHON_ERROR. Either way, `finish` must follow. */
+int begin(reading *r, Py_ssize_t capacity);
+
+/* Queues an object, and returns where read_all will describe it. */
+const goptim_tensor *add(reading *r, PyObject *object, Py_ssize_t index);
+
+int read_all(reading *r);
+
+/* Frees the reading. Returns whether the status is GOPTIM_OK, and otherwise sets an exception. */
+int finish(reading *r, int status);
+
+/* A converter from (the address of GOMP_parallel, count) to goptim_threads. */
+int read_threads(PyObject *pair, void *result);
+
+/* The functions of python_step.c. */
+PyObject *apply_rows(PyObject *module, PyObject *args);
+PyObject *unready_rows(PyObject *module, PyObject *args);

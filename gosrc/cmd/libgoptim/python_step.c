@@ -1,0 +1,218 @@
+//go:build python
+
+/* Turns the rows and sections of library.py into a goptim_call. */
+#include "python_call.h"
+
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "_cgo_export.h"
+
+/* The fields of a library.Row. */
+enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS };
+
+enum {
+    MAX_VALUES = 32,
+    STATE_FIELDS = 2 + 2 * GOPTIM_MAX_SLOTS + GOPTIM_MAX_SCALARS, /* goptim_update's pointers from `compensation` on */
+    MAX_EXPECTED = 2 * GOPTIM_MAX_SLOTS,
+};
+
+_Static_assert(offsetof(goptim_update, step) - offsetof(goptim_update, compensation) == STATE_FIELDS * sizeof(void *),
+               "rules.py numbers these pointers");
+
+static int fail(const char *message) {
+    PyErr_SetString(PyExc_SystemError, message);
+    return PYTHON_ERROR;
+}
+
+static int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_Size(row) > STATE; }
+
+/* A library.Expected. */
+typedef struct expected {
+    PyObject *key;
+    int dtypes, small_dtypes;
+    long long small_below, value;
+} expected;
+
+static int holds(PyObject *state, PyObject *weight, const expected *e) {
+    int dtypes = e->small_below && plain_count(weight) < e->small_below ? e->small_dtypes : e->dtypes;
+    if (!dtypes) return 1;
+    PyObject *tensor = state == Py_None ? NULL : PyDict_GetItem(state, e->key);
+    int dtype = tensor ? plain_dtype(tensor) : NOT_PLAIN;
+    return dtype != NOT_PLAIN && dtypes >> dtype & 1 && (!e->value || plain_equals(tensor, e->value));
+}
+
+static int is_ready(PyObject *row, const expected *entries, Py_ssize_t count) {
+    if (!is_row(row)) return 0;
+    PyObject *weight = PyTuple_GetItem(row, WEIGHT), *state = PyTuple_GetItem(row, STATE);
+    if (state != Py_None && !PyDict_Check(state)) return 0;
+    if (plain_dtype(weight) == NOT_PLAIN || plain_dtype(PyTuple_GetItem(row, GRAD)) == NOT_PLAIN) return 0;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!holds(state, weight, &entries[i])) return 0;
+    return 1;
+}
+
+/* unready(rows, expected) -> list of indexes */
+PyObject *unready_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *rows, *listed;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &rows, &PyTuple_Type, &listed)) return NULL;
+    expected entries[MAX_EXPECTED];
+    Py_ssize_t count = PyTuple_Size(listed);
+    if (count > MAX_EXPECTED) {
+        fail("too much state is expected");
+        return NULL;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        expected *e = &entries[i];
+        if (!PyArg_ParseTuple(PyTuple_GetItem(listed, i), "UiiLL", &e->key, &e->dtypes, &e->small_dtypes,
+                              &e->small_below, &e->value))
+            return NULL;
+    }
+    PyObject *indexes = PyList_New(0);
+    for (Py_ssize_t i = 0; indexes && i < PyList_Size(rows); i++) {
+        if (is_ready(PyList_GetItem(rows, i), entries, count)) continue;
+        PyObject *index = PyLong_FromSsize_t(i);
+        if (!index || PyList_Append(indexes, index)) Py_CLEAR(indexes);
+        Py_XDECREF(index);
+    }
+    return indexes;
+}
+
+/* A library.Section. */
+typedef struct section {
+    goptim_settings settings;
+    double values[MAX_VALUES];
+    PyObject *keys[STATE_FIELDS];
+    long places[STATE_FIELDS];
+    Py_ssize_t field_count, row_count;
+    PyObject *rows;
+} section;
+
+static int read_section(PyObject *tuple, section *s) {
+    PyObject *values, *fields;
+    if (!PyArg_ParseTuple(tuple, "iiO!O!O!", &s->settings.rule, &s->settings.rounding, &PyList_Type, &values,
+                          &PyTuple_Type, &fields, &PyList_Type, &s->rows))
+        return PYTHON_ERROR;
+    s->settings.size = sizeof s->settings;
+    s->settings.values = s->values;
+    s->settings.value_count = (int32_t)PyList_Size(values);
+    s->field_count = PyTuple_Size(fields);
+    s->row_count = PyList_Size(s->rows);
+    if (s->settings.value_count > MAX_VALUES || s->field_count > STATE_FIELDS) return fail("a rule is too large");
+    for (int i = 0; i < s->settings.value_count; i++) {
+        s->values[i] = PyFloat_AsDouble(PyList_GetItem(values, i));
+        if (s->values[i] == -1 && PyErr_Occurred()) return PYTHON_ERROR;
+    }
+    for (Py_ssize_t i = 0; i < s->field_count; i++) {
+        PyObject *field = PyTuple_GetItem(fields, i);
+        s->keys[i] = PyTuple_GetItem(field, 0);
+        s->places[i] = PyLong_AsLong(PyTuple_GetItem(field, 1));
+        if (!s->keys[i] || s->places[i] < 0 || s->places[i] >= STATE_FIELDS) return fail("a field has no place");
+    }
+    return GOPTIM_OK;
+}
+
+static int read_row(reading *r, PyObject *row, Py_ssize_t index, const section *s, goptim_update *u, PyObject *weights) {
+    if (!row || !is_row(row)) return fail("a row must be a tuple of a position, a weight, a gradient and state");
+    PyObject *weight = PyTuple_GetItem(row, WEIGHT), *state = PyTuple_GetItem(row, STATE);
+    *u = (goptim_update){.size = sizeof *u, .settings = &s->settings};
+    u->position = (uint32_t)PyLong_AsUnsignedLongMask(PyTuple_GetItem(row, POSITION));
+    u->weight = add(r, weight, index);
+    u->grad = add(r, PyTuple_GetItem(row, GRAD), index);
+    if (PyTuple_Size(row) > FLAGS) {
+        u->first = PyLong_AsLongLong(PyTuple_GetItem(row, FIRST));
+        u->flags = (uint32_t)PyLong_AsLong(PyTuple_GetItem(row, FLAGS));
+    }
+    const goptim_tensor **fields = (const goptim_tensor **)((char *)u + offsetof(goptim_update, compensation));
+    Py_ssize_t left = state == Py_None ? 0 : PyDict_Size(state);
+    for (Py_ssize_t i = 0; i < s->field_count && left > 0; i++) {
+        PyObject *tensor = PyDict_GetItemWithError(state, s->keys[i]);
+        if (!tensor) continue;
+        left--;
+        fields[s->places[i]] = add(r, tensor, index);
+    }
+    if (PyErr_Occurred()) return PYTHON_ERROR;
+    return PyTuple_CheckExact(weight) || !PyList_Append(weights, weight) ? GOPTIM_OK : PYTHON_ERROR;
+}
+
+static int read_rows(reading *r, const section *sections, Py_ssize_t count, goptim_update *updates, PyObject *weights) {
+    Py_ssize_t index = 0;
+    for (const section *s = sections; s < sections + count; s++)
+        for (Py_ssize_t i = 0; i < s->row_count; i++, index++)
+            if (read_row(r, PyList_GetItem(s->rows, i), index, s, &updates[index], weights)) return PYTHON_ERROR;
+    return read_all(r);
+}
+
+static int called(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? GOPTIM_OK : PYTHON_ERROR;
+}
+
+/* Gives the first dict of each pair the items of the second. */
+static int commit(PyObject *commits) {
+    int status = GOPTIM_OK;
+    for (Py_ssize_t i = 0; status == GOPTIM_OK && i < PySequence_Size(commits); i++) {
+        PyObject *pair = PySequence_GetItem(commits, i), *stored, *state;
+        if (!pair || !PyArg_ParseTuple(pair, "OO", &stored, &state) ||
+            called(PyObject_CallMethod(stored, "clear", NULL)) || called(PyObject_CallMethod(stored, "update", "(O)", state)))
+            status = PYTHON_ERROR;
+        Py_XDECREF(pair);
+    }
+    return status;
+}
+
+static int has_float64_grad(const goptim_call *call) {
+    for (int64_t i = 0; i < call->count; i++)
+        if (call->updates[i].grad->dtype == GOPTIM_FLOAT64) return 1;
+    return 0;
+}
+
+/* apply(sections, (grad_scale, seed, max_norm, other_squares, check_only), threads, commits, written, on_written)
+ * -> (norm, wide) or None. It commits and calls on_written itself, so that no signal handler can run in between. */
+PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *listed, *commits, *written, *on_written;
+    goptim_call call = {.size = sizeof call};
+    unsigned long long seed;
+    goptim_threads threads;
+    int check_only;
+    if (!PyArg_ParseTuple(args, "O!(dKddp)O&OOO", &PyList_Type, &listed, &call.grad_scale, &seed, &call.max_norm,
+                          &call.other_squares, &check_only, read_threads, &threads, &commits, &written, &on_written))
+        return NULL;
+    call.seed = seed;
+    call.flags = check_only ? GOPTIM_CHECK_ONLY : 0;
+
+    Py_ssize_t section_count = PyList_Size(listed), capacity = 0;
+    section *sections = malloc((section_count + 1) * sizeof *sections);
+    if (!sections) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < section_count; i++) {
+        if (read_section(PyList_GetItem(listed, i), &sections[i])) {
+            free(sections);
+            return NULL;
+        }
+        call.count += sections[i].row_count;
+        capacity += sections[i].row_count * (2 + sections[i].field_count);
+    }
+
+    reading r;
+    int status = begin(&r, capacity), wide = 0;
+    goptim_update *updates = malloc((call.count + 1) * sizeof *updates);
+    PyObject *weights = status == GOPTIM_OK ? PySequence_List(written) : NULL;
+    call.updates = updates;
+    if (!updates) PyErr_NoMemory();
+    status = updates && weights ? read_rows(&r, sections, section_count, updates, weights) : PYTHON_ERROR;
+    if (status == GOPTIM_OK) {
+        wide = call.max_norm > 0 && has_float64_grad(&call);
+        Py_BEGIN_ALLOW_THREADS
+        status = goptim_apply(&call, &threads, &r.error);
+        Py_END_ALLOW_THREADS
+    }
+    if ((status == GOPTIM_OK || status == GOPTIM_FAILED) && !check_only && !call.skipped) {
+        if (status == GOPTIM_OK) status = commit(commits);
+        if (status != PYTHON_ERROR && called(PyObject_CallFunctionObjArgs(on_written, weights, NULL))) status = PYTHON_ERROR;
+    }
+    Py_XDECREF(weights);
+    free(updates);
+    free(sections);
+    if (!finish(&r, status)) return NULL;
+    return call.max_norm > 0 ? Py_BuildValue("(dN)", call.norm, PyBool_FromLong(wide)) : Py_NewRef(Py_None);
+}

@@ -1,0 +1,86 @@
+"""The rules of the kernels, as their Go declarations describe them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .rules_gen import DECLARED
+
+COUNTER = "step"
+COMPENSATION = "compensation"
+
+# Where each tensor goes among goptim_update's pointers, counted from `compensation`.
+_COMPENSATION_FIELD, _COUNTER_FIELD, _FIRST_SLOT_FIELD, _FIRST_SCALE_FIELD, _FIRST_SCALAR_FIELD = 0, 1, 2, 6, 10
+
+
+class Value(NamedTuple):
+    """A hyperparameter."""
+
+    name: str
+    default: float
+    flag: bool
+    low: float
+    high: float
+    low_open: bool
+    high_open: bool
+    want: str  # the range, in words
+
+    def allows(self, number: float) -> bool:
+        above = number > self.low if self.low_open else number >= self.low
+        below = number < self.high if self.high_open else number <= self.high
+        return above and below
+
+
+class Slot(NamedTuple):
+    """State with one element for each of the weight's."""
+
+    name: str
+    quantity: str  # "first" is safe to round toward zero, "second" is safe to round up, and "plain" is neither
+    start: float | str  # a number, "weight", or the name of a hyperparameter
+    wide: bool  # never narrower than float32
+
+    @property
+    def scale_key(self) -> str:
+        """Where a block-quantised format keeps its scales."""
+        return f"{self.name}_scale"
+
+
+class Scalar(NamedTuple):
+    """State with one element."""
+
+    name: str
+    start: float | str  # a number, or the name of a hyperparameter
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    code: int  # goptim_rule
+    counter: bool
+    int8: bool
+    lazy: bool
+    private: bool
+    values: tuple[Value, ...]
+    slots: tuple[Slot, ...]
+    scalars: tuple[Scalar, ...]
+    slot_names: tuple[str, ...]
+    keys: tuple[str, ...]  # of the state that torch's path steps
+    fields: tuple[tuple[str, int], ...]  # every key that a kernel may read, the usual ones first, with its place
+
+
+def _rule(name: str, declared: dict[str, Any]) -> Rule:
+    slots = tuple(Slot(**slot) for slot in declared["slots"])
+    scalars = tuple(Scalar(**scalar) for scalar in declared["scalars"])
+    fields = (
+        *((slot.name, _FIRST_SLOT_FIELD + index) for index, slot in enumerate(slots)),
+        *((scalar.name, _FIRST_SCALAR_FIELD + index) for index, scalar in enumerate(scalars)),
+        (COUNTER, _COUNTER_FIELD),
+        (COMPENSATION, _COMPENSATION_FIELD),
+        *((slot.scale_key, _FIRST_SCALE_FIELD + index) for index, slot in enumerate(slots)),
+    )
+    keys = (*[COUNTER] * declared["counter"], *(entry.name for entry in (*slots, *scalars)))
+    values = tuple(Value(**value) for value in declared["values"])
+    parsed: dict[str, Any] = {"values": values, "slots": slots, "scalars": scalars, "keys": keys, "fields": fields}
+    return Rule(name=name, slot_names=tuple(slot.name for slot in slots), **declared | parsed)
+
+
+RULES = {name: _rule(name, declared) for name, declared in DECLARED.items()}

@@ -1,0 +1,56 @@
+"""DTensors, which step as this rank's shards."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from .._runtime.library import Row
+from .._runtime.rules import COMPENSATION
+from .._runtime.tensors import is_dtensor
+from .._runtime.torch_private import shard_of, sharding_of
+from .._state.compensation import as_residuals
+from .._state.settings import Settings
+
+
+def placed_like(param: Tensor, grad: Tensor) -> Tensor:
+    """The gradient, sharded as its parameter is. This sums a Partial one across ranks."""
+    if will_be_placed(param, grad):
+        return grad.redistribute(placements=param.placements)  # type: ignore[attr-defined,no-any-return]
+    return grad
+
+
+def will_be_placed(param: Tensor, grad: Tensor) -> bool:
+    if not (is_dtensor(param) and is_dtensor(grad)) or grad.device_mesh != param.device_mesh:
+        return False
+    return grad.placements != param.placements and not any(placement.is_partial() for placement in param.placements)
+
+
+def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
+    """Why the tensors' shards do not hold the same elements of the whole."""
+    if not is_dtensor(param):
+        return "a DTensor stands beside a plain weight" if any(map(is_dtensor, others)) else None
+    ours = sharding_of(param)
+    for placement in ours.placements:
+        if placement.is_partial():
+            return "the weight is a Partial DTensor"
+    for tensor in others:
+        theirs = sharding_of(tensor) if is_dtensor(tensor) else None
+        if theirs is None or (theirs.mesh, theirs.placements) != (ours.mesh, ours.placements):
+            return "its tensors are not sharded alike"
+    return None
+
+
+def local_row(row: Row, settings: Settings) -> Row | None:
+    """The row of a DTensor's shards, if all of its tensors are sharded alike."""
+    position, param, grad, stored = row[:4]
+    if not is_dtensor(param):
+        return None
+    state = dict(stored or ())
+    keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]
+    if mismatch(param, [grad, *map(state.get, keys)]):  # type: ignore[list-item]
+        return None
+    for key in keys:
+        state[key] = shard_of(state[key])
+    if COMPENSATION in state:
+        state[COMPENSATION] = as_residuals(state[COMPENSATION])
+    return Row(position, shard_of(param), shard_of(grad), state)

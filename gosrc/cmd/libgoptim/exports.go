@@ -2,7 +2,6 @@
 // extension module goptim._native.
 package main
 
-// #include <stdlib.h>
 // #include "bridge.h"
 import "C"
 
@@ -23,13 +22,6 @@ import (
 )
 
 func main() {}
-
-func init() {
-	kernel.Getenv = func(name string) string {
-		terminated := []byte(name + "\x00")
-		return C.GoString(C.getenv((*C.char)(unsafe.Pointer(&terminated[0]))))
-	}
-}
 
 var gpu = &engine.GPU{Check: metal.Check, Step: metal.Step, SumSquares: metal.SumSquares, Fill: metal.Fill}
 

@@ -90,13 +90,22 @@ def _load(pid: int) -> Runtime:
         with contextlib.suppress(AttributeError):  # a function of the shim is missing
             native.bind_torch(lambda name: address(f"aoti_torch_{name}"), (torch.Tensor, torch.nn.Parameter), layout)
             reads_tensors = True
-    has_team = not forked and HAS_OPENMP and hasattr(library, "GOMP_parallel")
-    return Runtime(pid, native, forked, address("GOMP_parallel") if has_team else 0, reads_tensors)
+    has_team = not forked and torch._C.has_openmp
+    return Runtime(pid, native, forked, _team_of(library, spec.origin) if has_team else 0)
+
+
+def _team_of(torch_library: ctypes.CDLL, origin: str) -> int:
+    """The address of a function like GOMP_parallel that runs work on torch's threads, or 0."""
+    if sys.platform == "win32":
+        find = ctypes.CDLL(origin).goptim_private_torch_team
+        find.restype = ctypes.c_void_p
+        return find() or 0
+    return ctypes.cast(getattr(torch_library, "GOMP_parallel", None), ctypes.c_void_p).value or 0
 
 
 def _forked_before_import() -> bool:
     stat = Path("/proc/self/stat")
-    if not stat.exists():
+    if sys.platform != "linux" or not stat.exists():
         return False
     forked_without_exec = 0x40  # Linux's PF_FORKNOEXEC
     flags = int(stat.read_bytes().rpartition(b")")[2].split()[6])

@@ -90,8 +90,8 @@ def _load(pid: int) -> Runtime:
         with contextlib.suppress(AttributeError):  # a function of the shim is missing
             native.bind_torch(lambda name: address(f"aoti_torch_{name}"), (torch.Tensor, torch.nn.Parameter), layout)
             reads_tensors = True
-    has_team = not forked and torch._C.has_openmp
-    return Runtime(pid, native, forked, _team_of(library, spec.origin) if has_team else 0)
+    has_team = not forked and HAS_OPENMP
+    return Runtime(pid, native, forked, _team_of(library, spec.origin) if has_team else 0, reads_tensors)
 
 
 def _team_of(torch_library: ctypes.CDLL, origin: str) -> int:

@@ -4,6 +4,7 @@ State starts as zeros. Each tensor may have its own float dtype and strides. A c
 one-element tensor that holds the steps taken so far, and each call adds 1 to it.
 """
 
+import itertools
 import math
 import numbers
 import warnings
@@ -33,6 +34,8 @@ from ._step import clip
 from ._step.step import Caller, Run, advance, torch_path_warning
 
 __all__ = ["adam_step", "adamax_step", "adamax_update"]
+
+_skips = itertools.count(1)
 
 
 def adam_step(
@@ -178,7 +181,7 @@ def _step_lists(
     if norm is None or math.isfinite(norm.value):
         increment_versions(owned)  # the caller's moments may be in an autograd graph
     else:
-        clip.warn_of_skip(norm)
+        clip.warn_of_skip(norm, next(_skips))
     return None if norm is None else clip.reported(norm)
 
 

@@ -231,7 +231,7 @@ def test_a_bad_div_scale_is_refused(div_scale):
         ("state_dtype", torch.int16),
         ("state_dtype", "int8"),
         ("rounding", "kahan"),
-        ("max_grad_norm", 0),
+        ("max_grad_norm", -1),
         ("max_grad_norm", math.nan),
         ("seed", 0.5),
         ("seed", 2**64),

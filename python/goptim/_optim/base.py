@@ -33,7 +33,14 @@ Selection = Sequence[tuple[Group, int, Sequence[Tensor]]]
 OPTIMIZERS: dict[str, type["NativeOptimizer"]] = {}
 """The public classes by name. `check`, `bench`, `patch` and the tests take their lists from it."""
 
-_PICKLED = ("state_dtype", "bias_correction", "rounding", "max_grad_norm", "seed", "grad_norm", "_moments_like_weight")
+OPTION_DEFAULTS = {
+    "state_dtype": None,
+    "bias_correction": True,
+    "max_grad_norm": None,
+    "rounding": "nearest",
+    "seed": 0,
+}
+_PICKLED = (*OPTION_DEFAULTS, "grad_norm", "skipped_steps", "_moments_like_weight")
 
 
 class InBackward(Protocol):
@@ -67,6 +74,9 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
     seed: int
     grad_norm: Tensor | None = None
     """The norm of the gradients before the last step clipped them, if `max_grad_norm` is set."""
+
+    skipped_steps = 0
+    """How many steps a non-finite norm has skipped."""
 
     _moments_like_weight = False
     _warned = False
@@ -113,12 +123,17 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, self._moments_like_weight)
 
     def _check_shared_options(self, group: Group) -> None:
-        # ZeroRedundancyOptimizer copies its keywords into the groups.
-        if "max_grad_norm" in group:
+        # ZeroRedundancyOptimizer, SAM and skorch copy their keywords into the groups.
+        max_norm = checked_max_grad_norm(group.get("max_grad_norm", self.max_grad_norm))
+        if "max_grad_norm" in group and max_norm is not None:
             clip.refuse_partitions(())
-        if "max_grad_norm" in group or checked_seed(group.get("seed", self.seed)) != self.seed:
+        if (
+            max_norm != checked_max_grad_norm(self.max_grad_norm)
+            or checked_seed(group.get("seed", self.seed)) != self.seed
+        ):
             raise ValueError(
-                "max_grad_norm and seed apply to the whole optimizer, so a parameter group cannot set them"
+                "max_grad_norm and seed apply to the whole optimizer, so a parameter group cannot set them "
+                "to other values than the optimizer's"
             )
 
     def _everything(self) -> Selection:
@@ -185,7 +200,8 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         if norm is not None:
             self.grad_norm = clip.reported(norm)
             if not math.isfinite(norm.value):
-                clip.warn_of_skip(norm)
+                self.skipped_steps += 1
+                clip.warn_of_skip(norm, self.skipped_steps)
         if loss_scale is not None:
             self._unscale_grads(float(loss_scale))
 
@@ -222,6 +238,13 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         # As the last hook, it sees what the user's hooks made of the checkpoint.
         with self.register_load_state_dict_pre_hook(seal):
             super().load_state_dict(state_dict)
+
+    def __repr__(self) -> str:
+        name, _, groups = super().__repr__().partition("\n")
+        package = "goptim." if type(self).__module__.startswith(f"{__package__}.") else ""
+        options = {option: getattr(self, option) for option in OPTION_DEFAULTS}
+        lines = [f"goptim's {option}: {value}" for option, value in options.items() if value != OPTION_DEFAULTS[option]]
+        return "\n".join([package + name, *lines, groups])
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _PICKLED}

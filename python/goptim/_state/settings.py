@@ -110,6 +110,9 @@ class Settings(NamedTuple):
 
 
 def checked_state_dtype(state_dtype: Any) -> torch.dtype | None:
+    if isinstance(state_dtype, str):  # as a configuration file gives it
+        named = getattr(torch, state_dtype.removeprefix("torch."), None)
+        state_dtype = named if isinstance(named, torch.dtype) else state_dtype
     if state_dtype not in STATE_DTYPES:
         raise ValueError(f"Invalid state_dtype: {state_dtype!r}. Use one of {', '.join(map(str, STATE_DTYPES))}")
     dtype: torch.dtype | None = state_dtype
@@ -133,10 +136,10 @@ def checked_seed(seed: Any) -> int:
 
 
 def checked_max_grad_norm(max_grad_norm: float | None) -> float | None:
-    if max_grad_norm is None:
+    if max_grad_norm is None or float(max_grad_norm) == 0:  # 0 means off in Hugging Face's Trainer
         return None
     if not float(max_grad_norm) > 0:
-        raise ValueError(f"Invalid max_grad_norm: {max_grad_norm}. It must be above 0, or None for no clipping")
+        raise ValueError(f"Invalid max_grad_norm: {max_grad_norm}. It must be above 0, or 0 or None for no clipping")
     return float(max_grad_norm)
 
 

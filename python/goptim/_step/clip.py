@@ -76,8 +76,9 @@ def reported(norm: Norm) -> Tensor:
     return torch.scalar_tensor(norm.value, dtype=torch.float64 if wide else torch.float32, device=_CPU)
 
 
-def warn_of_skip(norm: Norm) -> None:
-    message = f"goptim skipped a step: the gradient norm is non-finite ({norm.value})"
+def warn_of_skip(norm: Norm, count: int) -> None:
+    # Python shows each text once, so the count keeps later skips from going quiet.
+    message = f"goptim skipped a step: the gradient norm is non-finite ({norm.value}). That makes {count} so far"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -126,4 +126,6 @@ def row(work: Work) -> Row:
     """The row of a parameter that takes a kernel, once its state is conformed."""
     state = {key: operand(work.state[key]) for key, _ in work.settings.rule.fields if key in work.state}
     grad = operand(materialised(local(work.grad)))
-    return Row(work.position, operand(work.param), grad, state, flags=library.FRESH * work.fresh)
+    return Row(
+        work.position, operand(work.param), grad, state, shards.first_index(work.param), library.FRESH * work.fresh
+    )

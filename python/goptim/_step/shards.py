@@ -1,6 +1,9 @@
 """DTensors, which step as this rank's shards."""
 
+import functools
+import math
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -40,6 +43,34 @@ def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
     return None
 
 
+def first_index(param: Tensor) -> int:
+    """The index that keys the rounding noise of this rank's first element. Replicas share it, and shards do not."""
+    if not is_dtensor(param):
+        return 0
+    return _first_index(sharding_of(param)) * (2 if param.dtype.is_complex else 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _first_index(sharding: Any) -> int:
+    from torch.distributed.tensor import Shard
+
+    mesh, shape = sharding.mesh, sharding.shape
+    places = zip(sharding.placements, mesh.shape, mesh.get_coordinate() or (), strict=False)
+    cuts = [(placement, count, index) for placement, count, index in places if not placement.is_replicate()]
+    if not all(type(placement) is Shard and placement.dim == 0 for placement, _, _ in cuts):
+        # Its elements are scattered over the whole, so it takes a range that no other shard has.
+        number = 0
+        for _, count, index in cuts:
+            number = number * count + index
+        return number * math.prod(shape)
+    first_row, rows = 0, math.prod(shape[:1])
+    for _, count, index in cuts:  # as torch.chunk cuts
+        length = -(-rows // count)
+        skipped = min(index * length, rows)
+        first_row, rows = first_row + skipped, min(length, rows - skipped)
+    return first_row * math.prod(shape[1:])
+
+
 def local_row(row: Row, settings: Settings) -> Row | None:
     """The row of a DTensor's shards, if all of its tensors are sharded alike."""
     position, param, grad, stored = row[:4]
@@ -53,4 +84,4 @@ def local_row(row: Row, settings: Settings) -> Row | None:
         state[key] = shard_of(state[key])
     if COMPENSATION in state:
         state[COMPENSATION] = as_residuals(state[COMPENSATION])
-    return Row(position, shard_of(param), shard_of(grad), state)
+    return Row(position, shard_of(param), shard_of(grad), state, first_index(param))

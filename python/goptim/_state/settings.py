@@ -47,6 +47,9 @@ class Family:
     _pairs: ClassVar[Mapping[str, tuple[str, str]]] = {"betas": ("beta1", "beta2")}
     """The options that hold two of the rule's hyperparameters."""
 
+    _complex_as_reals: ClassVar[bool] = True
+    """Whether a complex weight steps as two real ones. If not, it takes torch's path, as complex numbers."""
+
     _examples: ClassVar[tuple[dict[str, Any], ...]] = ({},)
     """Keywords that between them reach each of its rules and branches, for `check` and the tests."""
 

@@ -84,6 +84,8 @@ def torch_reason(work: Work) -> str | None:
             return f"{name} is a lazily negated or conjugated view"
     if param.dtype.to_real() not in FLOAT_DTYPES:
         return f"the weight is {param.dtype}"
+    if param.is_complex() and not settings.family._complex_as_reals:
+        return "the weight is complex, and this rule does not step its two parts separately"
     if param.is_mps:
         weight, *others = (_plain(materialised(local(tensor))) for tensor in tensors.values())
         wanted = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]

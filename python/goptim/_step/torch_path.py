@@ -101,4 +101,8 @@ def _call_torch(first: Work, params: list[Tensor], grads: list[Tensor], states: 
     on_gpu = all(param.is_cuda for param in params)
     foreach, fused = (group.get("foreach"), group.get("fused")) if on_gpu else (False, False)
     columns = {key: [state[key] for state in states] for key in settings.rule.keys}
+    if first.param.is_complex() and not params[0].is_complex() and not settings.family._complex_as_reals:
+        params = list(map(torch.view_as_complex, params))
+        grads = [torch.view_as_complex(grad.contiguous()) for grad in grads]
+        columns |= {key: list(map(torch.view_as_complex, columns[key])) for key in settings.rule.slot_names}
     settings.family._torch_step(TorchBatch(group, params, grads, columns, first.fresh, foreach, fused))

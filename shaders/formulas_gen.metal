@@ -90,6 +90,23 @@ static inline Element rule_adamax_update(Element e, constant Coefficients &c) {
     return Element{t11, e.Grad, {t8, t5}};
 }
 
+static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = e.Slots[1] * c.Of[3];
+    const float t2 = t0 * c.Of[4];
+    const float t3 = t2 * t0;
+    const float t4 = t1 + t3;
+    const float t5 = e.Slots[0] * c.Of[1];
+    const float t6 = t0 * c.Of[2];
+    const float t7 = t5 + t6;
+    const float t8 = t7 * c.Of[6];
+    const float t9 = precise::sqrt(t4);
+    const float t10 = t9 + c.Of[5];
+    const float t11 = t8 / t10;
+    const float t12 = e.Weight - t11;
+    return Element{t12, e.Grad, {t7, t4}};
+}
+
 static inline Element rule_touch(Element e, constant Coefficients &c) {
     const float t0 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[0];
     const float t1 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[1];
@@ -103,6 +120,7 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 1: return rule_amsgrad(e, c);
     case 2: return rule_adamax(e, c);
     case 3: return rule_adamax_update(e, c);
+    case 40: return rule_sparse_adam(e, c);
     default: return rule_touch(e, c);
     }
 }

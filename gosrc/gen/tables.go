@@ -48,6 +48,9 @@ func describe(r *rule.Rule) string {
 	if r.Int8 {
 		traits = append(traits, "takes INT8 moments")
 	}
+	if r.Lazy {
+		traits = append(traits, "takes sparse gradients")
+	}
 	return commentList("values", values) + commentList("slots", slots) + commentList("scalars", scalars) +
 		commentList("notes", traits)
 }

@@ -1,5 +1,6 @@
 /* Uses goptim_apply through the header alone. Exits with 0 if every check passes. */
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -132,6 +133,34 @@ static void test_clipping(void) {
     CHECK(call.norm == 0 && !call.skipped && as_wanted());
 }
 
+static void test_updates_from_before_they_had_indices(void) {
+    enum { SIZE = offsetof(goptim_update, indices) };
+    want_two_steps(1);
+    piece p;
+    goptim_update update = describe(&p, 0, LENGTH), packed[2];
+    update.size = SIZE;
+    memset(packed, 0xff, sizeof packed);
+    for (int i = 0; i < 2; i++) memcpy((char *)packed + i * SIZE, &update, SIZE);
+    goptim_call call = call_of(packed, 2);
+    CHECK(goptim_apply(&call, NULL, &error) == GOPTIM_OK);
+    CHECK(as_wanted());
+}
+
+static void test_sparse_gradient(void) {
+    float table[3] = {1, 1, 1}, first[3] = {0}, second[3] = {0}, rows[3] = {1, -3, 2};
+    int64_t named[3] = {2, 0, 0}, shape[] = {3};
+    const goptim_tensor weight = VIEW(table, 0, shape, 1, GOPTIM_FLOAT32), grad = VIEW(rows, 0, shape, 1, GOPTIM_FLOAT32),
+                        m = VIEW(first, 0, shape, 1, GOPTIM_FLOAT32), v = VIEW(second, 0, shape, 1, GOPTIM_FLOAT32),
+                        indices = VIEW(named, 0, shape, 1, GOPTIM_INT64);
+    const goptim_update update = {.size = sizeof update, .settings = &adamw, .weight = &weight, .grad = &grad,
+                                  .slots = {&m, &v}, .step = 1, .indices = &indices};
+    goptim_call call = call_of(&update, 1);
+    CHECK(goptim_apply(&call, NULL, &error) == GOPTIM_OK);
+    CHECK(fabs(table[0] - 1.009) < 1e-6 && table[1] == 1 && fabs(table[2] - 0.989) < 1e-6);
+    named[1] = 3;
+    CHECK(goptim_apply(&call, NULL, &error) == GOPTIM_BAD_TENSOR && strstr(error.message, "row 3"));
+}
+
 /* Spoils a valid call, which must then be refused with nothing written. */
 #define REFUSED(spoil, status, words)                                                       \
     do {                                                                                    \
@@ -177,6 +206,8 @@ int main(void) {
     printf("%s\n", names);
     test_pieces_give_the_bits_of_the_whole();
     test_clipping();
+    test_updates_from_before_they_had_indices();
+    test_sparse_gradient();
     test_refusals();
     return 0;
 }

@@ -45,21 +45,21 @@ enum goptim_rule {
     /* AdamW when decoupled_weight_decay is set
      * values: lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize, bias_correction
      * slots: exp_avg, exp_avg_sq
-     * notes: counts steps, takes INT8 moments
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
      */
     GOPTIM_ADAM = 0,
 
     /* Adam that divides by the largest second moment so far
      * values: lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize, bias_correction
      * slots: exp_avg, exp_avg_sq, max_exp_avg_sq
-     * notes: counts steps, takes INT8 moments
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
      */
     GOPTIM_AMSGRAD = 1,
 
     /* Adam that divides by an infinity norm
      * values: lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize, bias_correction
      * slots: exp_avg, exp_inf
-     * notes: counts steps, takes INT8 moments
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
      */
     GOPTIM_ADAMAX = 2,
 
@@ -69,6 +69,13 @@ enum goptim_rule {
      * notes: counts steps, takes INT8 moments
      */
     GOPTIM_ADAMAX_UPDATE = 3,
+
+    /* Adam that adds eps before the bias correction, and has no weight decay
+     * values: lr, beta1, beta2, eps, maximize
+     * slots: exp_avg, exp_avg_sq
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_SPARSE_ADAM = 40,
 };
 /* END RULES */
 
@@ -124,6 +131,10 @@ typedef struct goptim_update {
      * With INT8 slots it is a multiple of 128, and the scales are the piece's own. */
     int64_t first;
     uint32_t flags; /* goptim_update_flags */
+    /* Makes the gradient sparse, on the CPU: INT64 or INT32, of shape (n), or (k, n) to index k leading dimensions.
+     * `grad` then holds n rows, in any order. Those of one index are summed in their order, and only the rows that
+     * are named step. An update whose `size` ends before this field has a dense gradient. */
+    const goptim_tensor *indices;
 } goptim_update;
 
 enum goptim_call_flags {

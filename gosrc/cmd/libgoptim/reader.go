@@ -30,6 +30,7 @@ type reader struct {
 	hypers  []rule.Hyper
 	tensors []batch.Tensor
 	listed  []*batch.Tensor
+	widened []C.goptim_update
 }
 
 var readers = sync.Pool{New: func() any { return new(reader) }}
@@ -38,6 +39,8 @@ func (r *reader) release() {
 	clear(r.batch.Params)
 	clear(r.tensors)
 	clear(r.listed)
+	clear(r.widened)
+	r.widened = r.widened[:0]
 	r.batch = batch.Batch{Params: r.batch.Params[:0]}
 	r.hypers, r.tensors, r.listed = r.hypers[:0], r.tensors[:0], r.listed[:0]
 	readers.Put(r)
@@ -87,7 +90,7 @@ func (r *reader) readCall(call *C.goptim_call) error {
 	if err := checkFlags("goptim_call", call.flags, C.GOPTIM_CHECK_ONLY); err != nil {
 		return err
 	}
-	updates, err := array(call.updates, call.count, "updates")
+	updates, err := r.updates(call)
 	if err != nil {
 		return err
 	}
@@ -97,11 +100,6 @@ func (r *reader) readCall(call *C.goptim_call) error {
 	params := extend(&b.Params, len(updates))
 	for i := range updates {
 		from, to := &updates[i], &params[i]
-		if i == 0 { // its size is the stride of all
-			if err := checkSize("goptim_update", from.size, unsafe.Sizeof(*from)); err != nil {
-				return err
-			}
-		}
 		if err := checkFlags("goptim_update", from.flags, C.GOPTIM_FRESH|C.GOPTIM_HOLD); err != nil {
 			return err
 		}
@@ -117,7 +115,34 @@ func (r *reader) readCall(call *C.goptim_call) error {
 	return nil
 }
 
-func (r *reader) readUpdate(from *C.goptim_update, to *batch.Param) error {
+// denseUpdateSize is that of a goptim_update from before it had indices.
+const denseUpdateSize = unsafe.Offsetof(C.goptim_update{}.indices)
+
+// updates returns a call's updates at their present size. The first one's size is the stride of all.
+func (r *reader) updates(call *C.goptim_call) ([]C.goptim_update, error) {
+	if call.count <= 0 || call.updates == nil {
+		return array(call.updates, call.count, "updates")
+	}
+	if uintptr(call.updates.size) != denseUpdateSize {
+		if err := checkSize("goptim_update", call.updates.size, unsafe.Sizeof(*call.updates)); err != nil {
+			return nil, err
+		}
+		return array(call.updates, call.count, "updates")
+	}
+	given := unsafe.Slice((*[denseUpdateSize]byte)(unsafe.Pointer(call.updates)), call.count)
+	updates := extend(&r.widened, len(given))
+	for i := range updates {
+		*(*[denseUpdateSize]byte)(unsafe.Pointer(&updates[i])) = given[i]
+	}
+	return updates, nil
+}
+
+func (r *reader) readUpdate(from *C.goptim_update, to *batch.Param) (err error) {
+	if from.indices != nil {
+		if to.Indices, err = r.tensor(from.indices); err != nil {
+			return err
+		}
+	}
 	to.Position, to.Step, to.First = uint32(from.position), int64(from.step), int64(from.first)
 	to.Fresh, to.Hold = from.flags&C.GOPTIM_FRESH != 0, from.flags&C.GOPTIM_HOLD != 0
 	tensors := byRole{

@@ -58,6 +58,12 @@ func sumSquares(f *format.Format) *ir.Kernel {
 	return k
 }
 
+func accumulate(f *format.Format) *ir.Kernel {
+	k := codec(f, "Accumulate", "adds stored elements to float32 values")
+	ir.Store(k, values, values.Float().Add(f.Load(f.At(call.Stored, call.Extra, false), dtype.Plain)))
+	return k
+}
+
 // CodecKernels lists the conversions to and from float32, and the reductions over stored elements.
 func CodecKernels() []*ir.Kernel {
 	var kernels []*ir.Kernel
@@ -66,7 +72,7 @@ func CodecKernels() []*ir.Kernel {
 			kernels = append(kernels, codecs(f)...)
 		}
 		if f.Type.IsFloat() && f.Type != dtype.Float64 {
-			kernels = append(kernels, sumSquares(f))
+			kernels = append(kernels, sumSquares(f), accumulate(f))
 		}
 	}
 	return kernels

@@ -55,6 +55,7 @@ func (r Role) Salt(of *rule.Rule) uint32 {
 // Param is one weight tensor, or a piece of one, with its gradient and state. Absent roles are nil.
 type Param struct {
 	Tensors  [RoleCount]*Tensor
+	Indices  *Tensor // if the gradient is sparse: the weight's row that each of its rows belongs to
 	Hyper    *rule.Hyper
 	Step     int64  // this step's number, from 1, if there is no Counter; 0 for none
 	First    int64  // the row-major index of the piece's first element in the whole tensor; keys the rounding noise
@@ -126,6 +127,7 @@ type Update struct {
 	*Param
 	Coefficients *rule.Coefficients
 	Noise        rng.Stream
+	Lookups      []Lookup // of a sparse gradient, sorted by row and then by place
 	// Ordered marks memory shared with another update: such updates run one after another, in batch order.
 	Ordered bool
 	// Serial marks elements that may share memory within the update: one thread must take all of it.

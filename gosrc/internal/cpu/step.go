@@ -58,10 +58,16 @@ func Step(updates []batch.Update, threads Threads) error {
 }
 
 func (s *sequence) add(u *batch.Update) {
-	if length := u.Tensors[batch.Weight].Len; length > 0 {
-		s.entries = append(s.entries, entry{update: u, firstTile: s.tiles})
+	length := u.Tensors[batch.Grad].Len
+	if length == 0 {
+		return
+	}
+	s.entries = append(s.entries, entry{update: u, firstTile: s.tiles})
+	s.elements += length
+	if u.Indices != nil {
+		s.tiles += rowTiles(u)
+	} else {
 		s.tiles += ceilDiv(length, tileLength)
-		s.elements += length
 	}
 }
 
@@ -79,6 +85,10 @@ func (s *sequence) step(w *worker, from, to int64) {
 	for _, e := range s.entries[max(next-1, 0):] {
 		if e.firstTile >= to {
 			return
+		}
+		if e.update.Indices != nil {
+			w.updateRows(e.update, max(from-e.firstTile, 0), to-e.firstTile)
+			continue
 		}
 		j := &w.job
 		if j.Update != e.update {

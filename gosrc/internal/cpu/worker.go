@@ -23,6 +23,7 @@ type worker struct {
 	bands    [batch.Elementwise][]byte
 	job      job // the update that the worker met last
 	staged   job // one whose views are of the bands
+	table    *table
 
 	kernels    *kernel.Set
 	flushing   bool
@@ -54,6 +55,9 @@ func (w *worker) load(c *rule.Coefficients) {
 // release lets go of the caller's memory.
 func (w *worker) release() {
 	w.job, w.loaded, w.streams = job{}, nil, call.Streams{}
+	if w.table != nil {
+		w.table.prepared = prepared{}
+	}
 	workers.Put(w)
 }
 

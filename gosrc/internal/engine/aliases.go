@@ -116,7 +116,7 @@ func checkOwnOverlap(u *batch.Update) error {
 			x, y := spanOf(a), spanOf(b)
 			switch {
 			case a.Device == batch.Metal && a.Base != b.Base, x.high <= y.low || y.high <= x.low:
-			case batch.Role(later) == batch.Grad && x == y && a.Type == b.Type && a.SameLayout(b):
+			case batch.Role(later) == batch.Grad && u.Indices == nil && x == y && a.Type == b.Type && a.SameLayout(b):
 				// A weight that is its own gradient is read before it is written, element by element.
 			case x.low == y.low || a.Dense() && b.Dense():
 				return fmt.Errorf("%s and %s share memory", u.Name(batch.Role(earlier)), u.Name(batch.Role(later)))

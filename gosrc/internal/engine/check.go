@@ -89,6 +89,8 @@ func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor, st
 		return fmt.Errorf("is %v, but must be int16", t.Type)
 	case role != batch.Residual && !t.Type.IsFloat():
 		return notFloat(t)
+	case role == batch.Grad && p.Indices != nil:
+		return checkValues(p, t)
 	case role == batch.Grad:
 		return p.CheckShape(t)
 	}

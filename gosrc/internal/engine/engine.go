@@ -83,20 +83,29 @@ func (e Engine) validate(b *batch.Batch, p *plan) error {
 		}
 		p.updates = append(p.updates, batch.Update{Param: param})
 	}
-	return p.aliases.mark(p.updates)
+	if err := p.aliases.mark(p.updates); err != nil {
+		return err
+	}
+	return e.sortLookups(p)
 }
 
 // clip takes the norm of the gradients, and returns the scale that also clips them.
 func (e Engine) clip(b *batch.Batch, p *plan) (gradScale float64, err error) {
 	for i := range b.Params {
-		p.grads = append(p.grads, b.Params[i].Tensors[batch.Grad])
+		if param := &b.Params[i]; param.Indices == nil {
+			p.grads = append(p.grads, param.Tensors[batch.Grad])
+		}
 	}
 	sum, err := e.sumSquares(p.grads)
 	if err != nil {
 		return 0, err
 	}
+	sparse, err := e.sparseSquares(p)
+	if err != nil {
+		return 0, err
+	}
 	// The conversion stops arm64 fusing the product into the addition below.
-	b.Norm = float64(math.Sqrt(sum+b.OtherSquares) * math.Abs(b.GradScale))
+	b.Norm = float64(math.Sqrt(sum+sparse+b.OtherSquares) * math.Abs(b.GradScale))
 	b.Skipped = !(b.Norm <= math.MaxFloat64)
 	return b.GradScale * min(1, b.MaxNorm/(b.Norm+1e-6)), nil
 }

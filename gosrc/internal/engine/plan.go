@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"goptim/gosrc/internal/batch"
+	"goptim/gosrc/internal/cpu"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
 )
@@ -17,6 +18,7 @@ type plan struct {
 	step         rule.Step           // the latest that coefficients were prepared for, with its scalars advanced
 	advanced     []earlier           // until the step has succeeded
 	aliases      aliasFinder
+	sorter       cpu.Sorter
 }
 
 // earlier is what a counter or a scalar held before the step.
@@ -81,6 +83,7 @@ func (p *plan) rewind() {
 
 func (p *plan) release() {
 	p.commit()
+	p.sorter.Reset()
 	clear(p.updates)
 	clear(p.grads)
 	p.updates, p.grads, p.coefficients, p.step = p.updates[:0], p.grads[:0], p.coefficients[:0], rule.Step{}

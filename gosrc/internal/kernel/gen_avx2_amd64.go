@@ -38,8 +38,10 @@ func avx2Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = avx2AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avx2JoinFloat16
 	s.Codecs[dtype.Float16].Split = avx2SplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = avx2DecodeFloat16Plain
@@ -52,6 +54,7 @@ func avx2Kernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = avx2NearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = avx2StochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = avx2SumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = avx2AccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = avx2JoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = avx2SplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = avx2DecodeBFloat16Plain
@@ -64,6 +67,7 @@ func avx2Kernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = avx2NearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = avx2StochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = avx2SumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = avx2AccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = avx2MeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = avx2DecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = avx2StochasticInt8FirstMoment
@@ -211,6 +215,11 @@ func avx2AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //go:noescape
 func avx2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -220,6 +229,11 @@ func avx2TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func avx2SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
+
+// avx2AccumulateFloat32 adds stored elements to float32 values.
+//
+//go:noescape
+func avx2AccumulateFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // avx2JoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -281,6 +295,11 @@ func avx2StochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n
 //go:noescape
 func avx2SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avx2AccumulateFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avx2AccumulateFloat16(streams *call.Streams, args *rng.Noise, n int)
+
 // avx2JoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
 //go:noescape
@@ -340,6 +359,11 @@ func avx2StochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, 
 //
 //go:noescape
 func avx2SumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// avx2AccumulateBFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avx2AccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // avx2MeasureInt8 stores the scale of each block.
 //

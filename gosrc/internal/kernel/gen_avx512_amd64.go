@@ -38,8 +38,10 @@ func avx512Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = avx512AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avx512JoinFloat16
 	s.Codecs[dtype.Float16].Split = avx512SplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = avx512DecodeFloat16Plain
@@ -52,6 +54,7 @@ func avx512Kernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = avx512NearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = avx512StochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = avx512SumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = avx512AccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = avx512JoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = avx512SplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = avx512DecodeBFloat16Plain
@@ -64,6 +67,7 @@ func avx512Kernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = avx512NearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = avx512StochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = avx512SumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = avx512AccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = avx512MeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = avx512DecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = avx512StochasticInt8FirstMoment
@@ -211,6 +215,11 @@ func avx512AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[flo
 //go:noescape
 func avx512AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -220,6 +229,11 @@ func avx512TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func avx512SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512AccumulateFloat32 adds stored elements to float32 values.
+//
+//go:noescape
+func avx512AccumulateFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512JoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -281,6 +295,11 @@ func avx512StochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise,
 //go:noescape
 func avx512SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avx512AccumulateFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avx512AccumulateFloat16(streams *call.Streams, args *rng.Noise, n int)
+
 // avx512JoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
 //go:noescape
@@ -340,6 +359,11 @@ func avx512StochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise
 //
 //go:noescape
 func avx512SumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// avx512AccumulateBFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avx512AccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // avx512MeasureInt8 stores the scale of each block.
 //

@@ -38,8 +38,10 @@ func avxKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = avxAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avxJoinFloat16
 	s.Codecs[dtype.Float16].Split = avxSplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = avxDecodeFloat16Plain
@@ -52,6 +54,7 @@ func avxKernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = avxNearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = avxStochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = avxSumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = avxAccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = avxJoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = avxSplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = avxDecodeBFloat16Plain
@@ -64,6 +67,7 @@ func avxKernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = avxNearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = avxStochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = avxSumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = avxAccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = avxMeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = avxDecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = avxStochasticInt8FirstMoment
@@ -211,6 +215,11 @@ func avxAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float3
 //go:noescape
 func avxAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -220,6 +229,11 @@ func avxTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func avxSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
+
+// avxAccumulateFloat32 adds stored elements to float32 values.
+//
+//go:noescape
+func avxAccumulateFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // avxJoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -281,6 +295,11 @@ func avxStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n 
 //go:noescape
 func avxSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// avxAccumulateFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avxAccumulateFloat16(streams *call.Streams, args *rng.Noise, n int)
+
 // avxJoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
 //go:noescape
@@ -340,6 +359,11 @@ func avxStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n
 //
 //go:noescape
 func avxSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// avxAccumulateBFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func avxAccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // avxMeasureInt8 stores the scale of each block.
 //

@@ -38,8 +38,10 @@ func neonKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = neonAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = neonJoinFloat16
 	s.Codecs[dtype.Float16].Split = neonSplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = neonDecodeFloat16Plain
@@ -52,6 +54,7 @@ func neonKernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = neonNearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = neonStochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = neonSumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = neonAccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = neonJoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = neonSplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = neonDecodeBFloat16Plain
@@ -64,6 +67,7 @@ func neonKernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = neonNearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = neonStochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = neonSumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = neonAccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = neonMeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = neonDecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = neonStochasticInt8FirstMoment
@@ -211,6 +215,11 @@ func neonAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //go:noescape
 func neonAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -220,6 +229,11 @@ func neonTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func neonSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
+
+// neonAccumulateFloat32 adds stored elements to float32 values.
+//
+//go:noescape
+func neonAccumulateFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // neonJoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -281,6 +295,11 @@ func neonStochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n
 //go:noescape
 func neonSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// neonAccumulateFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func neonAccumulateFloat16(streams *call.Streams, args *rng.Noise, n int)
+
 // neonJoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
 //go:noescape
@@ -340,6 +359,11 @@ func neonStochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, 
 //
 //go:noescape
 func neonSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// neonAccumulateBFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func neonAccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // neonMeasureInt8 stores the scale of each block.
 //

@@ -4870,6 +4870,103 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonSparseAdamFloat32Float32Nearest(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e24dcef // fmul v15.4s, v7.4s, v4.4s
+	WORD $0x6e24dd10 // fmul v16.4s, v8.4s, v4.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e2fd56b // fadd v11.4s, v11.4s, v15.4s
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
+	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
+	WORD $0x6e26dd27 // fmul v7.4s, v9.4s, v6.4s
+	WORD $0x6e26dd48 // fmul v8.4s, v10.4s, v6.4s
+	WORD $0x6ea1f96f // fsqrt v15.4s, v11.4s
+	WORD $0x6ea1f990 // fsqrt v16.4s, v12.4s
+	WORD $0x4e25d5ef // fadd v15.4s, v15.4s, v5.4s
+	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
+	WORD $0x6e2ffce7 // fdiv v7.4s, v7.4s, v15.4s
+	WORD $0x6e30fd08 // fdiv v8.4s, v8.4s, v16.4s
+	WORD $0x4ea7d5ad // fsub v13.4s, v13.4s, v7.4s
+	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonTouchFloat32Float32Nearest(SB), 0, $32-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5009,6 +5106,35 @@ test:
 	FMOVQ F5, 80(R6)
 	FMOVQ F6, 96(R6)
 	FMOVQ F7, 112(R6)
+	RET
+
+TEXT ·neonAccumulateFloat32(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
 	RET
 
 TEXT ·neonJoinFloat16(SB), 0, $96-24
@@ -5886,6 +6012,37 @@ test:
 	FMOVQ F7, 112(R6)
 	RET
 
+TEXT ·neonAccumulateFloat16(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVD 0(R6), F2
+	FMOVD 8(R6), F3
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonJoinBFloat16(SB), 0, $16-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -6665,6 +6822,39 @@ test:
 	FMOVQ F5, 80(R6)
 	FMOVQ F6, 96(R6)
 	FMOVQ F7, 112(R6)
+	RET
+
+TEXT ·neonAccumulateBFloat16(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVD 0(R6), F2
+	WORD $0x2f10a442 // uxtl v2.4s, v2.4h
+	FMOVD 8(R6), F3
+	WORD $0x2f10a463 // uxtl v3.4s, v3.4h
+	WORD $0x4f305442 // shl v2.4s, v2.4s, #16
+	WORD $0x4f305463 // shl v3.4s, v3.4s, #16
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
 	RET
 
 TEXT ·neonMeasureInt8(SB), 0, $48-24

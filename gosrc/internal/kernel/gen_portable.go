@@ -40,8 +40,10 @@ func portableKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = portableAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = portableJoinFloat16
 	s.Codecs[dtype.Float16].Split = portableSplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = portableDecodeFloat16Plain
@@ -54,6 +56,7 @@ func portableKernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = portableNearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = portableStochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = portableSumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = portableAccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = portableJoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = portableSplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = portableDecodeBFloat16Plain
@@ -66,6 +69,7 @@ func portableKernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = portableNearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = portableStochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = portableSumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = portableAccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = portableMeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = portableDecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = portableStochasticInt8FirstMoment
@@ -2520,6 +2524,43 @@ func portableAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call
 	}
 }
 
+// portableSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v11 := float32(v0 * v4)
+		v12 := float32(v2 * v7)
+		v13 := float32(v11 * v8)
+		v14 := float32(v13 * v11)
+		v15 := v12 + v14
+		v16 := float32(v1 * v5)
+		v17 := float32(v11 * v6)
+		v18 := v16 + v17
+		v19 := float32(v18 * v10)
+		v20 := float32(math.Sqrt(float64(v15)))
+		v21 := v20 + v9
+		v22 := float32(v19 / v21)
+		v23 := v3 - v22
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s3, i) = float32(v15)
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
 // portableTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -2548,6 +2589,18 @@ func portableSumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int) {
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		*at[float64](s2, i%call.SumLanes) += float64(v0) * float64(v0)
+	}
+}
+
+// portableAccumulateFloat32 adds stored elements to float32 values.
+func portableAccumulateFloat32(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v1 := *at[float32](s1, i)
+		v2 := v0 + v1
+		*at[float32](s0, i) = float32(v2)
 	}
 }
 
@@ -2879,6 +2932,19 @@ func portableSumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int) {
 	}
 }
 
+// portableAccumulateFloat16 adds stored elements to float32 values.
+func portableAccumulateFloat16(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v1 := *at[uint16](s1, i)
+		v2 := dtype.WidenHalf(v1)
+		v3 := v0 + v2
+		*at[float32](s0, i) = float32(v3)
+	}
+}
+
 // portableJoinBFloat16 rebuilds float32 masters from weights and residuals.
 func portableJoinBFloat16(streams *call.Streams, args *rng.Noise, n int) {
 	s0 := streams[0]
@@ -3152,6 +3218,20 @@ func portableSumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int) {
 		v1 := v0 << 16
 		v2 := math.Float32frombits(v1)
 		*at[float64](s2, i%call.SumLanes) += float64(v2) * float64(v2)
+	}
+}
+
+// portableAccumulateBFloat16 adds stored elements to float32 values.
+func portableAccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v1 := uint32(*at[uint16](s1, i))
+		v2 := v1 << 16
+		v3 := math.Float32frombits(v2)
+		v4 := v0 + v3
+		*at[float32](s0, i) = float32(v4)
 	}
 }
 
@@ -4893,6 +4973,7 @@ func float64Kernels() *Float64Updates {
 	s.Update[1] = float64Amsgrad
 	s.Update[2] = float64Adamax
 	s.Update[3] = float64AdamaxUpdate
+	s.Update[40] = float64SparseAdam
 	s.Update[63] = float64Touch
 	return s
 }
@@ -5073,6 +5154,43 @@ func float64AdamaxUpdate(streams *call.Streams, args *call.Update[float64], n in
 		*at[float64](s2, i) = float64(v17)
 		*at[float64](s3, i) = float64(v14)
 		*at[float64](s0, i) = float64(v21)
+	}
+}
+
+// float64SparseAdam steps float64 operands.
+func float64SparseAdam(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v11 := float64(v0 * v4)
+		v12 := float64(v2 * v7)
+		v13 := float64(v11 * v8)
+		v14 := float64(v13 * v11)
+		v15 := v12 + v14
+		v16 := float64(v1 * v5)
+		v17 := float64(v11 * v6)
+		v18 := v16 + v17
+		v19 := float64(v18 * v10)
+		v20 := float64(math.Sqrt(float64(v15)))
+		v21 := v20 + v9
+		v22 := float64(v19 / v21)
+		v23 := v3 - v22
+		*at[float64](s2, i) = float64(v18)
+		*at[float64](s3, i) = float64(v15)
+		*at[float64](s0, i) = float64(v23)
 	}
 }
 

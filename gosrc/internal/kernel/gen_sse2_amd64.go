@@ -38,8 +38,10 @@ func sse2Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
+	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
+	s.Codecs[dtype.Float32].Accumulate = sse2AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = sse2JoinFloat16
 	s.Codecs[dtype.Float16].Split = sse2SplitFloat16
 	s.Codecs[dtype.Float16].Decode[dtype.Plain] = sse2DecodeFloat16Plain
@@ -52,6 +54,7 @@ func sse2Kernels() *Set {
 	s.Codecs[dtype.Float16].Nearest[dtype.SecondMoment] = sse2NearestFloat16SecondMoment
 	s.Codecs[dtype.Float16].Stochastic[dtype.SecondMoment] = sse2StochasticFloat16SecondMoment
 	s.Codecs[dtype.Float16].SumSquares = sse2SumSquaresFloat16
+	s.Codecs[dtype.Float16].Accumulate = sse2AccumulateFloat16
 	s.Codecs[dtype.BFloat16].Join = sse2JoinBFloat16
 	s.Codecs[dtype.BFloat16].Split = sse2SplitBFloat16
 	s.Codecs[dtype.BFloat16].Decode[dtype.Plain] = sse2DecodeBFloat16Plain
@@ -64,6 +67,7 @@ func sse2Kernels() *Set {
 	s.Codecs[dtype.BFloat16].Nearest[dtype.SecondMoment] = sse2NearestBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].Stochastic[dtype.SecondMoment] = sse2StochasticBFloat16SecondMoment
 	s.Codecs[dtype.BFloat16].SumSquares = sse2SumSquaresBFloat16
+	s.Codecs[dtype.BFloat16].Accumulate = sse2AccumulateBFloat16
 	s.Codecs[dtype.Int8].Measure = sse2MeasureInt8
 	s.Codecs[dtype.Int8].Decode[dtype.FirstMoment] = sse2DecodeInt8FirstMoment
 	s.Codecs[dtype.Int8].Stochastic[dtype.FirstMoment] = sse2StochasticInt8FirstMoment
@@ -211,6 +215,11 @@ func sse2AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //go:noescape
 func sse2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -220,6 +229,11 @@ func sse2TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func sse2SumSquaresFloat32(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2AccumulateFloat32 adds stored elements to float32 values.
+//
+//go:noescape
+func sse2AccumulateFloat32(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2JoinFloat16 rebuilds float32 masters from weights and residuals.
 //
@@ -281,6 +295,11 @@ func sse2StochasticFloat16SecondMoment(streams *call.Streams, args *rng.Noise, n
 //go:noescape
 func sse2SumSquaresFloat16(streams *call.Streams, args *rng.Noise, n int)
 
+// sse2AccumulateFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func sse2AccumulateFloat16(streams *call.Streams, args *rng.Noise, n int)
+
 // sse2JoinBFloat16 rebuilds float32 masters from weights and residuals.
 //
 //go:noescape
@@ -340,6 +359,11 @@ func sse2StochasticBFloat16SecondMoment(streams *call.Streams, args *rng.Noise, 
 //
 //go:noescape
 func sse2SumSquaresBFloat16(streams *call.Streams, args *rng.Noise, n int)
+
+// sse2AccumulateBFloat16 adds stored elements to float32 values.
+//
+//go:noescape
+func sse2AccumulateBFloat16(streams *call.Streams, args *rng.Noise, n int)
 
 // sse2MeasureInt8 stores the scale of each block.
 //

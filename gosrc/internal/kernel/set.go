@@ -23,6 +23,7 @@ type Codecs struct {
 	Measure                     Codec // block scales, before the values are stored
 	Join, Split                 Codec // compensated weights
 	SumSquares                  Codec
+	Accumulate                  Codec // the repeated rows of a sparse gradient
 }
 
 const (

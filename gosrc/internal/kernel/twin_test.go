@@ -166,6 +166,7 @@ func codecTwins() []twin {
 	}
 	for t := range stateTypes {
 		add("join", t, func(c *Codecs) Codec { return c.Join })
+		add("accumulate", t, func(c *Codecs) Codec { return c.Accumulate })
 		add("split", t, func(c *Codecs) Codec { return c.Split })
 		for q := range dtype.QuantityCount {
 			add(fmt.Sprint("decode", q), t, func(c *Codecs) Codec { return c.Decode[q] })

@@ -1,0 +1,8 @@
+//go:build !amd64 && !arm64
+
+package kernel
+
+import "unsafe"
+
+// Prefetch is a hint, which portable Go has no way to give.
+func Prefetch(unsafe.Pointer, int) {}

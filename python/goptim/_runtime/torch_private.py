@@ -30,6 +30,16 @@ _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
+class _Foreach:
+    """`foreach.mul_` is `torch._foreach_mul_`: one operator for a whole list of tensors."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+foreach = _Foreach()
+
+
 def is_tracing() -> bool:
     return bool(
         (torch._C._len_torch_dispatch_stack() and _has_tracing_mode())

@@ -90,6 +90,34 @@ static inline Element rule_adamax_update(Element e, constant Coefficients &c) {
     return Element{t11, e.Grad, {t8, t5}};
 }
 
+static inline Element rule_sgd(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = t4 * c.Of[3];
+    const float t6 = e.Weight - t5;
+    return Element{t6, e.Grad, {}};
+}
+
+static inline Element rule_sgd_momentum(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[4];
+    const float t6 = t4 * c.Of[5];
+    const float t7 = t5 + t6;
+    const float t8 = t7 * c.Of[4];
+    const float t9 = t4 + t8;
+    const float t10 = c.Of[6] == 0e+00f ? t7 : t9;
+    const float t11 = t10 * c.Of[3];
+    const float t12 = e.Weight - t11;
+    return Element{t12, e.Grad, {t7}};
+}
+
 static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
     const float t0 = e.Grad * c.Of[0];
     const float t1 = e.Slots[1] * c.Of[3];
@@ -120,6 +148,8 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 1: return rule_amsgrad(e, c);
     case 2: return rule_adamax(e, c);
     case 3: return rule_adamax_update(e, c);
+    case 4: return rule_sgd(e, c);
+    case 5: return rule_sgd_momentum(e, c);
     case 40: return rule_sparse_adam(e, c);
     default: return rule_touch(e, c);
     }

@@ -5,10 +5,12 @@ from ._optim.adam import Adam, AdamW, CPUAdam
 from ._optim.adamax import Adamax
 from ._optim.backward import step_in_backward
 from ._optim.explain import explain
+from ._optim.sgd import SGD
 from ._runtime.info import info
 from ._version import __version__
 
 __all__ = [
+    "SGD",
     "Adam",
     "AdamW",
     "Adamax",

@@ -70,6 +70,19 @@ enum goptim_rule {
      */
     GOPTIM_ADAMAX_UPDATE = 3,
 
+    /* gradient descent with no momentum
+     * values: lr, weight_decay, maximize
+     * notes: takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_SGD = 4,
+
+    /* gradient descent with momentum; its first step needs GOPTIM_FRESH
+     * values: lr, momentum, dampening, weight_decay, nesterov, maximize
+     * slots: momentum_buffer
+     * notes: takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_SGD_MOMENTUM = 5,
+
     /* Adam that adds eps before the bias correction, and has no weight decay
      * values: lr, beta1, beta2, eps, maximize
      * slots: exp_avg, exp_avg_sq

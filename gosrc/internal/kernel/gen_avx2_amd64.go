@@ -38,6 +38,8 @@ func avx2Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
@@ -214,6 +216,16 @@ func avx2AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func avx2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -38,6 +38,8 @@ func avx512Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
@@ -214,6 +216,16 @@ func avx512AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func avx512AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

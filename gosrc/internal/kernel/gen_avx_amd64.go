@@ -38,6 +38,8 @@ func avxKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
@@ -214,6 +216,16 @@ func avxAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float3
 //
 //go:noescape
 func avxAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

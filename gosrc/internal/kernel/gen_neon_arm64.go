@@ -38,6 +38,8 @@ func neonKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
@@ -214,6 +216,16 @@ func neonAdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func neonAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

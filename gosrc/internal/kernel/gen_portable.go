@@ -40,6 +40,8 @@ func portableKernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
@@ -2524,6 +2526,63 @@ func portableAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call
 	}
 }
 
+// portableSgdFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	v4 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s0, i)
+		v5 := float32(v0 * v2)
+		v6 := float32(math.Float32frombits(0x0))
+		v7 := v6 - v3
+		v8 := float32(v1 * v7)
+		v9 := pick(v3 == v6, v6, v8)
+		v10 := v5 - v9
+		v11 := float32(v10 * v4)
+		v12 := v1 - v11
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portableSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v9 := float32(v0 * v3)
+		v10 := float32(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float32(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float32(v1 * v6)
+		v16 := float32(v14 * v7)
+		v17 := v15 + v16
+		v18 := float32(math.Float32frombits(0x0))
+		v19 := float32(v17 * v6)
+		v20 := v14 + v19
+		v21 := pick(v8 == v18, v17, v20)
+		v22 := float32(v21 * v5)
+		v23 := v2 - v22
+		*at[float32](s2, i) = float32(v17)
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
 // portableSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -4973,6 +5032,8 @@ func float64Kernels() *Float64Updates {
 	s.Update[1] = float64Amsgrad
 	s.Update[2] = float64Adamax
 	s.Update[3] = float64AdamaxUpdate
+	s.Update[4] = float64Sgd
+	s.Update[5] = float64SgdMomentum
 	s.Update[40] = float64SparseAdam
 	s.Update[63] = float64Touch
 	return s
@@ -5154,6 +5215,63 @@ func float64AdamaxUpdate(streams *call.Streams, args *call.Update[float64], n in
 		*at[float64](s2, i) = float64(v17)
 		*at[float64](s3, i) = float64(v14)
 		*at[float64](s0, i) = float64(v21)
+	}
+}
+
+// float64Sgd steps float64 operands.
+func float64Sgd(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	v4 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s0, i)
+		v5 := float64(v0 * v2)
+		v6 := float64(math.Float32frombits(0x0))
+		v7 := v6 - v3
+		v8 := float64(v1 * v7)
+		v9 := pick(v3 == v6, v6, v8)
+		v10 := v5 - v9
+		v11 := float64(v10 * v4)
+		v12 := v1 - v11
+		*at[float64](s0, i) = float64(v12)
+	}
+}
+
+// float64SgdMomentum steps float64 operands.
+func float64SgdMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v9 := float64(v0 * v3)
+		v10 := float64(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float64(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float64(v1 * v6)
+		v16 := float64(v14 * v7)
+		v17 := v15 + v16
+		v18 := float64(math.Float32frombits(0x0))
+		v19 := float64(v17 * v6)
+		v20 := v14 + v19
+		v21 := pick(v8 == v18, v17, v20)
+		v22 := float64(v21 * v5)
+		v23 := v2 - v22
+		*at[float64](s2, i) = float64(v17)
+		*at[float64](s0, i) = float64(v23)
 	}
 }
 

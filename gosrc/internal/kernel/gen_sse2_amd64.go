@@ -38,6 +38,8 @@ func sse2Kernels() *Set {
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
+	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdFloat32Float32Nearest
+	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdMomentumFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
@@ -214,6 +216,16 @@ func sse2AdamaxFloat32Int8Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func sse2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -118,6 +118,22 @@ static inline Element rule_sgd_momentum(Element e, constant Coefficients &c) {
     return Element{t12, e.Grad, {t7}};
 }
 
+static inline Element rule_lion(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = e.Slots[0] * c.Of[3];
+    const float t2 = t0 * c.Of[4];
+    const float t3 = t1 + t2;
+    const float t4 = 0e+00f - c.Of[7];
+    const float t5 = t3 < 0e+00f ? t4 : 0e+00f;
+    const float t6 = 0e+00f < t3 ? c.Of[7] : t5;
+    const float t7 = e.Weight * c.Of[2];
+    const float t8 = t7 - t6;
+    const float t9 = e.Slots[0] * c.Of[5];
+    const float t10 = t0 * c.Of[6];
+    const float t11 = t9 + t10;
+    return Element{t8, e.Grad, {t11}};
+}
+
 static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
     const float t0 = e.Grad * c.Of[0];
     const float t1 = e.Slots[1] * c.Of[3];
@@ -150,6 +166,7 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 3: return rule_adamax_update(e, c);
     case 4: return rule_sgd(e, c);
     case 5: return rule_sgd_momentum(e, c);
+    case 6: return rule_lion(e, c);
     case 40: return rule_sparse_adam(e, c);
     default: return rule_touch(e, c);
     }

@@ -5,6 +5,7 @@ from ._optim.adam import Adam, AdamW, CPUAdam
 from ._optim.adamax import Adamax
 from ._optim.backward import step_in_backward
 from ._optim.explain import explain
+from ._optim.lion import Lion
 from ._optim.sgd import SGD
 from ._runtime.info import info
 from ._version import __version__
@@ -15,6 +16,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "CPUAdam",
+    "Lion",
     "__version__",
     "explain",
     "functional",

@@ -83,6 +83,13 @@ enum goptim_rule {
      */
     GOPTIM_SGD_MOMENTUM = 5,
 
+    /* steps by the sign of an average of the gradients
+     * values: lr, beta1, beta2, weight_decay, maximize
+     * slots: exp_avg
+     * notes: takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_LION = 6,
+
     /* Adam that adds eps before the bias correction, and has no weight decay
      * values: lr, beta1, beta2, eps, maximize
      * slots: exp_avg, exp_avg_sq

@@ -40,6 +40,7 @@ func avx2Kernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx2LionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
@@ -226,6 +227,11 @@ func avx2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func avx2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2LionFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

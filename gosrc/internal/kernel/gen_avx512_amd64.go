@@ -40,6 +40,7 @@ func avx512Kernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx512LionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
@@ -226,6 +227,11 @@ func avx512SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func avx512SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512LionFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

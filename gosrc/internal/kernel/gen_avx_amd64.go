@@ -40,6 +40,7 @@ func avxKernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avxLionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
@@ -226,6 +227,11 @@ func avxSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float3
 //
 //go:noescape
 func avxSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxLionFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -40,6 +40,7 @@ func neonKernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = neonLionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
@@ -226,6 +227,11 @@ func neonSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func neonSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonLionFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -42,6 +42,7 @@ func portableKernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = portableLionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
@@ -2583,6 +2584,40 @@ func portableSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.
 	}
 }
 
+// portableLionFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v10 := float32(v0 * v3)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := float32(v1 * v5)
+		v13 := float32(v10 * v6)
+		v14 := v12 + v13
+		v15 := v11 - v9
+		v16 := pick(v14 < v11, v15, v11)
+		v17 := pick(v11 < v14, v9, v16)
+		v18 := float32(v2 * v4)
+		v19 := v18 - v17
+		v20 := float32(v1 * v7)
+		v21 := float32(v10 * v8)
+		v22 := v20 + v21
+		*at[float32](s2, i) = float32(v22)
+		*at[float32](s0, i) = float32(v19)
+	}
+}
+
 // portableSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -5034,6 +5069,7 @@ func float64Kernels() *Float64Updates {
 	s.Update[3] = float64AdamaxUpdate
 	s.Update[4] = float64Sgd
 	s.Update[5] = float64SgdMomentum
+	s.Update[6] = float64Lion
 	s.Update[40] = float64SparseAdam
 	s.Update[63] = float64Touch
 	return s
@@ -5272,6 +5308,40 @@ func float64SgdMomentum(streams *call.Streams, args *call.Update[float64], n int
 		v23 := v2 - v22
 		*at[float64](s2, i) = float64(v17)
 		*at[float64](s0, i) = float64(v23)
+	}
+}
+
+// float64Lion steps float64 operands.
+func float64Lion(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v10 := float64(v0 * v3)
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := float64(v1 * v5)
+		v13 := float64(v10 * v6)
+		v14 := v12 + v13
+		v15 := v11 - v9
+		v16 := pick(v14 < v11, v15, v11)
+		v17 := pick(v11 < v14, v9, v16)
+		v18 := float64(v2 * v4)
+		v19 := v18 - v17
+		v20 := float64(v1 * v7)
+		v21 := float64(v10 * v8)
+		v22 := v20 + v21
+		*at[float64](s2, i) = float64(v22)
+		*at[float64](s0, i) = float64(v19)
 	}
 }
 

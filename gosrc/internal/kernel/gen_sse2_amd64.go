@@ -40,6 +40,7 @@ func sse2Kernels() *Set {
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdMomentumFloat32Float32Nearest
+	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = sse2LionFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
@@ -226,6 +227,11 @@ func sse2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func sse2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2LionFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

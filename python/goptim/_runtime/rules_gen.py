@@ -185,6 +185,30 @@ DECLARED: dict[str, dict[str, Any]] = {
         ],
         "scalars": [],
     },
+    "lion": {
+        "code": 6, "counter": False, "int8": True, "lazy": True, "private": False,
+        "values": [
+            {"name": "lr", "default": 0.0001, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "beta1", "default": 0.9, "flag": False,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "in [0, 1]"},
+            {"name": "beta2", "default": 0.99, "flag": False,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "in [0, 1]"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "maximize", "default": 0.0, "flag": True,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "0 or 1"},
+        ],
+        "slots": [
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
+        ],
+        "scalars": [],
+    },
     "sparse_adam": {
         "code": 40, "counter": True, "int8": True, "lazy": True, "private": False,
         "values": [

@@ -57,7 +57,7 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         v = beta2 * v + (1 - beta2) * g * g
         w = w * (1 - lr * weight_decay) - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    It takes torch's arguments, and these. A parameter group may override all but the last two.
+    It takes torch's arguments, and these. A parameter group may override all but `max_grad_norm` and `seed`.
 
     Args:
         state_dtype: of the moments: float32, bfloat16, float16, or int8 for block-quantised.
@@ -66,6 +66,7 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         rounding: of 16-bit weights and moments: "nearest", "stochastic" or "compensated".
         max_grad_norm: clips the gradients' global L2 norm inside the step, and leaves that norm in `grad_norm`.
         seed: of stochastic rounding.
+        offload: whether the state of weights on a GPU lives, and steps, on the CPU.
 
     Example:
         >>> import goptim, torch
@@ -96,8 +97,9 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         torch.optim.AdamW.__init__(
             self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, maximize=maximize, **flags
@@ -131,8 +133,9 @@ class Adam(_AdamFamily, torch.optim.Adam):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         flags |= dict(maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
         torch.optim.Adam.__init__(self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, **flags)
@@ -144,7 +147,7 @@ class CPUAdam(Adam):
     Args:
         adamw_mode: whether weight decay is decoupled.
         fp32_optimizer_states: if False, moments take the weight's dtype.
-        options: `state_dtype`, `max_grad_norm`, `rounding` and `seed`, as on `AdamW`.
+        options: `state_dtype`, `max_grad_norm`, `rounding`, `seed` and `offload`, as on `AdamW`.
     """
 
     def __init__(

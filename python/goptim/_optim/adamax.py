@@ -45,8 +45,9 @@ class Adamax(NativeOptimizer, torch.optim.Adamax):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
         flags = dict(maximize=maximize, differentiable=differentiable, capturable=capturable)
         torch.optim.Adamax.__init__(self, params, lr, betas, eps, weight_decay, foreach, **flags)
 

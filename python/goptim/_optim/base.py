@@ -11,19 +11,21 @@ from torch import Tensor
 
 from .._runtime import library
 from .._runtime.tensors import refuse_tracing
-from .._runtime.torch_private import is_observed, outside_graph
+from .._runtime.torch_private import check_graph_capture, is_observed, outside_graph
 from .._state import checkpoints
 from .._state.settings import (
     Family,
     Group,
     Settings,
     checked_max_grad_norm,
+    checked_offload,
     checked_rounding,
     checked_seed,
     checked_state_dtype,
     unscaling_factor,
 )
 from .._step import clip, step
+from .._step.scaler import Scaler, unscale
 
 Loss = TypeVar("Loss")
 Arguments = ParamSpec("Arguments")
@@ -39,6 +41,7 @@ OPTION_DEFAULTS = {
     "max_grad_norm": None,
     "rounding": "nearest",
     "seed": 0,
+    "offload": False,
 }
 _PICKLED = (*OPTION_DEFAULTS, "grad_norm", "skipped_steps", "_moments_like_weight")
 
@@ -72,6 +75,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
     max_grad_norm: float | None
     rounding: str
     seed: int
+    offload = False
     grad_norm: Tensor | None = None
     """The norm of the gradients before the last step clipped them, if `max_grad_norm` is set."""
 
@@ -101,6 +105,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         seed: int,
         *,
         bias_correction: bool = True,
+        offload: bool = False,
     ) -> None:
         # Attributes rather than defaults: a key in the groups would break loading torch's distributed checkpoints.
         self.state_dtype = checked_state_dtype(state_dtype)
@@ -108,6 +113,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         self.rounding = checked_rounding(rounding)
         self.seed = checked_seed(seed)
         self.bias_correction = bias_correction
+        self.offload = checked_offload(offload)
 
     def _settings(self, group: Group) -> Settings:
         if "max_grad_norm" in group or "seed" in group:
@@ -120,7 +126,9 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         if not bias_correction and not any(value.name == "bias_correction" for value in rule.values):
             raise ValueError(f"{type(self).__name__} has no bias correction to turn off")
         rounding = checked_rounding(group.get("rounding", self.rounding))
-        return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, self._moments_like_weight)
+        offload = checked_offload(group["offload"]) if "offload" in group else self.offload
+        like_weight = self._moments_like_weight
+        return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, like_weight, offload)
 
     def _check_shared_options(self, group: Group) -> None:
         # ZeroRedundancyOptimizer, SAM and skorch copy their keywords into the groups.
@@ -190,12 +198,15 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         found_inf, loss_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if self._in_backward:
             self._in_backward.check_step(scaled=found_inf is not None or grad_scale != 1)
+        max_norm = checked_max_grad_norm(self.max_grad_norm)
+        if isinstance(found_inf, Tensor) and max_norm is None and grad_scale == 1 and self._is_fused_on_device():
+            self._advance(self._everything(), grad_scale, scaler=Scaler(loss_scale, found_inf))
+            return
         if found_inf is not None and float(found_inf):
             return
-        max_norm = checked_max_grad_norm(self.max_grad_norm)
         if max_norm is not None:
             refuse_tracing("max_grad_norm")
-            clip.refuse_partitions(param for group in self.param_groups for param in group["params"])
+            clip.refuse_partitions(self._params())
         norm = self._advance(self._everything(), grad_scale * unscaling_factor(loss_scale), max_norm)
         if norm is not None:
             self.grad_norm = clip.reported(norm)
@@ -203,28 +214,35 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
                 self.skipped_steps += 1
                 clip.warn_of_skip(norm, self.skipped_steps)
         if loss_scale is not None:
-            self._unscale_grads(float(loss_scale))
+            unscale(self._params(), loss_scale)
 
-    def _unscale_grads(self, loss_scale: float) -> None:
-        """Leaves the gradients unscaled, as torch's fused kernel does."""
-        params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
-        with torch.no_grad():
-            for param in dict.fromkeys(params):
-                if 0 in param.grad.stride():
-                    param.grad = param.grad / loss_scale
-                else:
-                    param.grad.div_(loss_scale)
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
 
-    def _advance(self, selection: Selection, grad_scale: float, max_norm: float | None = None) -> library.Norm | None:
+    def _is_fused_on_device(self) -> bool:
+        """Whether torch's fused kernels take the whole step."""
+        groups = self.param_groups
+        fused = all(group.get("fused") and not group.get("offload", self.offload) for group in groups)
+        return fused and not any(param.is_cpu or param.is_mps for param in self._params())
+
+    def _advance(
+        self, selection: Selection, grad_scale: float, max_norm: float | None = None, scaler: Scaler | None = None
+    ) -> library.Norm | None:
         runs = [
             step.Run(self._settings(group), library.collect(params, self.state, first))
             for group, first, params in selection
         ]
         differentiable = bool(self.defaults.get("differentiable"))
-        caller = step.Caller(self.state, self._name_of, self._warn_of_torch_path, differentiable)
+        caller = step.Caller(self.state, self._name_of, self._on_torch_path, differentiable, scaler)
         return step.advance(runs, caller, grad_scale, checked_seed(self.seed), max_norm)
 
-    def _warn_of_torch_path(self, position: int, reason: str) -> None:
+    def _refuse_capture(self) -> None:
+        """As in torch, only the classes that have `capturable` need it."""
+        if all("capturable" in group for group in self.param_groups):
+            check_graph_capture(self)
+
+    def _on_torch_path(self, position: int, reason: str) -> None:
+        self._refuse_capture()
         if not self._warned:
             warnings.warn(step.torch_path_warning(self._name_of(position), reason), stacklevel=2)
             self._warned = True

@@ -81,7 +81,7 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
 def _backend(work: Work) -> tuple[str, str]:
     param, settings = work.param, work.settings
     way, reason = route(work)
-    if way is not Way.KERNEL:
+    if way not in (Way.KERNEL, Way.OFFLOAD):
         return way.name.lower(), reason
     if param.is_mps:
         return "metal", ""

@@ -40,6 +40,10 @@ def materialised(grad: Tensor) -> Tensor:
     return grad.resolve_conj().resolve_neg()
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def outgrows_storage(tensor: Tensor) -> bool:
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if wrapper or tensor.is_meta or is_lazy_zero(tensor) or tensor.numel() == 0 or not has_storage(tensor):

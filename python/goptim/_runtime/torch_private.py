@@ -19,6 +19,12 @@ EXTENSION_PATH = torch._C.__file__
 HAS_OPENMP = torch._C.has_openmp
 
 capturable_devices = _get_capturable_supported_devices
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_mul = torch._foreach_mul
+foreach_neg = torch._foreach_neg
+foreach_norm = torch._foreach_norm
 has_storage = torch._C._has_storage
 increment_versions = torch._C._increment_version
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -62,6 +68,12 @@ def is_observed(optimizer: torch.optim.Optimizer) -> bool:
         or torch.autograd.profiler._is_profiler_enabled
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def check_graph_capture(optimizer: torch.optim.Optimizer) -> None:
+    """Raises torch's error if a graph is being captured without `capturable=True`. Newer versions renamed it."""
+    check = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
+    (check or optimizer._cuda_graph_capture_health_check)()
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -56,6 +56,6 @@ def _loaded(saved: State, param: Tensor, settings: Settings) -> State:
     placed = {COUNTER, int8.VERSION_KEY, *(scalar.name for scalar in settings.rule.scalars)}
     for key, value in state.items():
         if isinstance(value, Tensor):
-            device = value.device if key in placed else param.device
+            device = value.device if key in placed or settings.offloads(param) else param.device
             state[key] = value.detach().to(device, copy=value is saved.get(key) or key == COMPENSATION)
     return state

@@ -27,6 +27,7 @@ class TorchBatch(NamedTuple):
     fresh: bool  # whether the state was just made
     foreach: bool | None
     fused: bool | None
+    scaling: Mapping[str, Tensor | None]  # GradScaler's `grad_scale` and `found_inf`, if a fused kernel reads them
 
     def keywords(self, *names: str) -> dict[str, Any]:
         """What most of torch's functions take, and these further options of the group."""
@@ -34,6 +35,7 @@ class TorchBatch(NamedTuple):
             "foreach": self.foreach,
             "maximize": self.group.get("maximize", False),
             **{name: self.group.get(name, False) for name in names},
+            **self.scaling,
         }
 
     def has_complex(self) -> bool:
@@ -80,6 +82,7 @@ class Settings(NamedTuple):
     bias_correction: bool = True
     rounding: str = "nearest"
     moments_like_weight: bool = False  # what a state_dtype of None means
+    offload: bool = False
 
     def values(self) -> dict[str, Any]:
         values = self.family._values(self.group)
@@ -105,6 +108,10 @@ class Settings(NamedTuple):
             if not value.allows(number):
                 raise ValueError(f"{value.name} is {float(number)}, but must be {value.want}")
 
+    def offloads(self, param: Tensor) -> bool:
+        """Whether the parameter's state lives on the CPU, away from it. Apple's GPU shares the CPU's memory."""
+        return self.offload and not (param.is_cpu or param.is_mps or param.is_meta)
+
     def needs_torch(self) -> str | None:
         """The option, if any, that only torch's path offers."""
         if self.group.get("differentiable"):
@@ -126,6 +133,12 @@ def checked_rounding(rounding: Any) -> str:
     if rounding not in ROUNDINGS:
         raise ValueError(f"Invalid rounding: {rounding!r}. Use one of {', '.join(map(repr, ROUNDINGS))}")
     return str(rounding)
+
+
+def checked_offload(offload: Any) -> bool:
+    if offload not in (True, False):
+        raise ValueError(f"Invalid offload: {offload!r}. Use True or False")
+    return bool(offload)
 
 
 def checked_seed(seed: Any) -> int:

@@ -22,6 +22,9 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
     Slots take `state_dtype` if it is set or they are being loaded; otherwise any float dtype may stay.
     """
     rule, state = settings.rule, dict(state)
+    if settings.offloads(param):
+        state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
+        param = _on_the_cpu(param, settings, new=not loading and is_new(state, settings))
     if not loading and is_new(state, settings):
         state |= _new(param, settings)
     for key in rule.keys:
@@ -38,6 +41,13 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
         if key in state:
             state[key] = _scalar(state[key], param, settings)
     return state
+
+
+def _on_the_cpu(param: Tensor, settings: Settings, *, new: bool) -> Tensor:
+    """What offloaded state is modelled on. It has the weight's values only if some slot starts from them."""
+    if new and any(slot.start == "weight" for slot in settings.rule.slots):
+        return param.detach().cpu()
+    return torch.empty_like(param, device="cpu")
 
 
 def _new(param: Tensor, settings: Settings) -> State:
@@ -95,7 +105,7 @@ def _rounds_at_random(state: State, param: Tensor, settings: Settings) -> bool:
 
 def scalar_device(param: Tensor, settings: Settings) -> torch.device:
     """Counters and other scalars stay on the CPU, unless torch's path needs them beside the parameter."""
-    on_device = settings.group.get("capturable") or (settings.group.get("fused") and param.is_cuda)
+    on_device = settings.group.get("capturable") or (settings.group.get("fused") and not param.is_mps)
     return param.device if on_device else torch.device("cpu")
 
 

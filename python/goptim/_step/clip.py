@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .._runtime import library, metal
 from .._runtime.library import Norm
-from .._runtime.tensors import as_real, is_dtensor, local, materialised, outgrows_storage
-from .._runtime.torch_private import is_fsdp1_shard
+from .._runtime.tensors import PLAIN_TYPES, as_real, is_dtensor, local, materialised, outgrows_storage
+from .._runtime.torch_private import foreach_norm, is_fsdp1_shard
 from . import route
 
 _CPU = torch.device("cpu")
@@ -107,19 +107,27 @@ def _across_ranks(local_sum: float, mesh: Any, placements: tuple[Any, ...]) -> f
     return float(DTensor.from_local(part, mesh, placements).full_tensor())
 
 
+def _norms(grads: list[Tensor]) -> Tensor:
+    """Of gradients of one type and dtype, on one device."""
+    dtype = torch.promote_types(grads[0].dtype, torch.float32)
+    if type(grads[0]) in PLAIN_TYPES and not grads[0].is_mps:
+        return torch.stack(foreach_norm(grads, 2, dtype=dtype))
+    return torch.stack([torch.linalg.vector_norm(grad, dtype=dtype) for grad in grads])
+
+
 def _local_sum(grads: Sequence[Tensor]) -> float:
     native: list[library.Operand] = []
-    norms: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+    others: defaultdict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)
     for grad in grads:
         if grad.layout != torch.strided or grad.is_meta or outgrows_storage(grad):
             continue  # a meta gradient has no values, and the step refuses the others by name
         grad = as_real(materialised(grad))
         if route.unreadable(grad) or (grad.is_mps and metal.refusal(grad, [])):
-            dtype = torch.promote_types(grad.dtype, torch.float32)
-            norms[grad.device].append(torch.linalg.vector_norm(grad, dtype=dtype))
+            others[grad.device, grad.dtype, type(grad)].append(grad)
         else:
             native.append(route.operand(grad))
     if any(grad.is_mps for grad in grads):
         metal.synchronize()
-    by_torch = sum(norm * norm for stack in norms.values() for norm in map(float, torch.stack(stack).cpu()))
+    norms = [_norms(alike) for alike in others.values()]  # every device starts before the host waits for one
+    by_torch = sum(float(stack.cpu().double().square().sum()) for stack in norms)
     return (library.sum_squares(native) if native else 0.0) + by_torch

@@ -17,6 +17,7 @@ from .._state.compensation import as_residuals, is_compensated
 from .._state.floats import State
 from .._state.settings import Settings
 from . import shards
+from .offload import ring
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class Work:
     state: State
     settings: Settings
     fresh: bool = False  # whether the state was made for this step
+    alike: bool = False  # on torch's path: whether its tensors are dense and in one order, so that it can be batched
+    first: int = 0  # offloaded: the index that keys the noise of its first element
 
     def written(self) -> dict[str, Tensor]:
         """The weight and the state that has an element for each of its own, by the name that errors use."""
@@ -39,6 +42,7 @@ class Work:
 
 class Way(enum.Enum):
     KERNEL = enum.auto()
+    OFFLOAD = enum.auto()
     TORCH = enum.auto()
     REFUSED = enum.auto()
 
@@ -57,6 +61,9 @@ def route(work: Work) -> Route:
         refusal = formats.FORMATS[settings.state_dtype].refusal(param)
         if refusal:
             return Route(Way.REFUSED, refusal)
+    if settings.offloads(param):
+        reason = _obstacle_to_offload(work)
+        return Route(Way.REFUSED, f"offload=True cannot work here: {reason}") if reason else Route(Way.OFFLOAD)
     reason = torch_reason(work)
     if reason is None:
         return Route(Way.KERNEL)
@@ -91,6 +98,24 @@ def torch_reason(work: Work) -> str | None:
         wanted = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]
         return metal.refusal(weight, others, wanted)
     return None
+
+
+def _obstacle_to_offload(work: Work) -> str | None:
+    param, written = work.param, work.written()
+    sharded_alike = [*written.values(), *[work.grad] * (not shards.will_be_placed(param, work.grad))]
+    reason = work.settings.needs_torch() or shards.mismatch(param, sharded_alike)
+    if reason:
+        return reason
+    weight, grad = local(param), local(work.grad)
+    for name, tensor in {"the weight": weight, "the gradient": grad}.items():
+        if not ring.shared.link.reaches(tensor):
+            return f"{name} is a {type(tensor).__name__} on {tensor.device}, not a plain tensor on the accelerator"
+    if grad.device != weight.device:
+        return f"the gradient is on {grad.device}, but the weight is on {weight.device}"
+    for name, tensor in written.items():
+        if local(tensor).is_neg() or local(tensor).is_conj():
+            return f"{name} is a lazily negated or conjugated view"
+    return None if param.dtype.to_real() in FLOAT_DTYPES else f"the weight is {param.dtype}"
 
 
 def unreadable(tensor: Tensor) -> str | None:

@@ -13,14 +13,16 @@ from torch import Tensor
 
 from .._runtime import library, metal, signals
 from .._runtime.library import Norm, Row, TensorError
-from .._runtime.tensors import is_dtensor, refuse_tracing
-from .._runtime.torch_private import is_tracing
+from .._runtime.tensors import PLAIN_TYPES, is_dtensor, refuse_tracing
+from .._runtime.torch_private import increment_versions, is_tracing
 from .._state import formats, slots
 from .._state.checkpoints import blamed
 from .._state.floats import State
 from .._state.settings import Settings
 from . import clip, route, shards, torch_path
+from .offload import step as offload
 from .route import Way, Work
+from .scaler import Scaler
 
 
 class Run(NamedTuple):
@@ -37,6 +39,7 @@ class Caller(NamedTuple):
     name_of: Callable[[int], str]  # the parameter at a position, for messages
     on_torch_path: Callable[[int, str], None]  # told before any write: the first such parameter, and why
     differentiable: bool = False
+    scaler: Scaler | None = None  # only if every row takes torch's fused kernel
 
 
 def advance(runs: Sequence[Run], caller: Caller, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
@@ -70,6 +73,8 @@ class _Step:
         self._kernel_rows: dict[int, list[Row | None]] = {}  # by run, where they are not the run's own
         self._routed: set[int] = set()  # positions
         self._by_torch: list[Work] = []
+        self._offloaded: dict[int, Work] = {}  # by position
+        self._blamable: list[int] | None = None  # the positions that the library's error counts, if not the kernels'
         self._conformed: dict[int, State] = {}  # by identity, so that a parameter listed twice has one state
         self._commits: list[tuple[State, State]] = []
         self._stateless: list[Tensor] = []
@@ -85,11 +90,13 @@ class _Step:
                 continue
             # A run that starts on another device may have no use for the library, which then stays unloaded.
             if tracing or settings.needs_torch() or not (rows[0][1].is_cpu or any(row[1].is_cpu for row in rows)):
-                self._route(number, range(len(rows)))
+                everything = range(len(rows))
+                self._route(number, everything if tracing else self._without_ready_on_device(number, everything))
                 continue
             unready = library.unready(rows, formats.expected(settings.rule, settings.state_dtype))
             if unready:
-                self._route(number, self._without_ready_shards(number, unready))
+                unready = self._without_ready_shards(number, unready)
+                self._route(number, self._without_ready_on_device(number, unready))
 
     def prepare_rest(self) -> None:
         for number, (_, rows) in enumerate(self._runs):
@@ -119,6 +126,37 @@ class _Step:
         self._sharded = True
         return [index for index in indexes if index not in ready]
 
+    def _without_ready_on_device(self, number: int, indexes: Sequence[int]) -> Sequence[int]:
+        """Takes the rows of an accelerator that need no preparing, for offload or for torch's path."""
+        settings, rows = self._runs[number]
+        away = [index for index in indexes if not (rows[index][1].is_cpu or rows[index][1].is_mps)]
+        if not away:
+            return indexes
+        plain = [rows[index] for index in away]
+        sharded = [row[1] for row in plain if type(row[1]) not in PLAIN_TYPES and is_dtensor(row[1])]
+        if sharded and settings.state_dtype != torch.int8:
+            plain = [shards.local_row(row, settings) or row for row in plain]
+        if not (offload.ready if settings.offload else torch_path.ready)(plain, settings):
+            return indexes
+        settings.check_numbers()
+        works = [Work(row[0], row[1], row[2], row[3] or {}, settings, False, True, *row[4:5]) for row in plain]
+        if settings.offload:
+            self._offloaded.update((work.position, work) for work in works)
+        else:
+            self._take_torchs_path(works, f"the weight is on {works[0].param.device.type}")
+            self._routed.update(work.position for work in works)
+        kernel_rows = self._rows_to_edit(number)
+        for index in away:
+            kernel_rows[index] = None
+        self._wholes += sharded
+        self._sharded |= bool(sharded)
+        return [index for index in indexes if kernel_rows[index] is not None]
+
+    def _take_torchs_path(self, works: list[Work], reason: str) -> None:
+        if not self._by_torch:
+            self._caller.on_torch_path(works[0].position, reason)
+        self._by_torch += works
+
     def _route(self, number: int, indexes: Sequence[int]) -> None:
         if not indexes:
             return
@@ -142,7 +180,7 @@ class _Step:
         way, reason = route.route(work)
         if way is Way.REFUSED:
             raise RuntimeError(reason)
-        if way is Way.KERNEL:
+        if way is not Way.TORCH:
             refuse_tracing("goptim's step")
         self._conform(work, stored)
         if is_dtensor(work.grad):
@@ -150,13 +188,15 @@ class _Step:
             work.grad = self._grads[work.position] = shards.placed_like(work.param, work.grad)
         if way is Way.TORCH:
             torch_path.check(work)
-            if not self._by_torch:
-                self._caller.on_torch_path(work.position, reason)
-            self._by_torch.append(work)
+            work.alike = torch_path.is_alike(work)
+            self._take_torchs_path([work], reason)
             return None
         slots.widen_full_counter(work.state)
         self._on_metal |= work.param.is_mps
         self._wholes.append(work.param)
+        if way is Way.OFFLOAD:
+            self._offloaded[work.position] = offload.prepared(work)
+            return None
         return route.row(work)
 
     def _conform(self, work: Work, stored: State | None) -> None:
@@ -188,14 +228,15 @@ class _Step:
         return sections
 
     def position_of(self, index: int) -> int:
-        return [row[0] for section in self._sections() for row in section.rows][index]
+        return (self._blamable or [row[0] for section in self._sections() for row in section.rows])[index]
 
     def write(self, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
         sections = self._sections()
+        offloaded = self._checked_offloads(grad_scale)
         if self._on_metal:
             metal.synchronize()
         clip_in_call, others = 0.0, clip.NO_SQUARES
-        if max_norm is not None and sections and not self._sharded:
+        if max_norm is not None and sections and not (self._sharded or offloaded):
             clip_in_call = max_norm
             if self._by_torch:
                 others = clip.sum_squares([work.grad for work in self._by_torch])
@@ -208,7 +249,7 @@ class _Step:
             if self._on_metal:
                 metal.synchronize()
 
-        with signals.held() if self._by_torch else _NOTHING_HELD:
+        with signals.held() if self._by_torch or offloaded else _NOTHING_HELD:
             norm = self._write_kernels(sections, grad_scale, seed, clip_in_call, others.total)
             self.has_written = True
             if norm is not None:
@@ -216,10 +257,21 @@ class _Step:
                 if not math.isfinite(norm.value):
                     return self._norm
                 grad_scale = clip.scale(grad_scale, norm, clip_in_call)
+            if offloaded:
+                offload.step(offloaded, grad_scale, seed)
             if self._by_torch:
                 with torch.set_grad_enabled(self._caller.differentiable):
-                    torch_path.step(self._by_torch, grad_scale)
+                    torch_path.step(self._by_torch, grad_scale, self._caller.scaler)
         return self._norm
+
+    def _checked_offloads(self, grad_scale: float) -> list[Work]:
+        if not self._offloaded:
+            return []
+        self._blamable = sorted(self._offloaded)
+        works = [self._offloaded[position] for position in self._blamable]
+        offload.check(works, grad_scale)
+        self._blamable = None
+        return works
 
     def _write_kernels(
         self, sections: list[library.Section], grad_scale: float, seed: int, max_norm: float, other_squares: float
@@ -237,6 +289,7 @@ class _Step:
         for stored, state in self._commits:
             stored.clear()
             stored.update(state)
+        increment_versions(self._wholes)
         return None
 
     def _all_grads(self) -> list[Tensor]:

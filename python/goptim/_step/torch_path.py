@@ -1,20 +1,37 @@
 """Steps what the kernels cannot take, with torch's operators."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from .._runtime.library import Row
 from .._runtime.rules import COUNTER
-from .._runtime.tensors import as_real, is_dtensor, local, materialised, outgrows_storage
-from .._runtime.torch_private import capturable_devices
-from .._state.floats import State, rounded
-from .._state.settings import TorchBatch
+from .._runtime.tensors import (
+    FLOAT_DTYPES,
+    NARROW_DTYPES,
+    PLAIN_TYPES,
+    as_real,
+    is_dtensor,
+    is_expanded,
+    local,
+    materialised,
+    outgrows_storage,
+)
+from .._runtime.torch_private import capturable_devices, foreach_add_, foreach_mul
+from .._state import formats
+from .._state.floats import rounded
+from .._state.settings import Settings, TorchBatch, unscaling_factor
 from .route import Work
+from .scaler import Scaler, unscale
+from .widened import Column
 
 # A count at which every bias correction is exactly 1.
 _ENDLESS_STEPS = 2.0**62
+_CHUNK_ELEMENTS = 1 << 25
 
 
 def check(work: Work) -> None:
@@ -38,35 +55,183 @@ def check(work: Work) -> None:
             raise RuntimeError(f"{name} is on {tensor.device}, but the weight is on {work.param.device}")
         if is_dtensor(tensor) != is_dtensor(work.param):
             raise RuntimeError(f"only one of {name} and the weight is a DTensor")
-        expanded = any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        if expanded and tensor is not work.grad and tensor.numel():
+        if is_expanded(tensor) and tensor is not work.grad and tensor.numel():
             raise RuntimeError(f"{name} is expanded: more than one of its elements refers to a single memory location")
         if outgrows_storage(local(tensor)):
             raise RuntimeError(f"{name} reaches past the end of its storage: was the storage freed or resized?")
 
 
-def step(works: Sequence[Work], grad_scale: float) -> None:
-    def kind(work: Work) -> tuple[bool, bool, int]:
-        return _is_direct(work, grad_scale), work.fresh, id(work.settings)
+def ready(rows: Sequence[Row], settings: Settings) -> bool:
+    """Whether these rows, none of them on the CPU, pass `check` and are dense and alike, with complete state.
 
-    for (direct, _, _), run in itertools.groupby(works, kind):
-        batch = list(run)
-        if direct:
-            _call_torch(batch[0], [w.param for w in batch], [w.grad for w in batch], [w.state for w in batch])
+    It runs on every step of a model on a GPU, so it reads as little as it can.
+    """
+    rule, group, asked = settings.rule, settings.group, settings.state_dtype
+    if settings.rounding != "nearest" or asked == torch.int8 or group.get("differentiable"):
+        return False
+    wanted = {
+        slot.name: FLOAT_DTYPES if asked is None else (formats.wanted(slot, rows[0][1], settings).dtype,)
+        for slot in rule.slots
+    }
+    scalars = [key for key in rule.keys if key not in wanted]
+    beside_weight = bool(group.get("capturable") or group.get("fused"))
+    for row in rows:
+        param, grad, state = row[1], row[2], row[3] or {}
+        if len(state) != len(rule.keys) or param.dtype not in FLOAT_DTYPES or grad.layout is not torch.strided:
+            return False
+        shape, device = param.shape, param.device
+        order = torch.contiguous_format if param.is_contiguous() else torch.channels_last
+        if not (_is_dense(param, shape, device, order) and _is_dense(grad, shape, device, order)):
+            return False
+        for key, dtypes in wanted.items():
+            slot = state.get(key)
+            if not (_is_dense(slot, shape, device, order) and slot.dtype in dtypes):
+                return False
+        for key in scalars:
+            scalar = state.get(key)
+            if type(scalar) is not Tensor or scalar.dtype in NARROW_DTYPES:
+                return False
+            if not (scalar.device == device if beside_weight else scalar.is_cpu):
+                return False
+    return not group.get("capturable") or {row[1].device.type for row in rows} <= set(capturable_devices())
+
+
+def _is_dense(tensor: Any, shape: torch.Size, device: torch.device, order: torch.memory_format) -> TypeGuard[Tensor]:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.shape == shape
+        and tensor.device == device
+        and tensor.is_contiguous(memory_format=order)
+        and tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
+    )
+
+
+def is_alike(work: Work) -> bool:
+    """Whether the work's tensors are real, dense and in one order, on an accelerator that may batch them."""
+    param, group = work.param, work.settings.group
+    batches = type(param) in PLAIN_TYPES or group.get("foreach") or group.get("fused")
+    if not batches or param.is_cpu or is_dtensor(param) or param.is_complex() or group.get("differentiable"):
+        return False
+    tensors = (work.grad, *work.written().values())
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return True
+    dense = torch.empty_like(param, device="meta").stride()
+    return all(tensor.stride() == dense for tensor in tensors)
+
+
+def step(works: Sequence[Work], grad_scale: float, scaler: Scaler | None = None) -> None:
+    """With a `scaler`, every work is fused."""
+    if scaler is not None and not all(work.alike for work in works):
+        if not float(scaler.found_inf):
+            _step_batches(works, grad_scale * unscaling_factor(scaler.grad_scale), None)
+            unscale([work.param for work in works], scaler.grad_scale)
+    else:
+        _step_batches(works, grad_scale, scaler)
+
+
+def _step_batches(works: Sequence[Work], grad_scale: float, scaler: Scaler | None) -> None:
+    for batch in _batches(works):
+        first = batch[0]
+        if _is_direct(first, grad_scale):
+            columns = {key: [work.state[key] for work in batch] for key in first.settings.rule.keys}
+            _call_torch(first, [work.param for work in batch], [work.grad for work in batch], columns, scaler)
+        elif first.alike:
+            for chunk in _chunks(batch):
+                _step_widened_together(chunk, grad_scale, scaler)
         else:
             for work in batch:
                 _step_widened(work, grad_scale)
 
 
+def _batches(works: Sequence[Work]) -> Iterator[list[Work]]:
+    """Works that agree in all that decides how they step. Those that are not alike also keep their order."""
+    for (_, alike), run in itertools.groupby(works, lambda work: (id(work.settings), work.alike)):
+        if not alike:
+            yield from (list(batch) for _, batch in itertools.groupby(run, _kind))
+            continue
+        by_kind = defaultdict(list)
+        for work in run:
+            by_kind[_kind(work)].append(work)
+        yield from by_kind.values()
+
+
+def _kind(work: Work) -> tuple[object, ...]:
+    param, state = work.param, work.state
+    dtypes = [state[key].dtype for key in work.settings.rule.slot_names]
+    return work.fresh, param.device, param.dtype, work.grad.dtype, work.alike or _is_conjugated(work), *dtypes
+
+
+def _is_conjugated(work: Work) -> bool:
+    return any(tensor.is_conj() for tensor in (work.grad, *work.written().values()))
+
+
 def _is_direct(work: Work, grad_scale: float) -> bool:
-    """Whether torch takes the tensors as they are, so that it may batch them."""
-    dtype = work.param.dtype
+    """Whether torch takes the tensors as they are."""
+    dtype, fused = work.param.dtype, _is_fused(work)
+    # Torch's fused kernels compute in float32, as ours do. In float16 they would flush small second moments to zero.
+    exact = dtype.to_real() in (torch.float32, torch.float64) or (fused and dtype == torch.bfloat16)
     return (
-        grad_scale == 1
+        exact
+        and grad_scale == 1
         and work.settings.bias_correction
-        and dtype.to_real() in (torch.float32, torch.float64)
-        and all(tensor.dtype == dtype and not tensor.is_conj() for tensor in (work.grad, *work.written().values()))
+        and (work.alike or not fused or is_dtensor(work.param))
+        and all(tensor.dtype == dtype for tensor in (work.grad, *work.written().values()))
+        and not _is_conjugated(work)
     )
+
+
+def _is_fused(work: Work) -> bool:
+    # Torch's fused CPU kernel misreads strided tensors, and on mps the counters stay on the CPU for Metal.
+    return bool(work.settings.group.get("fused")) and not (work.param.is_cpu or work.param.is_mps)
+
+
+def _chunks(batch: list[Work]) -> Iterator[list[Work]]:
+    """Bounds the temporaries. A weight that is listed twice starts a new chunk, so that both of its steps count."""
+    chunk: dict[int, Work] = {}
+    elements = 0
+    for work in batch:
+        param = work.param
+        identity = (type(param) in PLAIN_TYPES and param.data_ptr()) or id(param)
+        if chunk and (elements + param.numel() > _CHUNK_ELEMENTS or identity in chunk):
+            yield list(chunk.values())
+            chunk, elements = {}, 0
+        chunk[identity] = work
+        elements += param.numel()
+    yield list(chunk.values())
+
+
+def _step_widened_together(works: list[Work], grad_scale: float, scaler: Scaler | None) -> None:
+    first, settings = works[0], works[0].settings
+    columns = {key: [work.state[key] for work in works] for key in settings.rule.keys}
+    params, stored_grads = [work.param for work in works], [work.grad for work in works]
+    elementwise = [params, *(columns[key] for key in settings.rule.slot_names)]
+    dtype = _arithmetic(column[0] for column in elementwise)
+    like = next((column for column in (*elementwise, stored_grads) if column[0].dtype == dtype), None)
+    weights, grads = Column(params, dtype, like), Column(stored_grads, dtype, like)
+    slots = {slot: Column(columns[slot.name], dtype, None) for slot in settings.rule.slots}
+    state = columns | {slot.name: column.wide for slot, column in slots.items()}
+    scaled = grads.wide if grad_scale == 1 else list(foreach_mul(grads.wide, grad_scale))
+    if not settings.bias_correction:
+        state[COUNTER] = list(_endless_counters(columns[COUNTER][0], len(works)).unbind())
+
+    _call_torch(first, weights.wide, scaled, state, scaler)
+
+    if not settings.bias_correction:
+        taken = 1 if scaler is None else [1 - scaler.found_inf.to(first.param.device).reshape(())] * len(works)
+        foreach_add_(columns[COUNTER], taken)
+    if scaler is not None and scaler.grad_scale is not None:
+        grads.write_back()  # the fused kernel has unscaled them
+    weights.write_back()
+    for slot, column in slots.items():
+        column.write_back(slot)
+
+
+def _arithmetic(written: Iterable[Tensor]) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in written) else torch.float32
+
+
+def _endless_counters(counter: Tensor, *shape: int) -> Tensor:
+    return counter.new_full(shape, _ENDLESS_STEPS, dtype=torch.float32)
 
 
 def _step_widened(work: Work, grad_scale: float) -> None:
@@ -74,15 +239,19 @@ def _step_widened(work: Work, grad_scale: float) -> None:
     param = work.param.resolve_conj()
     stored_weight = as_real(param)
     stored = {slot: as_real(work.state[slot.name]) for slot in settings.rule.slots}
-    double = any(tensor.dtype == torch.float64 for tensor in (stored_weight, *stored.values()))
-    dtype = torch.float64 if double else torch.float32
-    weight = stored_weight.to(dtype)
-    grad = as_real(materialised(work.grad)).to(dtype) * grad_scale
-    state = work.state | {slot.name: tensor.to(dtype) for slot, tensor in stored.items()}
-    if not settings.bias_correction:
-        state[COUNTER] = torch.full_like(work.state[COUNTER], _ENDLESS_STEPS, dtype=torch.float32)
+    dtype = _arithmetic((stored_weight, *stored.values()))
 
-    _call_torch(work, [weight], [grad], [state])
+    def widen(tensor: Tensor) -> Tensor:
+        # A fused kernel takes only tensors of one layout.
+        return tensor.to(dtype).contiguous() if _is_fused(work) else tensor.to(dtype)
+
+    weight = widen(stored_weight)
+    grad = widen(as_real(materialised(work.grad))) * grad_scale
+    state = work.state | {slot.name: widen(tensor) for slot, tensor in stored.items()}
+    if not settings.bias_correction:
+        state[COUNTER] = _endless_counters(work.state[COUNTER])
+
+    _call_torch(work, [weight], [grad], {key: [state[key]] for key in settings.rule.keys}, None)
 
     if not settings.bias_correction:
         work.state[COUNTER].add_(1)
@@ -95,14 +264,12 @@ def _step_widened(work: Work, grad_scale: float) -> None:
             target.copy_(rounded(state[slot.name], target.dtype, slot))
 
 
-def _call_torch(first: Work, params: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
-    settings, group = first.settings, first.settings.group
-    # Torch's fused CPU kernel misreads strided tensors, and its per-tensor loop is the reference.
-    on_gpu = all(param.is_cuda for param in params)
-    foreach, fused = (group.get("foreach"), group.get("fused")) if on_gpu else (False, False)
-    columns = {key: [state[key] for state in states] for key in settings.rule.keys}
-    if first.param.is_complex() and not params[0].is_complex() and not settings.family._complex_as_reals:
-        params = list(map(torch.view_as_complex, params))
-        grads = [torch.view_as_complex(grad.contiguous()) for grad in grads]
-        columns |= {key: list(map(torch.view_as_complex, columns[key])) for key in settings.rule.slot_names}
-    settings.family._torch_step(TorchBatch(group, params, grads, columns, first.fresh, foreach, fused))
+def _call_torch(
+    first: Work, params: list[Tensor], grads: list[Tensor], state: dict[str, list[Tensor]], scaler: Scaler | None
+) -> None:
+    group = first.settings.group
+    # On the CPU, torch's per-tensor loop is the reference.
+    foreach, fused = (False, False) if first.param.is_cpu else (group.get("foreach"), group.get("fused"))
+    scaling = {} if scaler is None else scaler._asdict()
+    batch = TorchBatch(group, params, grads, state, first.fresh, foreach, fused and _is_fused(first), scaling)
+    first.settings.family._torch_step(batch)

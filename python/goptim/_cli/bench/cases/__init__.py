@@ -8,6 +8,7 @@ _MODULES = (
     "steps",
     "bookkeeping",
     "samplers",
+    "gpu",
 )
 
 CASES: dict[str, Case] = {

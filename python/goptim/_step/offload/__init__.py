@@ -1,0 +1,1 @@
+"""Steps the weights of an accelerator on the CPU, where their state lives. docs/offload.md describes it."""

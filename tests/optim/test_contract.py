@@ -24,7 +24,14 @@ from support import (
     train,
 )
 
-OUR_OPTIONS = {"state_dtype": None, "bias_correction": True, "max_grad_norm": None, "rounding": "nearest", "seed": 0}
+OUR_OPTIONS = {
+    "state_dtype": None,
+    "bias_correction": True,
+    "max_grad_norm": None,
+    "rounding": "nearest",
+    "seed": 0,
+    "offload": False,
+}
 
 
 @pytest.mark.parametrize("rule", RULES)

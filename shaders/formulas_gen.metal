@@ -134,6 +134,259 @@ static inline Element rule_lion(Element e, constant Coefficients &c) {
     return Element{t8, e.Grad, {t11}};
 }
 
+static inline Element rule_adagrad(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = t4 * t4;
+    const float t6 = e.Slots[0] + t5;
+    const float t7 = t4 * c.Of[4];
+    const float t8 = precise::sqrt(t6);
+    const float t9 = t8 + c.Of[3];
+    const float t10 = t7 / t9;
+    const float t11 = e.Weight - t10;
+    return Element{t11, e.Grad, {t6}};
+}
+
+static inline Element rule_rmsprop(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = precise::sqrt(t8);
+    const float t10 = t9 + c.Of[5];
+    const float t11 = t4 / t10;
+    const float t12 = t11 * c.Of[7];
+    const float t13 = e.Weight - t12;
+    return Element{t13, e.Grad, {t8}};
+}
+
+static inline Element rule_rmsprop_momentum(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = precise::sqrt(t8);
+    const float t10 = t9 + c.Of[5];
+    const float t11 = t4 / t10;
+    const float t12 = e.Slots[1] * c.Of[6];
+    const float t13 = t12 + t11;
+    const float t14 = t13 * c.Of[7];
+    const float t15 = e.Weight - t14;
+    return Element{t15, e.Grad, {t8, t13}};
+}
+
+static inline Element rule_rmsprop_centered(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = fabs(c.Of[4]);
+    const float t10 = t9 < 5e-01f ? e.Slots[1] : t4;
+    const float t11 = t4 - e.Slots[1];
+    const float t12 = c.Of[4] - 1e+00f;
+    const float t13 = t9 < 5e-01f ? c.Of[4] : t12;
+    const float t14 = t11 * t13;
+    const float t15 = t10 + t14;
+    const float t16 = t15 * t15;
+    const float t17 = t8 - t16;
+    const float t18 = precise::sqrt(t17);
+    const float t19 = t18 + c.Of[5];
+    const float t20 = t4 / t19;
+    const float t21 = t20 * c.Of[7];
+    const float t22 = e.Weight - t21;
+    return Element{t22, e.Grad, {t8, t15}};
+}
+
+static inline Element rule_rmsprop_centered_momentum(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = fabs(c.Of[4]);
+    const float t10 = t9 < 5e-01f ? e.Slots[1] : t4;
+    const float t11 = t4 - e.Slots[1];
+    const float t12 = c.Of[4] - 1e+00f;
+    const float t13 = t9 < 5e-01f ? c.Of[4] : t12;
+    const float t14 = t11 * t13;
+    const float t15 = t10 + t14;
+    const float t16 = t15 * t15;
+    const float t17 = t8 - t16;
+    const float t18 = precise::sqrt(t17);
+    const float t19 = t18 + c.Of[5];
+    const float t20 = t4 / t19;
+    const float t21 = e.Slots[2] * c.Of[6];
+    const float t22 = t21 + t20;
+    const float t23 = t22 * c.Of[7];
+    const float t24 = e.Weight - t23;
+    return Element{t24, e.Grad, {t8, t15, t22}};
+}
+
+static inline Element rule_nadam(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t5 + t6;
+    const float t8 = e.Slots[1] * c.Of[5];
+    const float t9 = t4 * c.Of[6];
+    const float t10 = t9 * t4;
+    const float t11 = t8 + t10;
+    const float t12 = t4 * c.Of[10];
+    const float t13 = t7 * c.Of[9];
+    const float t14 = t12 + t13;
+    const float t15 = precise::sqrt(t11);
+    const float t16 = t15 * c.Of[7];
+    const float t17 = t16 + c.Of[8];
+    const float t18 = t14 / t17;
+    const float t19 = e.Weight * c.Of[2];
+    const float t20 = t19 - t18;
+    return Element{t20, e.Grad, {t7, t11}};
+}
+
+static inline Element rule_radam(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[1] * c.Of[5];
+    const float t6 = t4 * c.Of[6];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = e.Slots[0] * c.Of[3];
+    const float t10 = t4 * c.Of[4];
+    const float t11 = t9 + t10;
+    const float t12 = precise::sqrt(t8);
+    const float t13 = t12 + c.Of[8];
+    const float t14 = c.Of[10] == 0e+00f ? 1e+00f : t13;
+    const float t15 = t11 * c.Of[9];
+    const float t16 = t15 / t14;
+    const float t17 = e.Weight * c.Of[2];
+    const float t18 = t17 - t16;
+    return Element{t18, e.Grad, {t11, t8}};
+}
+
+static inline Element rule_adadelta(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[0] * c.Of[3];
+    const float t6 = t4 * c.Of[4];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = e.Slots[1] + c.Of[5];
+    const float t10 = precise::sqrt(t9);
+    const float t11 = t8 + c.Of[5];
+    const float t12 = precise::sqrt(t11);
+    const float t13 = t10 / t12;
+    const float t14 = t13 * t4;
+    const float t15 = e.Slots[1] * c.Of[3];
+    const float t16 = t14 * c.Of[4];
+    const float t17 = t16 * t14;
+    const float t18 = t15 + t17;
+    const float t19 = t14 * c.Of[6];
+    const float t20 = e.Weight - t19;
+    return Element{t20, e.Grad, {t8, t18}};
+}
+
+static inline Element rule_asgd(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = t4 * c.Of[3];
+    const float t6 = e.Weight * c.Of[2];
+    const float t7 = t6 - t5;
+    const float t8 = t7 - e.Slots[0];
+    const float t9 = t8 * c.Of[4];
+    const float t10 = e.Slots[0] + t9;
+    const float t11 = c.Of[4] == 1e+00f ? t7 : t10;
+    return Element{t7, e.Grad, {t11}};
+}
+
+static inline Element rule_rprop(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = t0 * e.Slots[0];
+    const float t2 = 0e+00f < t1 ? c.Of[2] : 1e+00f;
+    const float t3 = t1 < 0e+00f ? c.Of[1] : t2;
+    const float t4 = e.Slots[1] * t3;
+    const float t5 = c.Of[3] > t4 ? c.Of[3] : t4;
+    const float t6 = c.Of[4] < t5 ? c.Of[4] : t5;
+    const float t7 = t1 < 0e+00f ? 0e+00f : t0;
+    const float t8 = 0e+00f - t6;
+    const float t9 = 0e+00f < t7 ? t6 : 0e+00f;
+    const float t10 = t7 < 0e+00f ? t8 : t9;
+    const float t11 = e.Weight - t10;
+    return Element{t11, e.Grad, {t7, t6}};
+}
+
+static inline Element rule_adamw_schedule_free(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = e.Slots[1] * c.Of[1];
+    const float t2 = t0 * c.Of[2];
+    const float t3 = t2 * t0;
+    const float t4 = t1 + t3;
+    const float t5 = precise::sqrt(t4);
+    const float t6 = t5 * c.Of[3];
+    const float t7 = t6 + c.Of[4];
+    const float t8 = t0 / t7;
+    const float t9 = e.Weight * c.Of[5];
+    const float t10 = c.Of[5] == 0e+00f ? 0e+00f : t9;
+    const float t11 = t8 + t10;
+    const float t12 = fabs(c.Of[6]);
+    const float t13 = t12 < 5e-01f ? e.Weight : e.Slots[0];
+    const float t14 = e.Slots[0] - e.Weight;
+    const float t15 = c.Of[6] - 1e+00f;
+    const float t16 = t12 < 5e-01f ? c.Of[6] : t15;
+    const float t17 = t14 * t16;
+    const float t18 = t13 + t17;
+    const float t19 = t11 * c.Of[8];
+    const float t20 = t18 - t19;
+    const float t21 = t11 * c.Of[7];
+    const float t22 = e.Slots[0] - t21;
+    return Element{t20, e.Grad, {t22, t4}};
+}
+
+static inline Element rule_schedule_free_switch(Element e, constant Coefficients &c) {
+    const float t0 = fabs(c.Of[0]);
+    const float t1 = t0 < 5e-01f ? e.Weight : e.Slots[0];
+    const float t2 = e.Slots[0] - e.Weight;
+    const float t3 = c.Of[0] - 1e+00f;
+    const float t4 = t0 < 5e-01f ? c.Of[0] : t3;
+    const float t5 = t2 * t4;
+    const float t6 = t1 + t5;
+    return Element{t6, e.Grad, {e.Slots[0]}};
+}
+
 static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
     const float t0 = e.Grad * c.Of[0];
     const float t1 = e.Slots[1] * c.Of[3];
@@ -167,6 +420,18 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 4: return rule_sgd(e, c);
     case 5: return rule_sgd_momentum(e, c);
     case 6: return rule_lion(e, c);
+    case 10: return rule_adagrad(e, c);
+    case 11: return rule_rmsprop(e, c);
+    case 12: return rule_rmsprop_momentum(e, c);
+    case 13: return rule_rmsprop_centered(e, c);
+    case 14: return rule_rmsprop_centered_momentum(e, c);
+    case 15: return rule_nadam(e, c);
+    case 16: return rule_radam(e, c);
+    case 17: return rule_adadelta(e, c);
+    case 18: return rule_asgd(e, c);
+    case 19: return rule_rprop(e, c);
+    case 20: return rule_adamw_schedule_free(e, c);
+    case 21: return rule_schedule_free_switch(e, c);
     case 40: return rule_sparse_adam(e, c);
     default: return rule_touch(e, c);
     }

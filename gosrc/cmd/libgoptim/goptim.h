@@ -90,6 +90,85 @@ enum goptim_rule {
      */
     GOPTIM_LION = 6,
 
+    /* divides by the root of the sum of all squared gradients
+     * values: lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize
+     * slots: sum = initial_accumulator_value
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_ADAGRAD = 10,
+
+    /* divides by the root of a running mean of squared gradients
+     * values: lr, alpha, eps, weight_decay, maximize
+     * slots: square_avg
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_RMSPROP = 11,
+
+    /* RMSprop with momentum
+     * values: lr, alpha, eps, weight_decay, maximize, momentum
+     * slots: square_avg, momentum_buffer
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_RMSPROP_MOMENTUM = 12,
+
+    /* RMSprop that divides by the gradient's standard deviation
+     * values: lr, alpha, eps, weight_decay, maximize
+     * slots: square_avg, grad_avg
+     * notes: counts steps, takes sparse gradients
+     */
+    GOPTIM_RMSPROP_CENTERED = 13,
+
+    /* centered RMSprop with momentum
+     * values: lr, alpha, eps, weight_decay, maximize, momentum
+     * slots: square_avg, grad_avg, momentum_buffer
+     * notes: counts steps, takes sparse gradients
+     */
+    GOPTIM_RMSPROP_CENTERED_MOMENTUM = 14,
+
+    /* Adam with Nesterov's momentum
+     * values: lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize, momentum_decay
+     * slots: exp_avg, exp_avg_sq
+     * scalars: mu_product = 1
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_NADAM = 15,
+
+    /* Adam that trusts the second moment only as its variance falls
+     * values: lr, beta1, beta2, eps, weight_decay, decoupled_weight_decay, maximize
+     * slots: exp_avg, exp_avg_sq
+     * notes: counts steps, takes INT8 moments, takes sparse gradients
+     */
+    GOPTIM_RADAM = 16,
+
+    /* scales the gradient by the ratio of past updates to past gradients
+     * values: lr, rho, eps, weight_decay, maximize
+     * slots: square_avg, acc_delta
+     * notes: counts steps
+     */
+    GOPTIM_ADADELTA = 17,
+
+    /* SGD that keeps the average of its weights in `ax`
+     * values: lr, lambd, alpha, t0, weight_decay, maximize
+     * slots: ax
+     * scalars: eta = lr, mu = 1
+     * notes: counts steps
+     */
+    GOPTIM_ASGD = 18,
+
+    /* gives each weight a step size, which grows while its gradient keeps its sign
+     * values: lr, eta_minus, eta_plus, step_size_min, step_size_max, maximize
+     * slots: prev, step_size = lr
+     * notes: counts steps
+     */
+    GOPTIM_RPROP = 19,
+
+    /* averages its iterates; the caller advances k, weight_sum and lr_max after each step
+     * values: lr, beta1, beta2, eps, weight_decay, warmup_steps, r, weight_lr_power, k, weight_sum, lr_max
+     * slots: z = weight (FLOAT32 or FLOAT64), exp_avg_sq
+     * notes: takes INT8 moments
+     */
+    GOPTIM_ADAMW_SCHEDULE_FREE = 20,
+
     /* Adam that adds eps before the bias correction, and has no weight decay
      * values: lr, beta1, beta2, eps, maximize
      * slots: exp_avg, exp_avg_sq

@@ -6,6 +6,7 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/cpu"
+	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
 )
@@ -41,7 +42,7 @@ func (p *plan) advance(seed uint64, gradScale float64) {
 			step.Number = readNumber(counter) + 1
 		}
 		for k, scalar := range scalars {
-			step.Scalars[k] = readNumber(scalar)
+			step.Scalars[k], step.Single[k] = readNumber(scalar), scalar.Type == dtype.Float32
 		}
 		if step != prepared {
 			prepared, p.step = step, step

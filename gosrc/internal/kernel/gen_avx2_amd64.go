@@ -41,6 +41,18 @@ func avx2Kernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx2LionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = avx2NadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
@@ -232,6 +244,66 @@ func avx2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Upda
 //
 //go:noescape
 func avx2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2NadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2NadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RpropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2RpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2ScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

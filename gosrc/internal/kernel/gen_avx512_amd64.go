@@ -41,6 +41,18 @@ func avx512Kernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx512LionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = avx512NadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx512ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
@@ -232,6 +244,66 @@ func avx512SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Up
 //
 //go:noescape
 func avx512LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512NadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512NadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RpropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512RpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512ScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

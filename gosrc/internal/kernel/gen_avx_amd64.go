@@ -41,6 +41,18 @@ func avxKernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avxLionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = avxNadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avxRadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avxAsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avxRpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avxScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
@@ -232,6 +244,66 @@ func avxSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Updat
 //
 //go:noescape
 func avxLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxNadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxNadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRpropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxRpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

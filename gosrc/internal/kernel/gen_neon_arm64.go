@@ -41,6 +41,18 @@ func neonKernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = neonLionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = neonNadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = neonRadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = neonAsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = neonRpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = neonScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
@@ -232,6 +244,66 @@ func neonSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Upda
 //
 //go:noescape
 func neonLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonNadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonNadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRpropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonRpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

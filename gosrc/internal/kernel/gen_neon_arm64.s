@@ -80,51 +80,51 @@ DATA constants<>+92(SB)/4, $0x0000007f
 DATA constants<>+96(SB)/4, $0xf81fffff
 DATA constants<>+100(SB)/4, $0xf01fffff
 DATA constants<>+104(SB)/4, $0x7f700000
-DATA constants<>+108(SB)/4, $0x00000004
-DATA constants<>+112(SB)/4, $0xffffe000
-DATA constants<>+116(SB)/4, $0x477fe000
-DATA constants<>+120(SB)/4, $0x80000000
-DATA constants<>+124(SB)/4, $0x0009e377
-DATA constants<>+128(SB)/4, $0x00278ddc
-DATA constants<>+132(SB)/4, $0x000fffff
-DATA constants<>+136(SB)/4, $0x5d800000
-DATA constants<>+140(SB)/4, $0x00000080
-DATA constants<>+144(SB)/4, $0x004f1bb8
-DATA constants<>+148(SB)/4, $0xd2511f53
-DATA constants<>+152(SB)/4, $0xcd9e8d57
-DATA constants<>+156(SB)/4, $0xbb67ae85
-DATA constants<>+160(SB)/4, $0x9e3779b9
-DATA constants<>+164(SB)/4, $0x76cf5d0a
-DATA constants<>+168(SB)/4, $0x3c6ef372
-DATA constants<>+172(SB)/4, $0x32370b8f
-DATA constants<>+176(SB)/4, $0xdaa66d2b
-DATA constants<>+180(SB)/4, $0xed9eba14
-DATA constants<>+184(SB)/4, $0x78dde6e4
-DATA constants<>+188(SB)/4, $0xa9066899
-DATA constants<>+192(SB)/4, $0x1715609d
-DATA constants<>+196(SB)/4, $0x646e171e
-DATA constants<>+200(SB)/4, $0xb54cda56
-DATA constants<>+204(SB)/4, $0x1fd5c5a3
-DATA constants<>+208(SB)/4, $0x5384540f
-DATA constants<>+212(SB)/4, $0xdb3d7428
-DATA constants<>+216(SB)/4, $0xf1bbcdc8
-DATA constants<>+220(SB)/4, $0x96a522ad
-DATA constants<>+224(SB)/4, $0x8ff34781
-DATA constants<>+228(SB)/4, $0x30000000
-DATA constants<>+232(SB)/4, $0x3f3504f3
-DATA constants<>+236(SB)/4, $0x007fffff
-DATA constants<>+240(SB)/4, $0x40000000
-DATA constants<>+244(SB)/4, $0x3ef5bee6
-DATA constants<>+248(SB)/4, $0x3f131941
-DATA constants<>+252(SB)/4, $0x3f7639f4
-DATA constants<>+256(SB)/4, $0x4038aa3b
-DATA constants<>+260(SB)/4, $0xbfb17218
-DATA constants<>+264(SB)/4, $0x2f800000
-DATA constants<>+268(SB)/4, $0xbbd7987e
-DATA constants<>+272(SB)/4, $0x3de6d5d8
-DATA constants<>+276(SB)/4, $0xbf69dd4e
-DATA constants<>+280(SB)/4, $0x400e2c19
-DATA constants<>+284(SB)/4, $0x3f000000
+DATA constants<>+108(SB)/4, $0x3f000000
+DATA constants<>+112(SB)/4, $0x00000004
+DATA constants<>+116(SB)/4, $0xffffe000
+DATA constants<>+120(SB)/4, $0x477fe000
+DATA constants<>+124(SB)/4, $0x80000000
+DATA constants<>+128(SB)/4, $0x0009e377
+DATA constants<>+132(SB)/4, $0x00278ddc
+DATA constants<>+136(SB)/4, $0x000fffff
+DATA constants<>+140(SB)/4, $0x5d800000
+DATA constants<>+144(SB)/4, $0x00000080
+DATA constants<>+148(SB)/4, $0x004f1bb8
+DATA constants<>+152(SB)/4, $0xd2511f53
+DATA constants<>+156(SB)/4, $0xcd9e8d57
+DATA constants<>+160(SB)/4, $0xbb67ae85
+DATA constants<>+164(SB)/4, $0x9e3779b9
+DATA constants<>+168(SB)/4, $0x76cf5d0a
+DATA constants<>+172(SB)/4, $0x3c6ef372
+DATA constants<>+176(SB)/4, $0x32370b8f
+DATA constants<>+180(SB)/4, $0xdaa66d2b
+DATA constants<>+184(SB)/4, $0xed9eba14
+DATA constants<>+188(SB)/4, $0x78dde6e4
+DATA constants<>+192(SB)/4, $0xa9066899
+DATA constants<>+196(SB)/4, $0x1715609d
+DATA constants<>+200(SB)/4, $0x646e171e
+DATA constants<>+204(SB)/4, $0xb54cda56
+DATA constants<>+208(SB)/4, $0x1fd5c5a3
+DATA constants<>+212(SB)/4, $0x5384540f
+DATA constants<>+216(SB)/4, $0xdb3d7428
+DATA constants<>+220(SB)/4, $0xf1bbcdc8
+DATA constants<>+224(SB)/4, $0x96a522ad
+DATA constants<>+228(SB)/4, $0x8ff34781
+DATA constants<>+232(SB)/4, $0x30000000
+DATA constants<>+236(SB)/4, $0x3f3504f3
+DATA constants<>+240(SB)/4, $0x007fffff
+DATA constants<>+244(SB)/4, $0x40000000
+DATA constants<>+248(SB)/4, $0x3ef5bee6
+DATA constants<>+252(SB)/4, $0x3f131941
+DATA constants<>+256(SB)/4, $0x3f7639f4
+DATA constants<>+260(SB)/4, $0x4038aa3b
+DATA constants<>+264(SB)/4, $0xbfb17218
+DATA constants<>+268(SB)/4, $0x2f800000
+DATA constants<>+272(SB)/4, $0xbbd7987e
+DATA constants<>+276(SB)/4, $0x3de6d5d8
+DATA constants<>+280(SB)/4, $0xbf69dd4e
+DATA constants<>+284(SB)/4, $0x400e2c19
 DATA constants<>+288(SB)/4, $0xbf317218
 DATA constants<>+292(SB)/4, $0x3da336f2
 DATA constants<>+296(SB)/4, $0xbf19701e
@@ -5119,6 +5119,1319 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdagradFloat32Float32Nearest(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 48(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	WORD $0x6e20dca5 // fmul v5.4s, v5.4s, v0.4s
+	WORD $0x6e20dcc6 // fmul v6.4s, v6.4s, v0.4s
+	WORD $0x6e23dd2b // fmul v11.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4c // fmul v12.4s, v10.4s, v3.4s
+	WORD $0x4e641d6b // bic v11.16b, v11.16b, v4.16b
+	WORD $0x4e641d8c // bic v12.16b, v12.16b, v4.16b
+	WORD $0x4eabd4a5 // fsub v5.4s, v5.4s, v11.4s
+	WORD $0x4eacd4c6 // fsub v6.4s, v6.4s, v12.4s
+	WORD $0x6e25dcab // fmul v11.4s, v5.4s, v5.4s
+	WORD $0x6e26dccc // fmul v12.4s, v6.4s, v6.4s
+	WORD $0x4e2bd4e7 // fadd v7.4s, v7.4s, v11.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6ea1f8eb // fsqrt v11.4s, v7.4s
+	WORD $0x6ea1f90c // fsqrt v12.4s, v8.4s
+	WORD $0x4e21d56b // fadd v11.4s, v11.4s, v1.4s
+	WORD $0x4e21d58c // fadd v12.4s, v12.4s, v1.4s
+	WORD $0x6e2bfca5 // fdiv v5.4s, v5.4s, v11.4s
+	WORD $0x6e2cfcc6 // fdiv v6.4s, v6.4s, v12.4s
+	WORD $0x4ea5d529 // fsub v9.4s, v9.4s, v5.4s
+	WORD $0x4ea6d54a // fsub v10.4s, v10.4s, v6.4s
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F9, 0(R5)
+	FMOVQ F10, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropFloat32Float32Nearest(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 80(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e25dd6d // fmul v13.4s, v11.4s, v5.4s
+	WORD $0x6e25dd8e // fmul v14.4s, v12.4s, v5.4s
+	WORD $0x4e661dad // bic v13.16b, v13.16b, v6.16b
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e22dced // fmul v13.4s, v7.4s, v2.4s
+	WORD $0x6e22dd0e // fmul v14.4s, v8.4s, v2.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x6ea1f92d // fsqrt v13.4s, v9.4s
+	WORD $0x6ea1f94e // fsqrt v14.4s, v10.4s
+	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x6e2dfce7 // fdiv v7.4s, v7.4s, v13.4s
+	WORD $0x6e2efd08 // fdiv v8.4s, v8.4s, v14.4s
+	WORD $0x6e24dce7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6e24dd08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x4ea7d56b // fsub v11.4s, v11.4s, v7.4s
+	WORD $0x4ea8d58c // fsub v12.4s, v12.4s, v8.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropMomentumFloat32Float32Nearest(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 96(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e26ddd0 // fmul v16.4s, v14.4s, v6.4s
+	WORD $0x6e26ddf1 // fmul v17.4s, v15.4s, v6.4s
+	WORD $0x4e671e10 // bic v16.16b, v16.16b, v7.16b
+	WORD $0x4e671e31 // bic v17.16b, v17.16b, v7.16b
+	WORD $0x4eb0d508 // fsub v8.4s, v8.4s, v16.4s
+	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6ea1f950 // fsqrt v16.4s, v10.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x4e23d610 // fadd v16.4s, v16.4s, v3.4s
+	WORD $0x4e23d631 // fadd v17.4s, v17.4s, v3.4s
+	WORD $0x6e30fd08 // fdiv v8.4s, v8.4s, v16.4s
+	WORD $0x6e31fd29 // fdiv v9.4s, v9.4s, v17.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
+	WORD $0x6e25dd88 // fmul v8.4s, v12.4s, v5.4s
+	WORD $0x6e25dda9 // fmul v9.4s, v13.4s, v5.4s
+	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F13, 16(R8)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 80(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 96(R4)
+	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	FMOVQ 0(R8), F13
+	FMOVQ 16(R8), F14
+	FMOVQ 0(R5), F15
+	FMOVQ 16(R5), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
+	WORD $0x4e661e31 // bic v17.16b, v17.16b, v6.16b
+	WORD $0x4e661e52 // bic v18.16b, v18.16b, v6.16b
+	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e22dd52 // fmul v18.4s, v10.4s, v2.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	VMOV V7.B16, V17.B16
+	WORD $0x6e691db1 // bsl v17.16b, v13.16b, v9.16b
+	VMOV V7.B16, V18.B16
+	WORD $0x6e6a1dd2 // bsl v18.16b, v14.16b, v10.16b
+	WORD $0x4eadd52d // fsub v13.4s, v9.4s, v13.4s
+	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
+	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
+	WORD $0x6e31de2d // fmul v13.4s, v17.4s, v17.4s
+	WORD $0x6e32de4e // fmul v14.4s, v18.4s, v18.4s
+	WORD $0x4eadd56d // fsub v13.4s, v11.4s, v13.4s
+	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x6ea1f9ad // fsqrt v13.4s, v13.4s
+	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x6e2dfd29 // fdiv v9.4s, v9.4s, v13.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	FMOVQ F11, 0(R7)
+	FMOVQ F12, 16(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F18, 16(R8)
+	FMOVQ F15, 0(R5)
+	FMOVQ F16, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 96(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 112(R4)
+	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 144(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R9), F16
+	FMOVQ 16(R9), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e26de54 // fmul v20.4s, v18.4s, v6.4s
+	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
+	WORD $0x4e671e94 // bic v20.16b, v20.16b, v7.16b
+	WORD $0x4e671eb5 // bic v21.16b, v21.16b, v7.16b
+	WORD $0x4eb4d54a // fsub v10.4s, v10.4s, v20.4s
+	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
+	WORD $0x6e22dd54 // fmul v20.4s, v10.4s, v2.4s
+	WORD $0x6e22dd75 // fmul v21.4s, v11.4s, v2.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
+	VMOV V8.B16, V20.B16
+	WORD $0x6e6a1dd4 // bsl v20.16b, v14.16b, v10.16b
+	VMOV V8.B16, V21.B16
+	WORD $0x6e6b1df5 // bsl v21.16b, v15.16b, v11.16b
+	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x4e2ed694 // fadd v20.4s, v20.4s, v14.4s
+	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
+	WORD $0x6e34de8e // fmul v14.4s, v20.4s, v20.4s
+	WORD $0x6e35deaf // fmul v15.4s, v21.4s, v21.4s
+	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
+	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x4e23d5ef // fadd v15.4s, v15.4s, v3.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
+	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
+	WORD $0x6e25de0a // fmul v10.4s, v16.4s, v5.4s
+	WORD $0x6e25de2b // fmul v11.4s, v17.4s, v5.4s
+	WORD $0x4eaad652 // fsub v18.4s, v18.4s, v10.4s
+	WORD $0x4eabd673 // fsub v19.4s, v19.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F20, 0(R8)
+	FMOVQ F21, 16(R8)
+	FMOVQ F16, 0(R9)
+	FMOVQ F17, 16(R9)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonNadamFloat32Float32Nearest(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVWU 40(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 144(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 160(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	WORD $0x6e2ade54 // fmul v20.4s, v18.4s, v10.4s
+	WORD $0x6e2ade75 // fmul v21.4s, v19.4s, v10.4s
+	WORD $0x4e6b1e94 // bic v20.16b, v20.16b, v11.16b
+	WORD $0x4e6b1eb5 // bic v21.16b, v21.16b, v11.16b
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd94 // fmul v20.4s, v12.4s, v3.4s
+	WORD $0x6e23ddb5 // fmul v21.4s, v13.4s, v3.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x6e29dd8c // fmul v12.4s, v12.4s, v9.4s
+	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
+	WORD $0x6e28ddf5 // fmul v21.4s, v15.4s, v8.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
+	WORD $0x6ea1fa14 // fsqrt v20.4s, v16.4s
+	WORD $0x6ea1fa35 // fsqrt v21.4s, v17.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
+	WORD $0x4e27d6b5 // fadd v21.4s, v21.4s, v7.4s
+	WORD $0x6e34fd8c // fdiv v12.4s, v12.4s, v20.4s
+	WORD $0x6e35fdad // fdiv v13.4s, v13.4s, v21.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
+	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRadamFloat32Float32Nearest(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 40(R1), R3
+	VDUP R3, V1.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 128(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	WORD $0x6e28de54 // fmul v20.4s, v18.4s, v8.4s
+	WORD $0x6e28de75 // fmul v21.4s, v19.4s, v8.4s
+	WORD $0x4e691e94 // bic v20.16b, v20.16b, v9.16b
+	WORD $0x4e691eb5 // bic v21.16b, v21.16b, v9.16b
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
+	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
+	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
+	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	VMOV V11.B16, V20.B16
+	WORD $0x6e6c1d54 // bsl v20.16b, v10.16b, v12.16b
+	VMOV V11.B16, V12.B16
+	WORD $0x6e6d1d4c // bsl v12.16b, v10.16b, v13.16b
+	WORD $0x6e27ddcd // fmul v13.4s, v14.4s, v7.4s
+	WORD $0x6e27ddf5 // fmul v21.4s, v15.4s, v7.4s
+	WORD $0x6e34fdad // fdiv v13.4s, v13.4s, v20.4s
+	WORD $0x6e2cfeb5 // fdiv v21.4s, v21.4s, v12.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x4eadd652 // fsub v18.4s, v18.4s, v13.4s
+	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdadeltaFloat32Float32Nearest(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 80(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 0(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	WORD $0x6e25ddaf // fmul v15.4s, v13.4s, v5.4s
+	WORD $0x6e25ddd0 // fmul v16.4s, v14.4s, v5.4s
+	WORD $0x4e661def // bic v15.16b, v15.16b, v6.16b
+	WORD $0x4e661e10 // bic v16.16b, v16.16b, v6.16b
+	WORD $0x4eafd4e7 // fsub v7.4s, v7.4s, v15.4s
+	WORD $0x4eb0d508 // fsub v8.4s, v8.4s, v16.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e21dcef // fmul v15.4s, v7.4s, v1.4s
+	WORD $0x6e21dd10 // fmul v16.4s, v8.4s, v1.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e2fd529 // fadd v9.4s, v9.4s, v15.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e22d56f // fadd v15.4s, v11.4s, v2.4s
+	WORD $0x4e22d590 // fadd v16.4s, v12.4s, v2.4s
+	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
+	WORD $0x6ea1fa10 // fsqrt v16.4s, v16.4s
+	WORD $0x4e22d531 // fadd v17.4s, v9.4s, v2.4s
+	WORD $0x4e22d552 // fadd v18.4s, v10.4s, v2.4s
+	WORD $0x6ea1fa31 // fsqrt v17.4s, v17.4s
+	WORD $0x6ea1fa52 // fsqrt v18.4s, v18.4s
+	WORD $0x6e31fdef // fdiv v15.4s, v15.4s, v17.4s
+	WORD $0x6e32fe10 // fdiv v16.4s, v16.4s, v18.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e21dde7 // fmul v7.4s, v15.4s, v1.4s
+	WORD $0x6e21de08 // fmul v8.4s, v16.4s, v1.4s
+	WORD $0x6e2fdce7 // fmul v7.4s, v7.4s, v15.4s
+	WORD $0x6e30dd08 // fmul v8.4s, v8.4s, v16.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x4eafd5ad // fsub v13.4s, v13.4s, v15.4s
+	WORD $0x4eb0d5ce // fsub v14.4s, v14.4s, v16.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAsgdFloat32Float32Nearest(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 64(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4e20e421 // fcmeq v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e24dd6d // fmul v13.4s, v11.4s, v4.4s
+	WORD $0x6e24dd8e // fmul v14.4s, v12.4s, v4.4s
+	WORD $0x4e651dad // bic v13.16b, v13.16b, v5.16b
+	WORD $0x4e651dce // bic v14.16b, v14.16b, v5.16b
+	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x4ea7d56b // fsub v11.4s, v11.4s, v7.4s
+	WORD $0x4ea8d58c // fsub v12.4s, v12.4s, v8.4s
+	WORD $0x4ea9d567 // fsub v7.4s, v11.4s, v9.4s
+	WORD $0x4eaad588 // fsub v8.4s, v12.4s, v10.4s
+	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
+	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
+	VMOV V6.B16, V7.B16
+	WORD $0x6e691d67 // bsl v7.16b, v11.16b, v9.16b
+	VMOV V6.B16, V8.B16
+	WORD $0x6e6a1d88 // bsl v8.16b, v12.16b, v10.16b
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRpropFloat32Float32Nearest(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	FMOVQ 80(R4), F0
+	FMOVQ 48(R4), F1
+	FMOVQ 64(R4), F2
+	FMOVQ 0(R4), F3
+	FMOVQ 16(R4), F4
+	FMOVQ 32(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	WORD $0x6e29dce9 // fmul v9.4s, v7.4s, v9.4s
+	WORD $0x6e2add0a // fmul v10.4s, v8.4s, v10.4s
+	WORD $0x6ea0e52f // fcmgt v15.4s, v9.4s, v0.4s
+	WORD $0x6e661caf // bsl v15.16b, v5.16b, v6.16b
+	WORD $0x6ea0e550 // fcmgt v16.4s, v10.4s, v0.4s
+	WORD $0x6e661cb0 // bsl v16.16b, v5.16b, v6.16b
+	WORD $0x6ea9e409 // fcmgt v9.4s, v0.4s, v9.4s
+	VMOV V9.B16, V17.B16
+	WORD $0x6e6f1c91 // bsl v17.16b, v4.16b, v15.16b
+	WORD $0x6eaae40a // fcmgt v10.4s, v0.4s, v10.4s
+	VMOV V10.B16, V15.B16
+	WORD $0x6e701c8f // bsl v15.16b, v4.16b, v16.16b
+	WORD $0x6e31dd6b // fmul v11.4s, v11.4s, v17.4s
+	WORD $0x6e2fdd8c // fmul v12.4s, v12.4s, v15.4s
+	WORD $0x6eabe42f // fcmgt v15.4s, v1.4s, v11.4s
+	WORD $0x6e6b1c2f // bsl v15.16b, v1.16b, v11.16b
+	WORD $0x6eace42b // fcmgt v11.4s, v1.4s, v12.4s
+	WORD $0x6e6c1c2b // bsl v11.16b, v1.16b, v12.16b
+	WORD $0x6ea2e5ec // fcmgt v12.4s, v15.4s, v2.4s
+	WORD $0x6e6f1c4c // bsl v12.16b, v2.16b, v15.16b
+	WORD $0x6ea2e56f // fcmgt v15.4s, v11.4s, v2.4s
+	WORD $0x6e6b1c4f // bsl v15.16b, v2.16b, v11.16b
+	WORD $0x4e691ce7 // bic v7.16b, v7.16b, v9.16b
+	WORD $0x4e6a1d08 // bic v8.16b, v8.16b, v10.16b
+	WORD $0x4eacd409 // fsub v9.4s, v0.4s, v12.4s
+	WORD $0x4eafd40a // fsub v10.4s, v0.4s, v15.4s
+	WORD $0x6ea0e4eb // fcmgt v11.4s, v7.4s, v0.4s
+	WORD $0x4e2b1d8b // and v11.16b, v12.16b, v11.16b
+	WORD $0x6ea0e510 // fcmgt v16.4s, v8.4s, v0.4s
+	WORD $0x4e301df0 // and v16.16b, v15.16b, v16.16b
+	WORD $0x6ea7e411 // fcmgt v17.4s, v0.4s, v7.4s
+	WORD $0x6e6b1d31 // bsl v17.16b, v9.16b, v11.16b
+	WORD $0x6ea8e409 // fcmgt v9.4s, v0.4s, v8.4s
+	WORD $0x6e701d49 // bsl v9.16b, v10.16b, v16.16b
+	WORD $0x4eb1d5ad // fsub v13.4s, v13.4s, v17.4s
+	WORD $0x4ea9d5ce // fsub v14.4s, v14.4s, v9.4s
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F15, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamwScheduleFreeFloat32Float32Nearest(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 28(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 128(R4)
+	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 144(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
+	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
+	WORD $0x6e22dd73 // fmul v19.4s, v11.4s, v2.4s
+	WORD $0x6e22dd94 // fmul v20.4s, v12.4s, v2.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x6ea1f9f3 // fsqrt v19.4s, v15.4s
+	WORD $0x6ea1fa14 // fsqrt v20.4s, v16.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x4e24d673 // fadd v19.4s, v19.4s, v4.4s
+	WORD $0x4e24d694 // fadd v20.4s, v20.4s, v4.4s
+	WORD $0x6e33fd6b // fdiv v11.4s, v11.4s, v19.4s
+	WORD $0x6e34fd8c // fdiv v12.4s, v12.4s, v20.4s
+	WORD $0x6e25de33 // fmul v19.4s, v17.4s, v5.4s
+	WORD $0x6e25de54 // fmul v20.4s, v18.4s, v5.4s
+	WORD $0x4e681e73 // bic v19.16b, v19.16b, v8.16b
+	WORD $0x4e681e94 // bic v20.16b, v20.16b, v8.16b
+	WORD $0x4e33d56b // fadd v11.4s, v11.4s, v19.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	VMOV V9.B16, V19.B16
+	WORD $0x6e6d1e33 // bsl v19.16b, v17.16b, v13.16b
+	VMOV V9.B16, V20.B16
+	WORD $0x6e6e1e54 // bsl v20.16b, v18.16b, v14.16b
+	WORD $0x4eb1d5b1 // fsub v17.4s, v13.4s, v17.4s
+	WORD $0x4eb2d5d2 // fsub v18.4s, v14.4s, v18.4s
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
+	WORD $0x6e27dd71 // fmul v17.4s, v11.4s, v7.4s
+	WORD $0x6e27dd92 // fmul v18.4s, v12.4s, v7.4s
+	WORD $0x4eb1d673 // fsub v19.4s, v19.4s, v17.4s
+	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
+	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x4eabd5ad // fsub v13.4s, v13.4s, v11.4s
+	WORD $0x4eacd5ce // fsub v14.4s, v14.4s, v12.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonScheduleFreeSwitchFloat32Float32Nearest(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	WORD $0x4ea0f801 // fabs v1.4s, v0.4s
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 0(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	FMOVQ F2, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	VMOV V0.B16, V6.B16
+	WORD $0x6e621c86 // bsl v6.16b, v4.16b, v2.16b
+	VMOV V0.B16, V7.B16
+	WORD $0x6e631ca7 // bsl v7.16b, v5.16b, v3.16b
+	WORD $0x4ea4d444 // fsub v4.4s, v2.4s, v4.4s
+	WORD $0x4ea5d465 // fsub v5.4s, v3.4s, v5.4s
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x4e25d4e7 // fadd v7.4s, v7.4s, v5.4s
+	FMOVQ F2, 0(R6)
+	FMOVQ F3, 16(R6)
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonSparseAdamFloat32Float32Nearest(SB), 0, $128-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5636,7 +6949,7 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -5661,13 +6974,13 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
 	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 144(R4)
 	MOVD $constants<>+120(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+88(SB), R3
@@ -5844,7 +7157,7 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -5869,13 +7182,13 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
 	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 144(R4)
 	MOVD $constants<>+120(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+88(SB), R3
@@ -6062,7 +7375,7 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -6091,10 +7404,10 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+116(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVD $constants<>+88(SB), R3
@@ -6506,7 +7819,7 @@ TEXT ·neonStochasticBFloat16Plain(SB), 0, $176-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -6688,7 +8001,7 @@ TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $176-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -6886,7 +8199,7 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 8(R1), R3
@@ -7241,7 +8554,7 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+128(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
@@ -7249,13 +8562,13 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
 	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVD $constants<>+136(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+140(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	MOVD $constants<>+0(SB), R3
@@ -7264,10 +8577,10 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+140(SB), R3
+	MOVD $constants<>+144(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+144(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
 	FMOVQ 16(R4), F0
@@ -7412,7 +8725,7 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+128(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
@@ -7420,10 +8733,10 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+128(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+132(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	MOVD $constants<>+104(SB), R3
@@ -7438,7 +8751,7 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+144(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
 	FMOVQ 16(R4), F0
@@ -7517,7 +8830,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVWU 8(R1), R3
@@ -7533,7 +8846,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	VDUP R3, V3.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V4.S4
-	MOVD $constants<>+148(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
@@ -7541,7 +8854,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
 	FMOVQ F2, 64(R4)
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 80(R4)
 	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
@@ -7556,84 +8869,84 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
 	FMOVQ F1, 128(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
 	FMOVQ F7, 144(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
 	FMOVQ F4, 368(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 384(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+228(SB), R3
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
 	MOVWU 28(R1), R3
@@ -7993,7 +9306,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVWU 8(R1), R3
@@ -8009,7 +9322,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	VDUP R3, V3.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V4.S4
-	MOVD $constants<>+148(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
@@ -8017,7 +9330,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
 	FMOVQ F2, 64(R4)
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 80(R4)
 	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
@@ -8032,123 +9345,123 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
 	FMOVQ F1, 128(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
 	FMOVQ F7, 144(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
 	FMOVQ F4, 368(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 384(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+228(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 416(R4)
 	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 432(R4)
+	FMOVQ F0, 416(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 448(R4)
+	FMOVQ F0, 432(R4)
 	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
+	FMOVQ F0, 448(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 528(R4)
 	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 560(R4)
+	FMOVQ F0, 544(R4)
 	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 576(R4)
+	FMOVQ F0, 560(R4)
 	MOVD $constants<>+272(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 592(R4)
+	FMOVQ F0, 576(R4)
 	MOVD $constants<>+276(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 608(R4)
+	FMOVQ F0, 592(R4)
 	MOVD $constants<>+280(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 608(R4)
+	MOVD $constants<>+284(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
 	MOVWU 36(R1), R3
@@ -8681,7 +9994,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVWU 8(R1), R3
@@ -8697,7 +10010,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	VDUP R3, V3.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V4.S4
-	MOVD $constants<>+148(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
@@ -8706,7 +10019,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
 	FMOVQ F2, 80(R4)
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 96(R4)
 	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
@@ -8721,108 +10034,108 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
 	FMOVQ F1, 144(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
 	FMOVQ F7, 160(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 368(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
 	FMOVQ F4, 384(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 400(R4)
-	MOVD $constants<>+284(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 528(R4)
 	MOVD $constants<>+256(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 544(R4)
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
 	MOVWU 36(R1), R3
@@ -9373,7 +10686,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $ramps<>+64(SB), R3
 	FMOVQ (R3), F0
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVWU 8(R1), R3
@@ -9389,7 +10702,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	VDUP R3, V3.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V4.S4
-	MOVD $constants<>+148(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V5.S4]
 	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
@@ -9398,7 +10711,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
 	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
 	FMOVQ F2, 80(R4)
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 96(R4)
 	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
@@ -9413,108 +10726,108 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
 	FMOVQ F1, 144(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
 	FMOVQ F7, 160(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
 	FMOVQ F0, 368(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
 	FMOVQ F4, 384(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
 	FMOVQ F3, 400(R4)
-	MOVD $constants<>+284(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 528(R4)
 	MOVD $constants<>+256(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 544(R4)
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
 	MOVD $constants<>+288(SB), R3

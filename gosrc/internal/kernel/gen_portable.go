@@ -43,6 +43,18 @@ func portableKernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = portableLionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = portableNadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = portableRadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = portableAsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = portableRpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = portableScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
@@ -2618,6 +2630,504 @@ func portableLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 	}
 }
 
+// portableAdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v7 := float32(v0 * v3)
+		v8 := float32(math.Float32frombits(0x0))
+		v9 := v8 - v4
+		v10 := float32(v2 * v9)
+		v11 := pick(v4 == v8, v8, v10)
+		v12 := v7 - v11
+		v13 := float32(v12 * v12)
+		v14 := v1 + v13
+		v15 := float32(v12 * v6)
+		v16 := float32(math.Sqrt(float64(v14)))
+		v17 := v16 + v5
+		v18 := float32(v15 / v17)
+		v19 := v2 - v18
+		*at[float32](s2, i) = float32(v14)
+		*at[float32](s0, i) = float32(v19)
+	}
+}
+
+// portableRmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v9 := float32(v0 * v3)
+		v10 := float32(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float32(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float32(v1 * v5)
+		v16 := float32(v14 * v6)
+		v17 := float32(v16 * v14)
+		v18 := v15 + v17
+		v19 := float32(math.Sqrt(float64(v18)))
+		v20 := v19 + v7
+		v21 := float32(v14 / v20)
+		v22 := float32(v21 * v8)
+		v23 := v2 - v22
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
+// portableRmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
+	v10 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v11 := float32(v0 * v4)
+		v12 := float32(math.Float32frombits(0x0))
+		v13 := v12 - v5
+		v14 := float32(v3 * v13)
+		v15 := pick(v5 == v12, v12, v14)
+		v16 := v11 - v15
+		v17 := float32(v1 * v6)
+		v18 := float32(v16 * v7)
+		v19 := float32(v18 * v16)
+		v20 := v17 + v19
+		v21 := float32(math.Sqrt(float64(v20)))
+		v22 := v21 + v8
+		v23 := float32(v16 / v22)
+		v24 := float32(v2 * v9)
+		v25 := v24 + v23
+		v26 := float32(v25 * v10)
+		v27 := v3 - v26
+		*at[float32](s2, i) = float32(v20)
+		*at[float32](s3, i) = float32(v25)
+		*at[float32](s0, i) = float32(v27)
+	}
+}
+
+// portableRmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v10 := float32(v0 * v4)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := v11 - v5
+		v13 := float32(v3 * v12)
+		v14 := pick(v5 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float32(v1 * v6)
+		v17 := float32(v15 * v7)
+		v18 := float32(v17 * v15)
+		v19 := v16 + v18
+		v20 := float32(math.Abs(float64(v7)))
+		v21 := float32(math.Float32frombits(0x3f000000))
+		v22 := pick(v20 < v21, v2, v15)
+		v23 := v15 - v2
+		v24 := float32(math.Float32frombits(0x3f800000))
+		v25 := v7 - v24
+		v26 := pick(v20 < v21, v7, v25)
+		v27 := float32(v23 * v26)
+		v28 := v22 + v27
+		v29 := float32(v28 * v28)
+		v30 := v19 - v29
+		v31 := float32(math.Sqrt(float64(v30)))
+		v32 := v31 + v8
+		v33 := float32(v15 / v32)
+		v34 := float32(v33 * v9)
+		v35 := v3 - v34
+		*at[float32](s2, i) = float32(v19)
+		*at[float32](s3, i) = float32(v28)
+		*at[float32](s0, i) = float32(v35)
+	}
+}
+
+// portableRmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s4, i)
+		v4 := *at[float32](s0, i)
+		v12 := float32(v0 * v5)
+		v13 := float32(math.Float32frombits(0x0))
+		v14 := v13 - v6
+		v15 := float32(v4 * v14)
+		v16 := pick(v6 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float32(v1 * v7)
+		v19 := float32(v17 * v8)
+		v20 := float32(v19 * v17)
+		v21 := v18 + v20
+		v22 := float32(math.Abs(float64(v8)))
+		v23 := float32(math.Float32frombits(0x3f000000))
+		v24 := pick(v22 < v23, v2, v17)
+		v25 := v17 - v2
+		v26 := float32(math.Float32frombits(0x3f800000))
+		v27 := v8 - v26
+		v28 := pick(v22 < v23, v8, v27)
+		v29 := float32(v25 * v28)
+		v30 := v24 + v29
+		v31 := float32(v30 * v30)
+		v32 := v21 - v31
+		v33 := float32(math.Sqrt(float64(v32)))
+		v34 := v33 + v9
+		v35 := float32(v17 / v34)
+		v36 := float32(v3 * v10)
+		v37 := v36 + v35
+		v38 := float32(v37 * v11)
+		v39 := v4 - v38
+		*at[float32](s2, i) = float32(v21)
+		*at[float32](s3, i) = float32(v30)
+		*at[float32](s4, i) = float32(v37)
+		*at[float32](s0, i) = float32(v39)
+	}
+}
+
+// portableNadamFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableNadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	v14 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v15 := float32(v0 * v4)
+		v16 := float32(math.Float32frombits(0x0))
+		v17 := v16 - v5
+		v18 := float32(v3 * v17)
+		v19 := pick(v5 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float32(v1 * v7)
+		v22 := float32(v20 * v8)
+		v23 := v21 + v22
+		v24 := float32(v2 * v9)
+		v25 := float32(v20 * v10)
+		v26 := float32(v25 * v20)
+		v27 := v24 + v26
+		v28 := float32(v20 * v14)
+		v29 := float32(v23 * v13)
+		v30 := v28 + v29
+		v31 := float32(math.Sqrt(float64(v27)))
+		v32 := float32(v31 * v11)
+		v33 := v32 + v12
+		v34 := float32(v30 / v33)
+		v35 := float32(v3 * v6)
+		v36 := v35 - v34
+		*at[float32](s2, i) = float32(v23)
+		*at[float32](s3, i) = float32(v27)
+		*at[float32](s0, i) = float32(v36)
+	}
+}
+
+// portableRadamFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[8]
+	v12 := args.Coefficients[9]
+	v13 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v14 := float32(v0 * v4)
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float32(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float32(v2 * v9)
+		v21 := float32(v19 * v10)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v1 * v7)
+		v25 := float32(v19 * v8)
+		v26 := v24 + v25
+		v27 := float32(math.Float32frombits(0x0))
+		v28 := float32(math.Float32frombits(0x3f800000))
+		v29 := float32(math.Sqrt(float64(v23)))
+		v30 := v29 + v11
+		v31 := pick(v13 == v27, v28, v30)
+		v32 := float32(v26 * v12)
+		v33 := float32(v32 / v31)
+		v34 := float32(v3 * v6)
+		v35 := v34 - v33
+		*at[float32](s2, i) = float32(v26)
+		*at[float32](s3, i) = float32(v23)
+		*at[float32](s0, i) = float32(v35)
+	}
+}
+
+// portableAdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v10 := float32(v0 * v4)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := v11 - v5
+		v13 := float32(v3 * v12)
+		v14 := pick(v5 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float32(v1 * v6)
+		v17 := float32(v15 * v7)
+		v18 := float32(v17 * v15)
+		v19 := v16 + v18
+		v20 := v2 + v8
+		v21 := float32(math.Sqrt(float64(v20)))
+		v22 := v19 + v8
+		v23 := float32(math.Sqrt(float64(v22)))
+		v24 := float32(v21 / v23)
+		v25 := float32(v24 * v15)
+		v26 := float32(v2 * v6)
+		v27 := float32(v25 * v7)
+		v28 := float32(v27 * v25)
+		v29 := v26 + v28
+		v30 := float32(v25 * v9)
+		v31 := v3 - v30
+		*at[float32](s2, i) = float32(v19)
+		*at[float32](s3, i) = float32(v29)
+		*at[float32](s0, i) = float32(v31)
+	}
+}
+
+// portableAsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v8 := float32(v0 * v3)
+		v9 := float32(math.Float32frombits(0x0))
+		v10 := v9 - v4
+		v11 := float32(v2 * v10)
+		v12 := pick(v4 == v9, v9, v11)
+		v13 := v8 - v12
+		v14 := float32(v13 * v6)
+		v15 := float32(v2 * v5)
+		v16 := v15 - v14
+		v17 := v16 - v1
+		v18 := float32(v17 * v7)
+		v19 := v1 + v18
+		v20 := float32(math.Float32frombits(0x3f800000))
+		v21 := pick(v7 == v20, v16, v19)
+		*at[float32](s2, i) = float32(v21)
+		*at[float32](s0, i) = float32(v16)
+	}
+}
+
+// portableRpropFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableRpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v9 := float32(math.Float32frombits(0x0))
+		v10 := float32(v0 * v4)
+		v11 := float32(v10 * v1)
+		v12 := float32(math.Float32frombits(0x3f800000))
+		v13 := pick(v9 < v11, v6, v12)
+		v14 := pick(v11 < v9, v5, v13)
+		v15 := float32(v2 * v14)
+		v16 := pick(v7 > v15, v7, v15)
+		v17 := pick(v8 < v16, v8, v16)
+		v18 := pick(v11 < v9, v9, v10)
+		v19 := v9 - v17
+		v20 := pick(v9 < v18, v17, v9)
+		v21 := pick(v18 < v9, v19, v20)
+		v22 := v3 - v21
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s3, i) = float32(v17)
+		*at[float32](s0, i) = float32(v22)
+	}
+}
+
+// portableAdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v13 := float32(math.Float32frombits(0x0))
+		v14 := float32(v0 * v4)
+		v15 := float32(v2 * v5)
+		v16 := float32(v14 * v6)
+		v17 := float32(v16 * v14)
+		v18 := v15 + v17
+		v19 := float32(math.Sqrt(float64(v18)))
+		v20 := float32(v19 * v7)
+		v21 := v20 + v8
+		v22 := float32(v14 / v21)
+		v23 := float32(v3 * v9)
+		v24 := pick(v9 == v13, v13, v23)
+		v25 := v22 + v24
+		v26 := float32(math.Abs(float64(v10)))
+		v27 := float32(math.Float32frombits(0x3f000000))
+		v28 := pick(v26 < v27, v3, v1)
+		v29 := v1 - v3
+		v30 := float32(math.Float32frombits(0x3f800000))
+		v31 := v10 - v30
+		v32 := pick(v26 < v27, v10, v31)
+		v33 := float32(v29 * v32)
+		v34 := v28 + v33
+		v35 := float32(v25 * v12)
+		v36 := v34 - v35
+		v37 := float32(v25 * v11)
+		v38 := v1 - v37
+		*at[float32](s2, i) = float32(v38)
+		*at[float32](s3, i) = float32(v18)
+		*at[float32](s0, i) = float32(v36)
+	}
+}
+
+// portableScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	v2 := args.Coefficients[0]
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v1 := *at[float32](s0, i)
+		v3 := float32(math.Abs(float64(v2)))
+		v4 := float32(math.Float32frombits(0x3f000000))
+		v5 := pick(v3 < v4, v1, v0)
+		v6 := v0 - v1
+		v7 := float32(math.Float32frombits(0x3f800000))
+		v8 := v2 - v7
+		v9 := pick(v3 < v4, v2, v8)
+		v10 := float32(v6 * v9)
+		v11 := v5 + v10
+		*at[float32](s2, i) = float32(v0)
+		*at[float32](s0, i) = float32(v11)
+	}
+}
+
 // portableSparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -5070,6 +5580,18 @@ func float64Kernels() *Float64Updates {
 	s.Update[4] = float64Sgd
 	s.Update[5] = float64SgdMomentum
 	s.Update[6] = float64Lion
+	s.Update[10] = float64Adagrad
+	s.Update[11] = float64Rmsprop
+	s.Update[12] = float64RmspropMomentum
+	s.Update[13] = float64RmspropCentered
+	s.Update[14] = float64RmspropCenteredMomentum
+	s.Update[15] = float64Nadam
+	s.Update[16] = float64Radam
+	s.Update[17] = float64Adadelta
+	s.Update[18] = float64Asgd
+	s.Update[19] = float64Rprop
+	s.Update[20] = float64AdamwScheduleFree
+	s.Update[21] = float64ScheduleFreeSwitch
 	s.Update[40] = float64SparseAdam
 	s.Update[63] = float64Touch
 	return s
@@ -5342,6 +5864,504 @@ func float64Lion(streams *call.Streams, args *call.Update[float64], n int) {
 		v22 := v20 + v21
 		*at[float64](s2, i) = float64(v22)
 		*at[float64](s0, i) = float64(v19)
+	}
+}
+
+// float64Adagrad steps float64 operands.
+func float64Adagrad(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v7 := float64(v0 * v3)
+		v8 := float64(math.Float32frombits(0x0))
+		v9 := v8 - v4
+		v10 := float64(v2 * v9)
+		v11 := pick(v4 == v8, v8, v10)
+		v12 := v7 - v11
+		v13 := float64(v12 * v12)
+		v14 := v1 + v13
+		v15 := float64(v12 * v6)
+		v16 := float64(math.Sqrt(float64(v14)))
+		v17 := v16 + v5
+		v18 := float64(v15 / v17)
+		v19 := v2 - v18
+		*at[float64](s2, i) = float64(v14)
+		*at[float64](s0, i) = float64(v19)
+	}
+}
+
+// float64Rmsprop steps float64 operands.
+func float64Rmsprop(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v9 := float64(v0 * v3)
+		v10 := float64(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float64(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float64(v1 * v5)
+		v16 := float64(v14 * v6)
+		v17 := float64(v16 * v14)
+		v18 := v15 + v17
+		v19 := float64(math.Sqrt(float64(v18)))
+		v20 := v19 + v7
+		v21 := float64(v14 / v20)
+		v22 := float64(v21 * v8)
+		v23 := v2 - v22
+		*at[float64](s2, i) = float64(v18)
+		*at[float64](s0, i) = float64(v23)
+	}
+}
+
+// float64RmspropMomentum steps float64 operands.
+func float64RmspropMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
+	v10 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v11 := float64(v0 * v4)
+		v12 := float64(math.Float32frombits(0x0))
+		v13 := v12 - v5
+		v14 := float64(v3 * v13)
+		v15 := pick(v5 == v12, v12, v14)
+		v16 := v11 - v15
+		v17 := float64(v1 * v6)
+		v18 := float64(v16 * v7)
+		v19 := float64(v18 * v16)
+		v20 := v17 + v19
+		v21 := float64(math.Sqrt(float64(v20)))
+		v22 := v21 + v8
+		v23 := float64(v16 / v22)
+		v24 := float64(v2 * v9)
+		v25 := v24 + v23
+		v26 := float64(v25 * v10)
+		v27 := v3 - v26
+		*at[float64](s2, i) = float64(v20)
+		*at[float64](s3, i) = float64(v25)
+		*at[float64](s0, i) = float64(v27)
+	}
+}
+
+// float64RmspropCentered steps float64 operands.
+func float64RmspropCentered(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v10 := float64(v0 * v4)
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := v11 - v5
+		v13 := float64(v3 * v12)
+		v14 := pick(v5 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float64(v1 * v6)
+		v17 := float64(v15 * v7)
+		v18 := float64(v17 * v15)
+		v19 := v16 + v18
+		v20 := float64(math.Abs(float64(v7)))
+		v21 := float64(math.Float32frombits(0x3f000000))
+		v22 := pick(v20 < v21, v2, v15)
+		v23 := v15 - v2
+		v24 := float64(math.Float32frombits(0x3f800000))
+		v25 := v7 - v24
+		v26 := pick(v20 < v21, v7, v25)
+		v27 := float64(v23 * v26)
+		v28 := v22 + v27
+		v29 := float64(v28 * v28)
+		v30 := v19 - v29
+		v31 := float64(math.Sqrt(float64(v30)))
+		v32 := v31 + v8
+		v33 := float64(v15 / v32)
+		v34 := float64(v33 * v9)
+		v35 := v3 - v34
+		*at[float64](s2, i) = float64(v19)
+		*at[float64](s3, i) = float64(v28)
+		*at[float64](s0, i) = float64(v35)
+	}
+}
+
+// float64RmspropCenteredMomentum steps float64 operands.
+func float64RmspropCenteredMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s4, i)
+		v4 := *at[float64](s0, i)
+		v12 := float64(v0 * v5)
+		v13 := float64(math.Float32frombits(0x0))
+		v14 := v13 - v6
+		v15 := float64(v4 * v14)
+		v16 := pick(v6 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float64(v1 * v7)
+		v19 := float64(v17 * v8)
+		v20 := float64(v19 * v17)
+		v21 := v18 + v20
+		v22 := float64(math.Abs(float64(v8)))
+		v23 := float64(math.Float32frombits(0x3f000000))
+		v24 := pick(v22 < v23, v2, v17)
+		v25 := v17 - v2
+		v26 := float64(math.Float32frombits(0x3f800000))
+		v27 := v8 - v26
+		v28 := pick(v22 < v23, v8, v27)
+		v29 := float64(v25 * v28)
+		v30 := v24 + v29
+		v31 := float64(v30 * v30)
+		v32 := v21 - v31
+		v33 := float64(math.Sqrt(float64(v32)))
+		v34 := v33 + v9
+		v35 := float64(v17 / v34)
+		v36 := float64(v3 * v10)
+		v37 := v36 + v35
+		v38 := float64(v37 * v11)
+		v39 := v4 - v38
+		*at[float64](s2, i) = float64(v21)
+		*at[float64](s3, i) = float64(v30)
+		*at[float64](s4, i) = float64(v37)
+		*at[float64](s0, i) = float64(v39)
+	}
+}
+
+// float64Nadam steps float64 operands.
+func float64Nadam(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	v14 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v15 := float64(v0 * v4)
+		v16 := float64(math.Float32frombits(0x0))
+		v17 := v16 - v5
+		v18 := float64(v3 * v17)
+		v19 := pick(v5 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float64(v1 * v7)
+		v22 := float64(v20 * v8)
+		v23 := v21 + v22
+		v24 := float64(v2 * v9)
+		v25 := float64(v20 * v10)
+		v26 := float64(v25 * v20)
+		v27 := v24 + v26
+		v28 := float64(v20 * v14)
+		v29 := float64(v23 * v13)
+		v30 := v28 + v29
+		v31 := float64(math.Sqrt(float64(v27)))
+		v32 := float64(v31 * v11)
+		v33 := v32 + v12
+		v34 := float64(v30 / v33)
+		v35 := float64(v3 * v6)
+		v36 := v35 - v34
+		*at[float64](s2, i) = float64(v23)
+		*at[float64](s3, i) = float64(v27)
+		*at[float64](s0, i) = float64(v36)
+	}
+}
+
+// float64Radam steps float64 operands.
+func float64Radam(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[8]
+	v12 := args.Coefficients[9]
+	v13 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v14 := float64(v0 * v4)
+		v15 := float64(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float64(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float64(v2 * v9)
+		v21 := float64(v19 * v10)
+		v22 := float64(v21 * v19)
+		v23 := v20 + v22
+		v24 := float64(v1 * v7)
+		v25 := float64(v19 * v8)
+		v26 := v24 + v25
+		v27 := float64(math.Float32frombits(0x0))
+		v28 := float64(math.Float32frombits(0x3f800000))
+		v29 := float64(math.Sqrt(float64(v23)))
+		v30 := v29 + v11
+		v31 := pick(v13 == v27, v28, v30)
+		v32 := float64(v26 * v12)
+		v33 := float64(v32 / v31)
+		v34 := float64(v3 * v6)
+		v35 := v34 - v33
+		*at[float64](s2, i) = float64(v26)
+		*at[float64](s3, i) = float64(v23)
+		*at[float64](s0, i) = float64(v35)
+	}
+}
+
+// float64Adadelta steps float64 operands.
+func float64Adadelta(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v10 := float64(v0 * v4)
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := v11 - v5
+		v13 := float64(v3 * v12)
+		v14 := pick(v5 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float64(v1 * v6)
+		v17 := float64(v15 * v7)
+		v18 := float64(v17 * v15)
+		v19 := v16 + v18
+		v20 := v2 + v8
+		v21 := float64(math.Sqrt(float64(v20)))
+		v22 := v19 + v8
+		v23 := float64(math.Sqrt(float64(v22)))
+		v24 := float64(v21 / v23)
+		v25 := float64(v24 * v15)
+		v26 := float64(v2 * v6)
+		v27 := float64(v25 * v7)
+		v28 := float64(v27 * v25)
+		v29 := v26 + v28
+		v30 := float64(v25 * v9)
+		v31 := v3 - v30
+		*at[float64](s2, i) = float64(v19)
+		*at[float64](s3, i) = float64(v29)
+		*at[float64](s0, i) = float64(v31)
+	}
+}
+
+// float64Asgd steps float64 operands.
+func float64Asgd(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v8 := float64(v0 * v3)
+		v9 := float64(math.Float32frombits(0x0))
+		v10 := v9 - v4
+		v11 := float64(v2 * v10)
+		v12 := pick(v4 == v9, v9, v11)
+		v13 := v8 - v12
+		v14 := float64(v13 * v6)
+		v15 := float64(v2 * v5)
+		v16 := v15 - v14
+		v17 := v16 - v1
+		v18 := float64(v17 * v7)
+		v19 := v1 + v18
+		v20 := float64(math.Float32frombits(0x3f800000))
+		v21 := pick(v7 == v20, v16, v19)
+		*at[float64](s2, i) = float64(v21)
+		*at[float64](s0, i) = float64(v16)
+	}
+}
+
+// float64Rprop steps float64 operands.
+func float64Rprop(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v9 := float64(math.Float32frombits(0x0))
+		v10 := float64(v0 * v4)
+		v11 := float64(v10 * v1)
+		v12 := float64(math.Float32frombits(0x3f800000))
+		v13 := pick(v9 < v11, v6, v12)
+		v14 := pick(v11 < v9, v5, v13)
+		v15 := float64(v2 * v14)
+		v16 := pick(v7 > v15, v7, v15)
+		v17 := pick(v8 < v16, v8, v16)
+		v18 := pick(v11 < v9, v9, v10)
+		v19 := v9 - v17
+		v20 := pick(v9 < v18, v17, v9)
+		v21 := pick(v18 < v9, v19, v20)
+		v22 := v3 - v21
+		*at[float64](s2, i) = float64(v18)
+		*at[float64](s3, i) = float64(v17)
+		*at[float64](s0, i) = float64(v22)
+	}
+}
+
+// float64AdamwScheduleFree steps float64 operands.
+func float64AdamwScheduleFree(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v13 := float64(math.Float32frombits(0x0))
+		v14 := float64(v0 * v4)
+		v15 := float64(v2 * v5)
+		v16 := float64(v14 * v6)
+		v17 := float64(v16 * v14)
+		v18 := v15 + v17
+		v19 := float64(math.Sqrt(float64(v18)))
+		v20 := float64(v19 * v7)
+		v21 := v20 + v8
+		v22 := float64(v14 / v21)
+		v23 := float64(v3 * v9)
+		v24 := pick(v9 == v13, v13, v23)
+		v25 := v22 + v24
+		v26 := float64(math.Abs(float64(v10)))
+		v27 := float64(math.Float32frombits(0x3f000000))
+		v28 := pick(v26 < v27, v3, v1)
+		v29 := v1 - v3
+		v30 := float64(math.Float32frombits(0x3f800000))
+		v31 := v10 - v30
+		v32 := pick(v26 < v27, v10, v31)
+		v33 := float64(v29 * v32)
+		v34 := v28 + v33
+		v35 := float64(v25 * v12)
+		v36 := v34 - v35
+		v37 := float64(v25 * v11)
+		v38 := v1 - v37
+		*at[float64](s2, i) = float64(v38)
+		*at[float64](s3, i) = float64(v18)
+		*at[float64](s0, i) = float64(v36)
+	}
+}
+
+// float64ScheduleFreeSwitch steps float64 operands.
+func float64ScheduleFreeSwitch(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	v2 := args.Coefficients[0]
+	for i := range n {
+		v0 := *at[float64](s2, i)
+		v1 := *at[float64](s0, i)
+		v3 := float64(math.Abs(float64(v2)))
+		v4 := float64(math.Float32frombits(0x3f000000))
+		v5 := pick(v3 < v4, v1, v0)
+		v6 := v0 - v1
+		v7 := float64(math.Float32frombits(0x3f800000))
+		v8 := v2 - v7
+		v9 := pick(v3 < v4, v2, v8)
+		v10 := float64(v6 * v9)
+		v11 := v5 + v10
+		*at[float64](s2, i) = float64(v0)
+		*at[float64](s0, i) = float64(v11)
 	}
 }
 

@@ -41,6 +41,18 @@ func sse2Kernels() *Set {
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdFloat32Float32Nearest
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdMomentumFloat32Float32Nearest
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = sse2LionFloat32Float32Nearest
+	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdagradFloat32Float32Nearest
+	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropFloat32Float32Nearest
+	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropMomentumFloat32Float32Nearest
+	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropCenteredFloat32Float32Nearest
+	s.Update[14][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropCenteredMomentumFloat32Float32Nearest
+	s.Update[15][dtype.Float32][dtype.Float32][rule.Nearest] = sse2NadamFloat32Float32Nearest
+	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RadamFloat32Float32Nearest
+	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdadeltaFloat32Float32Nearest
+	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AsgdFloat32Float32Nearest
+	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RpropFloat32Float32Nearest
+	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamwScheduleFreeFloat32Float32Nearest
+	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = sse2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
@@ -232,6 +244,66 @@ func sse2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Upda
 //
 //go:noescape
 func sse2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdagradFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RmspropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RmspropMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropCenteredFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropCenteredMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2NadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2NadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RadamFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RadamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdadeltaFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AsgdFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RpropFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2RpropFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamwScheduleFreeFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamwScheduleFreeFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2ScheduleFreeSwitchFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2SparseAdamFloat32Float32Nearest steps float32 weights that have float32 state.
 //

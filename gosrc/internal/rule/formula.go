@@ -22,6 +22,15 @@ type Step struct {
 	Fresh     bool    // the state was just made
 	// Scalars are the tensor's scalar state, in declared order. What a rule leaves here is stored.
 	Scalars [MaxScalars]float64
+	Single  [MaxScalars]bool // which of them are stored as float32
+}
+
+// AsStored rounds a number to the precision in which a scalar is stored.
+func (s *Step) AsStored(scalar int, x float64) float64 {
+	if s.Single[scalar] {
+		return float64(float32(x))
+	}
+	return x
 }
 
 // Coefficients are the numbers that a formula reads in one step.

@@ -22,7 +22,7 @@ type Rule struct {
 	Slots   []Slot   // the state that has one element per weight
 	Scalars []Scalar // the state that has one element per tensor
 
-	Counter bool // the formula depends on the step's number
+	Counter bool // the state counts its steps, and the formula may read their number
 	Int8    bool // its moments may be stored in 8 bits
 	Lazy    bool // it is sound to step only the rows that have a gradient
 	Private bool // absent from the C header and the Go API
@@ -32,6 +32,13 @@ type Rule struct {
 	// Fused lists the mixes that get a kernel of their own, besides Float32. Any other goes through the codecs.
 	Fused   []Mix
 	Formula Formula
+
+	// Advance, if set, moves on the Values that count a group's iterations. Whoever holds them calls it once after
+	// each iteration that was not skipped.
+	Advance func(*Hyper)
+	// Switch, if set, gives the settings of a private rule that puts the weights in their form for training, or for
+	// evaluation. That rule takes this one's leading slots, and ignores its gradient.
+	Switch func(h *Hyper, train bool) Hyper
 }
 
 // Slot is a state tensor with one element per weight.

@@ -34,17 +34,21 @@ var (
 	expAvgSq = rule.Slot{Name: "exp_avg_sq", Quantity: dtype.SecondMoment}
 )
 
-func adamValues(lr float64, decay rule.Value) []rule.Value {
-	return []rule.Value{
+// momentValues are the hyperparameters that Adam shares with its relatives, and then their own.
+func momentValues(lr float64, decay rule.Value, more ...rule.Value) []rule.Value {
+	return append([]rule.Value{
 		learningRate(lr),
 		{Name: "beta1", Default: 0.9, Range: rule.BelowOne},
 		{Name: "beta2", Default: 0.999, Range: rule.BelowOne},
-		{Name: "eps", Default: 1e-8, Range: rule.NotNegative},
+		epsilon(1e-8),
 		decay,
 		decoupled,
 		maximize,
-		{Name: "bias_correction", Default: 1, Range: rule.Flag},
-	}
+	}, more...)
+}
+
+func adamValues(lr float64, decay rule.Value) []rule.Value {
+	return momentValues(lr, decay, rule.Value{Name: "bias_correction", Default: 1, Range: rule.Flag})
 }
 
 type adamCoefficients[T any] struct {
@@ -56,16 +60,20 @@ type adamCoefficients[T any] struct {
 	StepSize        T // lr / (1 - Beta1^step)
 }
 
-func prepareAdam(s *rule.Step) adamCoefficients[float64] {
+func uncorrectedAdam(s *rule.Step) adamCoefficients[float64] {
 	beta1, beta2 := s.Value("beta1"), s.Value("beta2")
-	c := adamCoefficients[float64]{
+	return adamCoefficients[float64]{
 		descent: newDescent(s, s.Flag("decoupled_weight_decay")),
 		Beta1:   beta1, Gain1: 1 - beta1, Beta2: beta2, Gain2: 1 - beta2,
 		RootCorrection2: 1, Eps: s.Value("eps"), StepSize: s.Value("lr"),
 	}
+}
+
+func prepareAdam(s *rule.Step) adamCoefficients[float64] {
+	c := uncorrectedAdam(s)
 	if s.Flag("bias_correction") {
-		c.StepSize /= 1 - math.Pow(beta1, s.Number)
-		c.RootCorrection2 = 1 / math.Sqrt(1-math.Pow(beta2, s.Number))
+		c.StepSize /= 1 - math.Pow(c.Beta1, s.Number)
+		c.RootCorrection2 = 1 / math.Sqrt(1-math.Pow(c.Beta2, s.Number))
 	}
 	return c
 }

@@ -15,6 +15,12 @@ func learningRate(byDefault float64) rule.Value {
 	return rule.Value{Name: "lr", Default: byDefault, Range: rule.Finite}
 }
 
+func epsilon(byDefault float64) rule.Value {
+	return rule.Value{Name: "eps", Default: byDefault, Range: rule.NotNegative}
+}
+
+var upToOne = rule.Range{High: 1, Want: "in [0, 1]"}
+
 var (
 	weightDecay = rule.Value{Name: "weight_decay", Range: rule.NotNegative}
 	decoupled   = rule.Value{Name: "decoupled_weight_decay", Range: rule.Flag}
@@ -63,8 +69,17 @@ func average(mean, x, beta, gain ir.F) ir.F { return mean.Mul(beta).Add(x.Mul(ga
 // averageSquare moves a running mean toward the square of x.
 func averageSquare(mean, x, beta, gain ir.F) ir.F { return mean.Mul(beta).Add(x.Mul(gain).Mul(x)) }
 
+// interpolate is start + share * (end - start). Like torch.lerp it sets out from the nearer point, so both are exact.
+func interpolate(start, end, share ir.F) ir.F {
+	nearStart := share.Abs().Less(ir.Num(0.5))
+	return ir.If(nearStart, start, end).Add(end.Sub(start).Mul(ir.If(nearStart, share, share.Sub(ir.Num(1)))))
+}
+
 // maximum is NaN if either value is, as torch.maximum is.
 func maximum(a, b ir.F) ir.F { return ir.If(a.IsNaN(), a, a.Max(b)) }
+
+// neverFlush suits a rule that has no eps to hide what flushing would change.
+func neverFlush[Numbers any](*Numbers) bool { return false }
 
 // ordinaryScales is what any flushing needs: a gradient scale that is not extreme, and a step size that is not
 // zero, which promises untouched weights.

@@ -1,0 +1,80 @@
+"""Adadelta."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adadelta import adadelta
+from torch.optim.optimizer import ParamsT
+
+from .._runtime.rules import RULES, Rule
+from .._state.settings import TorchBatch
+from .base import NativeOptimizer
+
+
+class Adadelta(NativeOptimizer, torch.optim.Adadelta):
+    """Adadelta (Zeiler, 2012), as `torch.optim.Adadelta`.
+
+    With gradient g::
+
+        g = g + weight_decay * w
+        v = rho * v + (1 - rho) * g * g
+        delta = sqrt(u + eps) / sqrt(v + eps) * g
+        u = rho * u + (1 - rho) * delta * delta
+        w = w - lr * delta
+
+    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+
+    Example:
+        >>> import goptim, torch
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = goptim.Adadelta([weight])
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9968, 0.9968])
+    """
+
+    _sparse_error = "Adadelta does not support sparse gradients"
+    _examples = ({}, {"rho": 0.5, "weight_decay": 0.125, "maximize": True})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
+        rounding: str = "nearest",
+        seed: int = 0,
+    ) -> None:
+        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        flags: dict[str, Any] = dict(
+            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
+        )
+        torch.optim.Adadelta.__init__(self, params, lr, rho, eps, weight_decay, **flags)
+
+    @staticmethod
+    def _rule(group: Mapping[str, Any]) -> Rule:
+        return RULES["adadelta"]
+
+    @staticmethod
+    def _torch_step(batch: TorchBatch) -> None:
+        state = batch.state
+        adadelta(
+            batch.params,
+            batch.grads,
+            state["square_avg"],
+            state["acc_delta"],
+            state["step"],
+            has_complex=batch.has_complex(),
+            **batch.keywords("lr", "rho", "eps", "weight_decay", "capturable", "differentiable"),
+        )

@@ -1,0 +1,84 @@
+"""ASGD."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.asgd import asgd
+from torch.optim.optimizer import ParamsT
+
+from .._runtime.rules import RULES, Rule
+from .._state.settings import TorchBatch
+from .base import NativeOptimizer
+
+
+class ASGD(NativeOptimizer, torch.optim.ASGD):
+    """Averaged SGD (Polyak and Juditsky, 1992), as `torch.optim.ASGD`. The average is the state's `ax`.
+
+    With gradient g at step t, starting from eta = lr and mu = 1::
+
+        w = w * (1 - lambd * eta) - eta * (g + weight_decay * w)
+        ax = ax + mu * (w - ax)
+        eta = lr / (1 + lambd * lr * t) ** alpha
+        mu = 1 / max(1, t - t0)
+
+    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+
+    Example:
+        >>> import goptim, torch
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = goptim.ASGD([weight], lr=0.1)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
+    """
+
+    _sparse_error = "ASGD does not support sparse gradients"
+    _examples = ({}, {"t0": 1, "lambd": 0.25, "weight_decay": 0.125, "maximize": True})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
+        rounding: str = "nearest",
+        seed: int = 0,
+    ) -> None:
+        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        flags: dict[str, Any] = dict(
+            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
+        )
+        torch.optim.ASGD.__init__(self, params, lr, lambd, alpha, t0, weight_decay, **flags)
+
+    @staticmethod
+    def _rule(group: Mapping[str, Any]) -> Rule:
+        return RULES["asgd"]
+
+    @staticmethod
+    def _torch_step(batch: TorchBatch) -> None:
+        state = batch.state
+        keywords = batch.keywords("lr", "lambd", "alpha", "t0", "weight_decay", "capturable", "differentiable")
+        if not keywords["capturable"]:
+            keywords["foreach"] = False  # that form wants eta and mu beside the weight, and they are on the CPU
+        asgd(
+            batch.params,
+            batch.grads,
+            state["ax"],
+            state["mu"],
+            state["eta"],
+            state["step"],
+            has_complex=batch.has_complex(),
+            **keywords,
+        )

@@ -1,0 +1,84 @@
+"""RAdam."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torch.optim.radam import radam
+
+from .._runtime.rules import RULES, Rule
+from .._state.settings import TorchBatch
+from .base import NativeOptimizer
+
+
+class RAdam(NativeOptimizer, torch.optim.RAdam):
+    """Rectified Adam (Liu et al., 2020), as `torch.optim.RAdam`.
+
+    At step t, with weight decay and the moments m and v as in `Adam`::
+
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * t * beta2**t / (1 - beta2**t)
+        r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        scale = r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1
+        w = w - lr * scale * m / (1 - beta1**t)
+
+    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+
+    Example:
+        >>> import goptim, torch
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = goptim.RAdam([weight], lr=0.1)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
+    """
+
+    _sparse_error = "RAdam does not support sparse gradients"
+    _examples = ({}, {"weight_decay": 0.125, "maximize": True}, {"weight_decay": 0.125, "decoupled_weight_decay": True})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
+        rounding: str = "nearest",
+        seed: int = 0,
+    ) -> None:
+        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        flags: dict[str, Any] = dict(
+            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
+        )
+        torch.optim.RAdam.__init__(self, params, lr, betas, eps, weight_decay, decoupled_weight_decay, **flags)
+
+    @staticmethod
+    def _rule(group: Mapping[str, Any]) -> Rule:
+        return RULES["radam"]
+
+    @staticmethod
+    def _torch_step(batch: TorchBatch) -> None:
+        state = batch.state
+        beta1, beta2 = batch.group["betas"]
+        radam(
+            batch.params,
+            batch.grads,
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            state["step"],
+            beta1=beta1,
+            beta2=beta2,
+            has_complex=batch.has_complex(),
+            **batch.keywords("lr", "eps", "weight_decay", "decoupled_weight_decay", "capturable", "differentiable"),
+        )

@@ -55,8 +55,9 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
         torch.optim.SGD.__init__(self, params, lr, momentum, dampening, weight_decay, nesterov, **flags)
 

@@ -25,7 +25,7 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
 
     As in torch, the constructor makes the state.
 
-    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
 
     Example:
         >>> import goptim, torch
@@ -57,8 +57,9 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         # Torch's constructor would make each sum in its weight's dtype, so it checks the options with no weights.
         numbers = (lr, lr_decay, weight_decay, initial_accumulator_value, eps)

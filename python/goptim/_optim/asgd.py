@@ -23,7 +23,7 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         eta = lr / (1 + lambd * lr * t) ** alpha
         mu = 1 / max(1, t - t0)
 
-    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
 
     Example:
         >>> import goptim, torch
@@ -55,8 +55,9 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )

@@ -23,7 +23,7 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         ahead = mu[t + 1] * m / (1 - P[t + 1]) + (1 - mu[t]) * g / (1 - P[t])
         w = w - lr * ahead / (sqrt(v / (1 - beta2**t)) + eps)
 
-    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
 
     Example:
         >>> import goptim, torch
@@ -60,8 +60,9 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )

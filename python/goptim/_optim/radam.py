@@ -24,7 +24,7 @@ class RAdam(NativeOptimizer, torch.optim.RAdam):
         scale = r * sqrt(1 - beta2**t) / (sqrt(v) + eps) if rho > 5 else 1
         w = w - lr * scale * m / (1 - beta1**t)
 
-    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
 
     Example:
         >>> import goptim, torch
@@ -56,8 +56,9 @@ class RAdam(NativeOptimizer, torch.optim.RAdam):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )

@@ -27,7 +27,7 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         w = w - size * sign(g)
         previous = g
 
-    It takes torch's arguments, and `state_dtype`, `max_grad_norm`, `rounding` and `seed` as `AdamW` does.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
 
     Example:
         >>> import goptim, torch
@@ -61,8 +61,9 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )

@@ -14,6 +14,7 @@ from .._runtime.tensors import as_real
 from .._runtime.torch_private import outside_graph
 from .._state.settings import Family, Group, Settings, TorchBatch
 from .._step import step
+from .._step.scaler import Scaler
 from .base import NativeOptimizer, Selection
 
 
@@ -49,8 +50,8 @@ class AdamWScheduleFree(NativeOptimizer):
         x = the mean of every z so far, each weighted by t**r * (the highest rate until then)**weight_lr_power
         y = beta1 * x + (1 - beta1) * z
 
-    It also takes `state_dtype`, `max_grad_norm`, `rounding` and `seed`, as `AdamW` does. z is never narrower than
-    float32, whatever `state_dtype` says.
+    It takes the further options of `AdamW` except `bias_correction`. z is never narrower than float32,
+    whatever `state_dtype` says.
 
     Example:
         >>> import goptim, torch
@@ -87,8 +88,9 @@ class AdamWScheduleFree(NativeOptimizer):
         max_grad_norm: float | None = None,
         rounding: str = "nearest",
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
         if not lr >= 0:
             raise ValueError(f"Invalid learning rate: {lr}")
         defaults = {
@@ -123,37 +125,37 @@ class AdamWScheduleFree(NativeOptimizer):
     @outside_graph
     def _switch(self, train: bool) -> None:
         changing = [run for run in self._everything() if run[0]["train_mode"] != train]
-        beside, apart = [], []
-        for group, first, params in changing:
-            # A parameter has no z before its first step, and until then its two forms are one.
-            for position, param in enumerate(params, first):
-                if "z" in self.state.get(param, ()):
-                    run = _Switch.run(position, param, self.state[param], group["betas"][0], train)
-                    (beside if self.state[param]["z"].device == param.device else apart).append(run)
-        caller = step.Caller(None, self._name_of, self._warn_of_torch_path)
+        # A parameter has no z before its first step, and until then its two forms are one.
+        runs = [
+            _Switch.run(position, param, self.state[param], group["betas"][0], train)
+            for group, first, params in changing
+            for position, param in enumerate(params, first)
+            if "z" in self.state.get(param, ())
+        ]
+        caller = step.Caller(None, self._name_of, self._on_torch_path)
         with signals.held():
-            step.advance(beside, caller, grad_scale=1.0, seed=0, max_norm=None)
-            for run in apart:
-                _Switch.beside_state(run, caller)
+            step.advance(runs, caller, grad_scale=1.0, seed=0, max_norm=None)
             for group, _, _ in changing:
                 group["train_mode"] = train
 
     def _start_backward_pass(self) -> None:
         self._iteration = None
 
-    def _advance(self, selection: Selection, grad_scale: float, max_norm: float | None = None) -> library.Norm | None:
+    def _advance(
+        self, selection: Selection, grad_scale: float, max_norm: float | None = None, scaler: Scaler | None = None
+    ) -> library.Norm | None:
         if not self.param_groups[0]["train_mode"]:
             raise RuntimeError(
                 "Optimizer was not in train mode when step is called: call its train() before training, "
                 "and its eval() before evaluating or saving"
             )
         if self._in_backward and self._iteration is not None:
-            return super()._advance(self._rewound(selection, self._iteration), grad_scale, max_norm)
+            return super()._advance(self._rewound(selection, self._iteration), grad_scale, max_norm, scaler)
         for group in self.param_groups:
             self._settings(group).check_numbers()
         afterwards = [_next_iteration(group)[0] for group in self.param_groups]
         with signals.held():
-            norm = super()._advance(selection, grad_scale, max_norm)
+            norm = super()._advance(selection, grad_scale, max_norm, scaler)
             if norm is None or math.isfinite(norm.value):
                 self._iteration = {}
                 for group, progress in zip(self.param_groups, afterwards, strict=True):
@@ -209,20 +211,11 @@ class _Switch(Family):
             raise ValueError("with betas[0] = 0 a weight holds z alone, so there is no average to evaluate")
         group = {"toward_z": 1 - float(beta1) if train else 1 - 1 / float(beta1)}
         rounding = "compensated" if COMPENSATION in state else "nearest"
-        settings = Settings(cls, RULES["schedule_free_switch"], group, rounding=rounding)
+        settings = Settings(cls, RULES["schedule_free_switch"], group, rounding=rounding, offload=state["z"].is_cpu)
         moved = {key: state[key] for key in ("z", COMPENSATION) if key in state}
+        if not settings.offloads(param):
+            moved["z"] = moved["z"].to(param.device)  # the model may have moved since its last step
         return step.Run(settings, [library.Row(position, param, param.detach(), moved)])
-
-    @staticmethod
-    def beside_state(run: step.Run, caller: step.Caller) -> None:
-        """Switches a copy of the weight, on the device that holds its state."""
-        (row,) = run.rows
-        assert row.state is not None
-        copy = row.weight.detach().to(row.state["z"].device)
-        moved = step.Run(run.settings, [row._replace(weight=copy, grad=copy)])
-        step.advance([moved], caller, grad_scale=1.0, seed=0, max_norm=None)
-        with torch.no_grad():
-            row.weight.copy_(copy)
 
     @staticmethod
     def _torch_step(batch: TorchBatch) -> None:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -8,10 +9,14 @@ import torch
 
 import goptim
 from goptim.__main__ import main
+from goptim._cli import bench as _bench
+from goptim._cli import check as _check
 from goptim._cli.bench import contestants, memory, race, shapes, timing
-from goptim._cli.bench.case import Bar
+from goptim._cli.bench.case import Bar, Case, Effort
 from goptim._cli.bench.cases import CASES, DEFAULT_CASES
+from goptim._cli.bench.results import Result
 from goptim._cli.bench.workload import IdleWorkload, Workload
+from goptim._optim.base import OPTIMIZERS
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
 from goptim._step import route as _route
@@ -84,6 +89,44 @@ def test_check_passes_on_every_instruction_set():
     assert set(verdicts.values()) == {"ok,"}
 
 
+@pytest.fixture
+def only_adamw(monkeypatch):
+    monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
+    monkeypatch.setattr(_check.steps, "OPTIMIZERS", {"AdamW": goptim.AdamW})
+    monkeypatch.setattr(goptim.AdamW, "_examples", ({},))
+
+
+def test_check_shows_its_progress_on_stderr(only_adamw, capsys):
+    assert main(["check"]) == 0
+    out, err = capsys.readouterr()
+    (total,) = re.fullmatch(r"\w+ +ok, (\d+) checks\n", out).groups()
+    assert f" 20 of {total}" in err
+
+
+def test_check_and_bench_cover_every_optimizer():
+    names = [name for name, _ in _check.steps.checks("cpu", goptim.info().isa)]
+    assert len(set(names)) == len(names)
+    assert {name.partition("(")[0] for name in names} >= OPTIMIZERS.keys()
+    titles = " ".join(case.title for case in CASES.values())
+    assert set(re.findall(r"\w+", titles)) >= OPTIMIZERS.keys() - {"AdamW"}
+
+
+def test_check_fails_when_an_instruction_set_differs_within_rounding(only_adamw, monkeypatch):
+    isa, step = goptim.info().isa, _library.step
+    known = _check.verify_device("cpu", isa, {}).passed
+    monkeypatch.setattr(_library, "step", lambda sections, scale=1, seed=0, **rest: step(sections, scale, 1, **rest))
+    failures = _check.verify_device("cpu", isa, known).failures
+    assert failures
+    assert all(failure.endswith(f"its bits differ from those on {isa}") for failure in failures)
+
+
+def test_check_fails_when_a_kernel_departs_from_the_torch_operator_form(only_adamw, monkeypatch, capsys):
+    values = goptim.AdamW._values
+    monkeypatch.setattr(goptim.AdamW, "_values", staticmethod(lambda group: values(group) | {"eps": 0.11}))
+    assert main(["check"]) == 1
+    assert "weight after step 1" in capsys.readouterr().out
+
+
 def rounding_to_nearest(step, rounding):
     def faulty(sections, *rest, **options):
         return step([s._replace(rounding=0) if s.rounding == rounding else s for s in sections], *rest, **options)
@@ -124,8 +167,7 @@ def overstating_the_norm(step):
         ("fill", lambda fill: lambda out, kind, seed, *rest: fill(out, kind, seed + 1, *rest), "random.uniform"),
     ],
 )
-def test_check_fails_on_a_faulty_kernel(call, fault, symptom, monkeypatch, capsys):
-    monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
+def test_check_fails_on_a_faulty_kernel(call, fault, symptom, only_adamw, monkeypatch, capsys):
     monkeypatch.setattr(_library, call, fault(getattr(_library, call)))
     assert main(["check"]) == 1
     output = capsys.readouterr().out
@@ -163,10 +205,34 @@ def test_the_table_has_bars_and_notes_and_progress_is_on_stderr(capfd, no_slow_p
     assert main(["bench", "mlp", "bf16", "--threads", "1", *TINY]) == 0
     out, err = capfd.readouterr()
     assert "threads: 1" in out
+    assert out.index("This takes about a minute or less") < out.index("mlp: ")
     assert "bar 1x torch fused: " in out
     assert "bar 1.2x: not judged" in out
     assert "note: DeepSpeed did not run: it failed to build\n" in out
     assert err.splitlines() == ["[1/2] mlp", "[2/2] bf16"]
+
+
+def test_the_forecast_counts_only_cases_that_can_run(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 5e9)
+    assert "up to 3.7 GB" in _bench.forecast(["gpt2", "flat-500m"], Effort())
+    assert re.search(r"about \d+ minutes", _bench.forecast(["gpt2"], Effort(rounds=1000)))
+
+
+def test_a_bar_on_bytes_allows_for_what_each_rule_moves(monkeypatch):
+    monkeypatch.setattr(timing.Clock, "__call__", lambda _, step: step())
+    light = contestants.Contestant("goptim", lambda _: lambda: 1.0, traffic=12)
+    heavy = contestants.Contestant("heavy", lambda _: lambda: 2.0, traffic=30)
+    bars = [Bar(0.85, ("heavy",)), Bar(0.85, ("heavy",), per_byte=True)]
+    result = Result("case", "title", elements=1, threads=1, isa="")
+    race.race(Case("case", "title", (), (light, heavy), bars), result)
+    assert [(verdict.measured, verdict.met) for verdict in result.verdicts] == [("2.00x", True), ("0.80x", False)]
+
+
+@pytest.mark.integration
+def test_dtensors_race_in_a_process_of_their_own(bench):
+    (result,) = bench("dtensors", *TINY)
+    assert [row["contestant"] for row in result["timings"]] == ["goptim", "torch fused"]
+    assert not torch.distributed.is_initialized()
 
 
 def test_a_case_that_does_not_fit_is_skipped(bench, monkeypatch):
@@ -232,5 +298,6 @@ def test_rounds_rotate_and_a_slow_contestant_sits_most_out():
 
 def test_ratios_are_paired_and_the_fastest_peer_sets_the_bar():
     assert timing.paired_ratio({0: 2.0, 2: 20.0, 3: 1.0}, {0: 1.0, 1: 7.0, 2: 10.0, 3: 5.0}) == 2
+    assert timing.paired_spread(dict(enumerate([9.0, 1.0, 3.0, 4.0, 2.0])), dict.fromkeys(range(5), 1.0)) == (2, 4)
     bar = Bar(1.15, ("x", "y"))
     assert [race.judge(bar, ratios).met for ratios in ({"x": 2, "y": 1.1}, {"x": 2}, {})] == [False, True, None]

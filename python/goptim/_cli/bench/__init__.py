@@ -16,7 +16,7 @@ def bench(names: Sequence[str], *, rounds: int | None, shrink: int, as_json: boo
     tables, machine, results = sys.stderr if as_json else sys.stdout, report.machine(), []
     print(report.heading(machine, shrink), file=tables, flush=True)
     effort = Effort(rounds, shrink)
-    print(_forecast(names, effort), file=tables, flush=True)
+    print(forecast(names, effort), file=tables, flush=True)
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
         with _stdout_on_stderr():
@@ -28,7 +28,7 @@ def bench(names: Sequence[str], *, rounds: int | None, shrink: int, as_json: boo
         print(json.dumps({"machine": machine, "shrink": shrink, "cases": cases}, indent=1))
 
 
-def _forecast(names: Sequence[str], effort: Effort) -> str:
+def forecast(names: Sequence[str], effort: Effort) -> str:
     cases = [runner.sized(name, effort) for name in names]
     runnable = [case for case in cases if not runner.obstacle(case)]
     seconds = sum(map(runner.expected_seconds, runnable))

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _optimizers, random
+from ... import random
+from ..._optim.adam import AdamW
+from ..._optim.base import OPTIMIZERS
 from ..._optim.explain import explain
 from ..._runtime import library as _library
 from ..._runtime.rules import RULES
@@ -26,8 +28,7 @@ BITSANDBYTES, TORCHAO, TENTHS = "bitsandbytes", "torchao", "goptim, a tenth 10 t
 TORCH, NUMPY, SCIPY = "torch", "NumPy", "SciPy"
 
 FLOAT32 = Dtypes(torch.float32, torch.float32, torch.float32)
-_HYPER: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
-HYPER = _HYPER
+HYPER: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 _ALPHA, _BETA = 1.5, 0.5
 
 
@@ -66,9 +67,9 @@ def require_kernel(optimizer: torch.optim.Optimizer) -> None:
 def ours(dtypes: Dtypes = FLOAT32, rule: str = "AdamW", **options: Any) -> Contestant:
     def prepare(workload: Workload) -> Step:
         state_dtype = None if dtypes.moment in (torch.float32, torch.float64) else dtypes.moment
-        optimizer_class = getattr(_optimizers, rule)
+        optimizer_class: Any = OPTIMIZERS[rule]
         optimizer: torch.optim.Optimizer = optimizer_class(
-            workload.params(dtypes), state_dtype=state_dtype, **_HYPER, **options
+            workload.params(dtypes), state_dtype=state_dtype, **HYPER, **options
         )
         # The first step quantises them.
         resume(optimizer, workload.moments(torch.float32 if state_dtype == torch.int8 else dtypes.moment))
@@ -91,7 +92,7 @@ def ours_on_a_tenth() -> Contestant:
 
 def bytes_only() -> Contestant:
     def prepare(workload: Workload) -> Step:
-        optimizer = _optimizers.AdamW(workload.params(FLOAT32), **_HYPER)
+        optimizer = AdamW(workload.params(FLOAT32), **HYPER)
         resume(optimizer, workload.moments(torch.float32))
         (group,) = optimizer.param_groups
         settings = optimizer._settings(group)._replace(rule=RULES["touch"])
@@ -105,7 +106,7 @@ def _torch(name: str, dtype: torch.dtype, rule: str, **options: Any) -> Contesta
     dtypes = Dtypes(dtype, dtype, dtype)
 
     def prepare(workload: Workload) -> Step:
-        optimizer: torch.optim.Optimizer = getattr(torch.optim, rule)(workload.params(dtypes), **_HYPER, **options)
+        optimizer: torch.optim.Optimizer = getattr(torch.optim, rule)(workload.params(dtypes), **HYPER, **options)
         resume(optimizer, workload.moments(dtype))
         return optimizer.step
 
@@ -148,7 +149,7 @@ def deepspeed(dtypes: Dtypes = FLOAT32) -> Contestant:
         if isinstance(adam := _deepspeed_class(), Exception):
             raise adam
         wide = dtypes.moment == torch.float32
-        optimizer: torch.optim.Optimizer = adam(workload.params(dtypes), fp32_optimizer_states=wide, **_HYPER)
+        optimizer: torch.optim.Optimizer = adam(workload.params(dtypes), fp32_optimizer_states=wide, **HYPER)
         resume(optimizer, workload.moments(dtypes.moment), counts_in_int=True)
         return optimizer.step
 
@@ -158,7 +159,7 @@ def deepspeed(dtypes: Dtypes = FLOAT32) -> Contestant:
 def eight_bit(package: str) -> Contestant:
     def prepare(workload: Workload) -> Step:
         adam = importlib.import_module(f"{package}.optim").AdamW8bit
-        optimizer: torch.optim.Optimizer = adam(workload.params(FLOAT32), **_HYPER)
+        optimizer: torch.optim.Optimizer = adam(workload.params(FLOAT32), **HYPER)
         return optimizer.step
 
     return Contestant(package, prepare, _traffic(FLOAT32._replace(moment=torch.int8)), optional=True)

@@ -21,6 +21,7 @@ from .shapes import elements, shrunk
 _STEP_SECONDS_PER_ELEMENT, _STEP_SECONDS_PER_TENSOR = 1e-9, 2e-5
 _SETUP_STEPS = 10
 _PROCESS_SECONDS = 4
+_LITTLE_MEMORY = 50e6
 
 
 def sized(name: str, effort: Effort) -> Case:
@@ -60,8 +61,9 @@ def obstacle(case: Case) -> str | None:
 
 
 def run(name: str, effort: Effort) -> Result:
-    gc.collect()  # an optimizer is a cycle, which holds the last case's tensors
     case, threads = sized(name, effort), torch.get_num_threads()
+    if needed_bytes(case) > _LITTLE_MEMORY:
+        gc.collect()  # an optimizer is a cycle, which holds an earlier case's tensors
     result = Result(name, case.title, elements(case.shapes), case.threads or threads, case.isa or _library.isa())
     result.skipped = obstacle(case)
     if result.skipped:

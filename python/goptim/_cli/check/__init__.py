@@ -1,59 +1,89 @@
-"""`python -m goptim check`: every kernel that this machine can run, against a float64 reference in torch."""
+"""`python -m goptim check`: every kernel that this machine can run, against float64 and against one another."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
-from ..._runtime import library as _library
-from ..._runtime import metal as _metal
+from ..._runtime import library, metal
 from ..process import in_new_process
 from . import samplers, steps
-from .compare import MismatchError
+from .compare import Check, MismatchError, digest
 
 _FAILURES_SHOWN = 10
+_CHECKS_BETWEEN_REPORTS = 20
+
+
+class Verified(NamedTuple):
+    """Bits that agree with the reference."""
+
+    backend: str
+    digest: bytes
 
 
 class Outcome(NamedTuple):
-    passed: int
+    passed: dict[str, Verified]
     failures: list[str]
 
 
 def check() -> bool:
-    """Prints a line for each back end, and returns whether all of them passed."""
+    """Prints a line for each back end, and returns whether all of them passed. Progress goes to stderr."""
     sound = True
-    for backend, verify in _backends():
-        print(f"{backend:10}", end="", flush=True)
-        try:
-            passed, failures = verify()
-        except RuntimeError as error:  # its process died, as on an illegal instruction
-            passed, failures = 0, [str(error)]
-        print(f"FAILED {len(failures)} of {passed + len(failures)} checks" if failures else f"ok, {passed} checks")
-        for failure in failures[:_FAILURES_SHOWN]:
-            print(f"  {failure}")
+    for backend, (passed, failures) in _outcomes():
+        total = len(passed) + len(failures)
+        verdict = f"FAILED {len(failures)} of {total} checks" if failures else f"ok, {total} checks"
+        print(f"{backend:10}{verdict}", *failures[:_FAILURES_SHOWN], sep="\n  ", flush=True)
         sound = sound and not failures
     return sound
 
 
-def _backends() -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    for isa in _library.isas():
-        verify = functools.partial(verify_device, "cpu", isa)
-        yield isa, verify if isa == _library.isa() else functools.partial(in_new_process, verify, isa)
-    if torch.backends.mps.is_available():
-        yield "metal", functools.partial(verify_device, "mps", "metal")
-
-
-def verify_device(device: str, backend: str) -> Outcome:
-    # A step would quietly take torch's path, and a sampler the CPU.
-    if device == "mps" and (reason := _metal.refusal(torch.empty(0), [])):
-        return Outcome(0, [reason])
-    passed, failures = 0, []
-    for name, run in itertools.chain(steps.checks(device, backend), samplers.checks(device)):
+def _outcomes() -> Iterator[tuple[str, Outcome]]:
+    known: dict[str, Verified] = {}
+    for isa in library.isas():
+        verify = functools.partial(verify_device, "cpu", isa, known)
+        _show_progress(f"{isa:10}starting")
         try:
-            run()
-            passed += 1
+            outcome = verify() if isa == library.isa() else in_new_process(verify, isa)
+        except RuntimeError as error:  # its process died, as on an illegal instruction
+            outcome = Outcome({}, [str(error)])
+        _show_progress("")
+        known = outcome.passed | known
+        yield isa, outcome
+    if torch.backends.mps.is_available():
+        outcome = verify_device("mps", "metal", {})
+        _show_progress("")
+        yield "metal", outcome
+
+
+def verify_device(device: str, backend: str, known: Mapping[str, Verified]) -> Outcome:
+    # A step would quietly take torch's path, and a sampler the CPU.
+    refusal = metal.refusal(torch.empty(0), []) if device == "mps" else None
+    if refusal:
+        return Outcome({}, [refusal])
+    outcome = Outcome({}, [])
+    checks = [*steps.checks(device, backend), *samplers.checks(device)]
+    for done, (name, run) in enumerate(checks):
+        if done % _CHECKS_BETWEEN_REPORTS == 0:
+            _show_progress(f"{backend:10}{done} of {len(checks)}")
+        try:
+            outcome.passed[name] = Verified(backend, _verified_digest(run, known.get(name)))
         except (MismatchError, RuntimeError) as error:
-            failures.append(f"{name}: {error}")
-    return Outcome(passed, failures)
+            outcome.failures.append(f"{name}: {error}")
+    return outcome
+
+
+def _verified_digest(run: Check, known: Verified | None) -> bytes:
+    """Every instruction set gives the same bits, so only the first needs the slow reference."""
+    if known is None:
+        return digest(run(True))
+    if digest(run(False)) != known.digest:
+        run(True)  # names the wrong value, if the difference is more than rounding
+        raise MismatchError(f"its bits differ from those on {known.backend}")
+    return known.digest
+
+
+def _show_progress(text: str) -> None:
+    """Leaves the cursor at the start of the line, for the next text to replace it."""
+    print(f"{text:30}", end="\r", file=sys.stderr, flush=True)

@@ -1,9 +1,17 @@
 """Whether a stored value is a correct rounding of a float64 one."""
 
+import ctypes
+import hashlib
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FEWEST_FOR_A_BIAS = 1000
+
+Check = Callable[[bool], list[Tensor]]
+"""Runs kernels and returns what they wrote. Given True, it also compares that with the reference."""
 
 
 class MismatchError(Exception):
@@ -12,6 +20,14 @@ class MismatchError(Exception):
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to(torch.float64, copy=True)
+
+
+def digest(tensors: Iterable[Tensor]) -> bytes:
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        dense = tensor.detach().cpu().contiguous()
+        hashed.update(ctypes.string_at(dense.data_ptr(), dense.nbytes))
+    return hashed.digest()
 
 
 def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,6 +51,7 @@ def require_rounding(
         # Any fixed rule has a bias of about 1/4 on one side of the midpoint. Chance gives about 1/100.
         past_midpoint = (want.abs() / spacing).frac() > 0.5
         for side in (past_midpoint, ~past_midpoint):
-            bias = (error * want.sign() / spacing)[side & (spacing > 10 * slack)].mean()
-            if not bias.abs() < 0.1:
-                raise MismatchError(f"{what} is rounded with a bias of {bias:.2f} of its spacing")
+            errors = (error * want.sign() / spacing)[side & (spacing > 10 * slack)]
+            # A slot that copies the gradient has nothing to round, and so nothing past the midpoint.
+            if len(errors) >= _FEWEST_FOR_A_BIAS and errors.mean().abs() >= 0.1:
+                raise MismatchError(f"{what} is rounded with a bias of {errors.mean():.2f} of its spacing")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import random
-from .compare import FLOATS, require_rounding, widened
+from .compare import FLOATS, Check, require_rounding, widened
 
 _SEED = 0x0123456789ABCDEF
 _COUNT = 5003
@@ -82,16 +82,21 @@ _DRAWS: list[tuple[str, Transform, dict[str, Any]]] = [
 ]
 
 
-def checks(device: str) -> Iterator[tuple[str, Callable[[], None]]]:
+def checks(device: str) -> Iterator[tuple[str, Check]]:
     for name, transform, parameters in _DRAWS:
         for dtype in FLOATS:
             label = ", ".join([f"random.{name}", *(f"{key}={value}" for key, value in parameters.items()), str(dtype)])
             yield label, functools.partial(_check_draw, name, transform, parameters, dtype, device)
 
 
-def _check_draw(name: str, transform: Transform, parameters: dict[str, Any], dtype: torch.dtype, device: str) -> None:
+def _check_draw(
+    name: str, transform: Transform, parameters: dict[str, Any], dtype: torch.dtype, device: str, compare: bool
+) -> list[Tensor]:
     got = getattr(random, name)(_COUNT, **parameters, seed=_SEED, dtype=dtype, device=device)
+    if not compare:
+        return [got]
     runs = transform(_philox(torch.arange(_COUNT // _RUN * _RUN).view(-1, _RUN)), **parameters)
     largest = torch.finfo(dtype).max
     want = torch.stack(runs, dim=1).flatten()[:_COUNT].clamp(-largest, largest)
     require_rounding("the sample", widened(got), want, dtype, slack=_SLACK)
+    return [got]

@@ -1,37 +1,36 @@
-"""Checks the update kernels, the codecs and the norm against the textbook formulas in float64."""
+"""Checks each optimizer's kernels, with the codecs and the norm, against its form in torch's operators in float64."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _optimizers, functional
+from ... import functional, random
+from ..._optim.base import OPTIMIZERS, NativeOptimizer
 from ..._optim.explain import explain
 from ..._runtime.library import ROUNDINGS
+from ..._runtime.rules import Rule
 from ..._runtime.tensors import NARROW_DTYPES
-from ..._state import int8 as _quant
-from .compare import FLOATS, MismatchError, require_rounding, widened
+from ..._state import formats
+from ..optimizers import ready, rule_of
+from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 
-# Far from the defaults, so that within three steps every term counts.
-_LR, _BETA1, _BETA2, _EPS, _DECAY = 0.1, 0.8, 0.6, 0.1, 0.2
+# Far from the defaults, so that within three steps every term counts. They are not round, so that no sum of
+# 16-bit values cancels exactly: a rule that takes its sign would then follow the rounding error.
+_HYPER: dict[str, Any] = {"lr": 0.1, "betas": (0.81237, 0.61193), "eps": 0.1, "weight_decay": 0.21317}
 _LOSS_SCALE, _MAX_NORM = 3.0, 20.0
 _STEPS = 3
 _SHAPE = (67, 131)  # large enough for 8-bit state, and no multiple of any vector or block
 _SHAPE_FOR_THREADS = (521, 1031)
-_SLACK = 2e-6
-
-_RULES: dict[str, tuple[str, dict[str, Any]]] = {
-    "AdamW": ("AdamW", {}),
-    "Adam with amsgrad and maximize": ("Adam", {"amsgrad": True, "maximize": True}),
-    "Adamax": ("Adamax", {}),
-}
+_SLACK, _FLOAT64_SLACK = 2e-6, 1e-14
 
 
 class Mix(NamedTuple):
-    rule: str
     weight: torch.dtype
     grad: torch.dtype
     state: torch.dtype
@@ -40,107 +39,138 @@ class Mix(NamedTuple):
     shape: tuple[int, int] = _SHAPE
 
     def __str__(self) -> str:
-        text = f"{self.rule}, {self.weight} weights, {self.grad} gradients, {self.state} state, {self.rounding}"
-        return text.replace("torch.", "") + ", strided and clipped" * self.awkward
+        text = f"{self.weight} weights, {self.grad} gradients, {self.state} state".replace("torch.", "")
+        return text + ", strided and clipped" * self.awkward + ", large" * (self.shape != _SHAPE) + f", {self.rounding}"
 
 
-def checks(device: str, backend: str) -> Iterator[tuple[str, Callable[[], None]]]:
-    for mix in _mixes(on_cpu=device == "cpu"):
-        yield str(mix), functools.partial(_check_steps, mix, device, backend)
-    yield "adamax_update", functools.partial(_check_adamax_update, device)
+class _Unreadable(Tensor):
+    """No kernel takes a subclass that goptim does not know, so torch's operators step it."""
 
 
-def _mixes(on_cpu: bool) -> Iterator[Mix]:
-    states = (*FLOATS, torch.int8) if on_cpu else FLOATS
-    for rule, weight, state, rounding in itertools.product(_RULES, FLOATS, states, ROUNDINGS):
+def checks(device: str, backend: str) -> Iterator[tuple[str, Check]]:
+    covered: set[Rule] = set()
+    for optimizer_class in OPTIMIZERS.values():
+        for example in optimizer_class._examples:
+            keywords = _hyperparameters(optimizer_class) | example
+            rule = rule_of(optimizer_class, keywords)
+            label = f"{optimizer_class.__name__}({', '.join(f'{key}={value}' for key, value in example.items())})"
+            # Examples that share a rule differ only in its scalars.
+            for mix in _plain_mixes(device) if rule in covered else _mixes(rule, device):
+                yield f"{label}, {mix}", functools.partial(_steps, optimizer_class, keywords, mix, device, backend)
+            covered.add(rule)
+    yield "adamax_update", functools.partial(_adamax_update, device)
+
+
+def _hyperparameters(optimizer_class: type[NativeOptimizer]) -> dict[str, Any]:
+    """Those that the class takes, in the form that it takes them."""
+    parameters = inspect.signature(optimizer_class).parameters
+    return {
+        name: value
+        for name, value in _HYPER.items()
+        if name in parameters and isinstance(parameters[name].default, tuple) == isinstance(value, tuple)
+    }
+
+
+def _plain_mixes(device: str) -> Iterator[Mix]:
+    yield Mix(torch.float32, torch.float32, torch.float32, shape=_SHAPE_FOR_THREADS)
+    if device == "cpu":
+        yield Mix(torch.float64, torch.float64, torch.float64)
+
+
+def _mixes(rule: Rule, device: str) -> Iterator[Mix]:
+    states = (*FLOATS, torch.int8) if rule.int8 and device == "cpu" else FLOATS
+    for weight, state, rounding in itertools.product(FLOATS, states if rule.slots else FLOATS[:1], ROUNDINGS):
         if rounding == "nearest" or weight in NARROW_DTYPES or state in NARROW_DTYPES:
-            yield Mix(rule, weight, weight, state, rounding)
-    for rule, weight, grad in itertools.product(_RULES, FLOATS, FLOATS):
-        yield Mix(rule, weight, grad, torch.float32, awkward=True)
-    for rule in _RULES:
-        yield Mix(rule, torch.float32, torch.float32, torch.float32, shape=_SHAPE_FOR_THREADS)
-        if on_cpu:
-            yield Mix(rule, torch.float64, torch.float64, torch.float64)
+            yield Mix(weight, weight, state, rounding)
+    for weight, grad in itertools.product(FLOATS, FLOATS):
+        yield Mix(weight, grad, torch.float32, awkward=True)
+    yield from _plain_mixes(device)
 
 
-def _reference(rule: str, step: int, weight: Tensor, grad: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The next weight and moments. A moment that is missing is zero."""
-    name, options = _RULES[rule]
-    zero = torch.zeros_like(weight)
-    grad = -grad if options.get("maximize") else grad
-    if name == "AdamW":
-        weight = weight * (1 - _LR * _DECAY)
-    else:
-        grad = grad + _DECAY * weight
-    new = {"exp_avg": _BETA1 * state.get("exp_avg", zero) + (1 - _BETA1) * grad}
-    if name == "Adamax":
-        divisor = new["exp_inf"] = torch.maximum(_BETA2 * state.get("exp_inf", zero), grad.abs() + _EPS)
-    else:
-        second = new["exp_avg_sq"] = _BETA2 * state.get("exp_avg_sq", zero) + (1 - _BETA2) * grad**2
-        if options.get("amsgrad"):
-            second = new["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", zero), second)
-        divisor = (second / (1 - _BETA2**step)).sqrt() + _EPS
-    return {"weight": weight - _LR * new["exp_avg"] / (1 - _BETA1**step) / divisor, **new}
+class _Reference:
+    """The same optimizer, on a float64 copy of the weight."""
 
+    def __init__(self, optimizer_class: Any, keywords: dict[str, Any], param: Tensor, mix: Mix) -> None:
+        self.mix = mix
+        self.slack = _FLOAT64_SLACK if mix.weight == torch.float64 else _SLACK
+        self.weight = widened(param).as_subclass(_Unreadable).detach()
+        self.optimizer = ready(optimizer_class([self.weight], **keywords))
 
-def _moment(state: dict[str, Tensor], key: str) -> Tensor:
-    if state[key].dtype == torch.int8:
-        return widened(_quant.decode(state[key], state[f"{key}_scale"], signed=key == "exp_avg"))
-    return widened(state[key])
-
-
-def _check_steps(mix: Mix, device: str, backend: str) -> None:
-    generator = torch.Generator().manual_seed(0)
-
-    def normal(dtype: torch.dtype) -> Tensor:
-        rows, columns = mix.shape
-        if mix.awkward:
-            return torch.randn(columns, 2 * rows, generator=generator).to(device, dtype)[:, 1::2].t()
-        return torch.randn(rows, columns, generator=generator).to(device, dtype)
-
-    param = torch.nn.Parameter(normal(mix.weight))
-    param.grad_dtype = mix.grad  # type: ignore[attr-defined,unused-ignore]
-    name, options = _RULES[mix.rule]
-    options = options | {"state_dtype": mix.state, "rounding": mix.rounding}
-    optimizer = getattr(_optimizers, name)(
-        [param], _LR, (_BETA1, _BETA2), _EPS, _DECAY, max_grad_norm=_MAX_NORM if mix.awkward else None, **options
-    )
-    slack = 1e-14 if mix.weight == torch.float64 else _SLACK
-    weight = widened(param)
-    moments: dict[str, Tensor] = {}
-    for step in range(1, _STEPS + 1):
-        param.grad = normal(mix.grad)
-        grad = widened(param.grad)
-        (route,) = explain(optimizer)
-        if route.backend != ("portable" if mix.weight == torch.float64 else backend):
-            raise MismatchError(f"its back end is {route.backend}: {route.reason}")
-        optimizer.step(div_scale=_LOSS_SCALE if mix.awkward else None)
-        if mix.awkward:
+    def step(self, grad: Tensor, grad_norm: Tensor | None) -> None:
+        grad = widened(grad)
+        if grad_norm is not None:
             norm = (grad / _LOSS_SCALE).square().sum().sqrt()
-            require_rounding("grad_norm", widened(optimizer.grad_norm), norm, torch.float32, slack=slack)
+            require_rounding("grad_norm", widened(grad_norm), norm, torch.float32, slack=self.slack)
             grad = grad / _LOSS_SCALE * (_MAX_NORM / (norm + 1e-6)).clamp(max=1)
+        self.weight.grad = grad
+        _require_backend(self.optimizer, "torch")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it takes torch's path
+            self.optimizer.step()
 
-        want = _reference(mix.rule, step, weight, grad, moments)
-        moments = {key: _moment(optimizer.state[param], key) for key in want if key != "weight"}
-        for key, got in {"weight": widened(param), **moments}.items():
-            dtype = mix.weight if key == "weight" else mix.state
-            stochastic = _rounds_at_random(dtype, mix.rounding, key)
-            require_rounding(f"{key} after step {step}", got, want[key], dtype, slack=slack, stochastic=stochastic)
-        # Each step starts from what was stored. A compensated weight must instead track the unrounded one.
-        weight = want["weight"] if mix.rounding == "compensated" and mix.weight in NARROW_DTYPES else widened(param)
+    def compare(self, optimizer: NativeOptimizer, when: str) -> None:
+        """Then takes over what was stored, so that each step is judged alone."""
+        (group,) = optimizer.param_groups
+        (param,) = group["params"]
+        state, wanted = optimizer.state[param], self.optimizer.state[self.weight]
+        rounding, narrow = self.mix.rounding, self.mix.weight in NARROW_DTYPES
+        self._require(f"weight {when}", param, self.weight, param.dtype, narrow and rounding == "stochastic")
+        # A compensated weight must instead track the unrounded one.
+        if not (narrow and rounding == "compensated"):
+            self.weight.copy_(widened(param))
+        settings = optimizer._settings(group)
+        for slot in settings.rule.slots:
+            slot_format = formats.wanted(slot, param, settings)
+            got = widened(slot_format.decoded(state, slot))
+            stochastic = slot_format.rounds_at_random(rounding)
+            self._require(f"{slot.name} {when}", got, wanted[slot.name], slot_format.dtype, stochastic)
+            wanted[slot.name].copy_(got)
+
+    def _require(self, what: str, got: Tensor, want: Tensor, dtype: torch.dtype, stochastic: bool) -> None:
+        want = want.as_subclass(Tensor)
+        require_rounding(what, widened(got), want, dtype, slack=self.slack, stochastic=stochastic)
 
 
-def _rounds_at_random(dtype: torch.dtype, rounding: str, key: str) -> bool:
-    if dtype in NARROW_DTYPES:
-        return rounding == "stochastic" if key == "weight" else rounding != "nearest"
-    return dtype == torch.int8
+def _require_backend(optimizer: NativeOptimizer, backend: str) -> None:
+    (route,) = explain(optimizer)
+    if route.backend != backend:
+        raise MismatchError(f"its back end is {route.backend}, and not {backend}: {route.reason}")
 
 
-def _check_adamax_update(device: str) -> None:
-    grad, first, second = torch.rand(3, *_SHAPE, generator=torch.Generator().manual_seed(0)).to(device)
-    state = {"exp_avg": widened(first), "exp_inf": widened(second)}
-    want = _reference("Adamax", _STEPS, widened(torch.zeros_like(grad)), widened(grad), state)
+def _steps(
+    optimizer_class: Any, keywords: dict[str, Any], mix: Mix, device: str, backend: str, compare: bool
+) -> list[Tensor]:
+    def normal(seed: int, dtype: torch.dtype) -> Tensor:
+        rows, columns = mix.shape
+        shape = (columns, 2 * rows) if mix.awkward else mix.shape
+        values = random.normal(shape, seed=seed, dtype=torch.float32, device="cpu").to(device, dtype)
+        return values[:, 1::2].t() if mix.awkward else values
+
+    param = torch.nn.Parameter(normal(0, mix.weight))
+    param.grad_dtype = mix.grad  # type: ignore[attr-defined,unused-ignore]
+    options = {"state_dtype": mix.state, "rounding": mix.rounding, "max_grad_norm": _MAX_NORM if mix.awkward else None}
+    optimizer = ready(optimizer_class([param], **keywords, **options))
+    reference = _Reference(optimizer_class, keywords, param, mix) if compare else None
+    for step in range(1, _STEPS + 1):
+        param.grad = normal(step, mix.grad)
+        _require_backend(optimizer, "portable" if mix.weight == torch.float64 else backend)
+        optimizer.step(div_scale=_LOSS_SCALE if mix.awkward else None)
+        if reference:
+            reference.step(param.grad, optimizer.grad_norm)
+            reference.compare(optimizer, f"after step {step}")
+    return [param, *(value for value in optimizer.state[param].values() if isinstance(value, Tensor))]
+
+
+def _adamax_update(device: str, compare: bool) -> list[Tensor]:
+    grad, first, second = random.uniform((3, *_SHAPE), seed=0, dtype=torch.float32, device="cpu").to(device)
+    lr, (beta1, beta2), eps = _HYPER["lr"], _HYPER["betas"], _HYPER["eps"]
+    want_first = beta1 * widened(first) + (1 - beta1) * widened(grad)
+    want_second = torch.maximum(beta2 * widened(second), widened(grad).abs() + eps)
+    want_update = lr * want_first / (1 - beta1**_STEPS) / want_second
     counter = torch.tensor(_STEPS - 1.0)
-    update = functional.adamax_update(grad, first, second, counter, lr=_LR, betas=(_BETA1, _BETA2), eps=_EPS)
-    for key, got in {"weight": -update, "exp_avg": first, "exp_inf": second}.items():
-        require_rounding(key, widened(got), want[key], torch.float32, slack=_SLACK)
+    update = functional.adamax_update(grad, first, second, counter, lr=lr, betas=(beta1, beta2), eps=eps)
+    if compare:
+        require_rounding("the update", widened(update), want_update, torch.float32, slack=_SLACK)
+        require_rounding("exp_avg", widened(first), want_first, torch.float32, slack=_SLACK)
+        require_rounding("exp_inf", widened(second), want_second, torch.float32, slack=_SLACK)
+    return [update, first, second]

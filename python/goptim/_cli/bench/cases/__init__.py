@@ -7,6 +7,7 @@ from ..case import Case
 _MODULES = (
     "steps",
     "bookkeeping",
+    "rules",
     "samplers",
     "gpu",
 )

@@ -1,0 +1,72 @@
+"""A case for each class in the table of optimizers, against its reference and against AdamW's rate of bytes."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...._optim.base import OPTIMIZERS, NativeOptimizer
+from ...optimizers import ready, rule_of
+from .. import contestants as who
+from ..case import Bar, Case
+from ..contestants import FLOAT32, Contestant, Step
+from ..shapes import GPT2_BLOCK, Shapes
+from ..workload import Workload
+
+_ADAMW = "goptim AdamW"
+_BYTE_RATE = Bar(0.85, (_ADAMW,), per_byte=True)
+
+
+class Terms(NamedTuple):
+    """How a rule races."""
+
+    ratio: float = 1
+    keywords: Mapping[str, Any] = {}
+    fused: bool = False  # whether torch has a fused CPU kernel for it
+    package: str = "torch.optim"  # which has its reference, under the same name
+    element_wise: bool = True
+    work: str = "Four GPT-2 blocks"
+    shapes: Shapes = GPT2_BLOCK * 4
+    seconds: float | None = None
+
+
+_TERMS: dict[str, Terms] = {}
+
+
+def _contestant(name: str, load: Callable[[], Any], keywords: Mapping[str, Any], traffic: int) -> Contestant:
+    """Each makes its own state, in the steps that warm it up."""
+
+    def prepare(workload: Workload) -> Step:
+        optimizer: torch.optim.Optimizer = ready(load()(workload.params(FLOAT32), lr=1e-4, **keywords))
+        if isinstance(optimizer, NativeOptimizer):
+            who.require_kernel(optimizer)
+        return optimizer.step
+
+    return Contestant(name, prepare, traffic)
+
+
+def _reference(name: str, terms: Terms, traffic: int) -> Contestant:
+    def load() -> Any:
+        return getattr(importlib.import_module(terms.package), name)
+
+    label = {"torch.optim": who.FUSED if terms.fused else who.DEFAULT}.get(terms.package, terms.package)
+    keywords = {**terms.keywords, "fused": True} if terms.fused else terms.keywords
+    return _contestant(label, load, keywords, traffic)._replace(optional=True)
+
+
+def _case(name: str, optimizer_class: type[NativeOptimizer]) -> Case:
+    terms = _TERMS.get(name, Terms())
+    slots = len(rule_of(optimizer_class, terms.keywords).slots)
+    traffic = torch.float32.itemsize * (3 + 2 * slots)
+    reference = _reference(name, terms, traffic)
+    contestants = [_contestant(who.OURS, lambda: optimizer_class, terms.keywords, traffic), reference]
+    bars = [Bar(terms.ratio, (reference.name,))]
+    if terms.element_wise:
+        contestants.append(who.ours()._replace(name=_ADAMW))
+        bars.append(_BYTE_RATE)
+    title = ", ".join([terms.work, name, *(f"{key}={value}" for key, value in terms.keywords.items())])
+    return Case(f"rule-{name.lower()}", title, terms.shapes, contestants, bars, footprint=60, seconds=terms.seconds)
+
+
+CASES = [_case(name, optimizer_class) for name, optimizer_class in OPTIMIZERS.items() if name != "AdamW"]

@@ -1,0 +1,24 @@
+"""What `check` and `bench` need in order to step any class in the table of optimizers."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from .._optim.base import NativeOptimizer
+from .._runtime.rules import Rule
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
+
+
+def rule_of(optimizer_class: type[NativeOptimizer], keywords: Mapping[str, Any]) -> Rule:
+    defaults = {name: parameter.default for name, parameter in inspect.signature(optimizer_class).parameters.items()}
+    return optimizer_class._rule(defaults | dict(keywords))
+
+
+def ready(optimizer: AnyOptimizer) -> AnyOptimizer:
+    """An optimizer that has a mode for evaluation steps only in the other."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ._optim.adam import Adam
 from ._optim.adamax import Adamax
+from ._optim.hazards import FLOAT16_MOMENTS
 from ._runtime.library import Row
 from ._runtime.rules import COMPENSATION, COUNTER, RULES
 from ._runtime.tensors import NARROW_DTYPES, refuse_tracing
@@ -176,13 +177,28 @@ def _step_lists(
         raise ValueError(f"Invalid learning rate: lr is {settings.group['lr']}")
     grad_scale, seed, rows = unscaling_factor(div_scale), checked_seed(seed), _rows(settings, params, grads, state)
     owned = [tensor for row in rows for tensor in (row.state or {}).values()]
+    counters = [(row, (row.state or {})[COUNTER]) for row in rows]
     caller = Caller(None, _name_of, _warn_of_torch_path)
     norm = advance([Run(settings, rows)], caller, grad_scale, seed, checked_max_grad_norm(max_grad_norm))
     if norm is None or math.isfinite(norm.value):
         increment_versions(owned)  # the caller's moments may be in an autograd graph
+        for row, counter in counters:
+            _hand_back_counter(row, counter)
     else:
         clip.warn_of_skip(norm, next(_skips))
     return None if norm is None else clip.reported(norm)
+
+
+def _hand_back_counter(row: Row, given: Tensor) -> None:
+    """A step replaces a float32 counter that is full with a float64 one, which the caller's must then become."""
+    counter = (row.state or {})[COUNTER]
+    if counter.dtype == given.dtype:
+        return
+    if given.untyped_storage().nbytes() == given.element_size():
+        given.data = counter
+    else:
+        message = "its float32 counter is full, and as a view it cannot be widened: keep the counters in int64"
+        warnings.warn(f"{_name_of(row.position)}: {message}", stacklevel=2)
 
 
 def _rows(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], state: dict[str, Any]) -> list[Row]:
@@ -206,6 +222,9 @@ def _rows(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], st
             param, grad = own.pop("param"), own.pop("grad")
             _check_usable_in_place(position, param, own, settings)
             rows.append(Row(position, param, grad, own))
+    second_moments = [columns[slot.name] for slot in settings.rule.slots if slot.quantity == "second"]
+    if any(moment.dtype == torch.float16 for moments in second_moments for moment in moments):
+        warnings.warn(FLOAT16_MOMENTS, stacklevel=2)
     return rows
 
 

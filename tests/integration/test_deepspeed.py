@@ -235,3 +235,10 @@ def test_the_real_one_loads_our_checkpoint(kernel):
     train(real, HALFWAY, first=HALFWAY)
     train(ours, HALFWAY, first=HALFWAY)
     assert_follows(ours, real)
+
+
+@stages
+@two_ranks
+def test_int8_is_warned_of_the_universal_checkpoint(stage):
+    with pytest.warns(UserWarning, match="universal checkpoint.*state_dtype=torch.int8"), native():
+        fit(engine_of(functools.partial(goptim.AdamW, state_dtype=torch.int8), stage), range(1))

@@ -303,14 +303,12 @@ def test_sharded_compensation_is_refused_unsharded(tmp_path):
 
 
 @two_ranks
-def test_int8_is_refused_when_sharded():
-    model, optimizer = sharded(goptim.AdamW, state_dtype=torch.int8)
-    before = weights(model)
-    with pytest.raises(RuntimeError, match="int8 cannot be sharded"):
-        fit(model, optimizer)
-    assert_same(weights(model), before)
-    assert not optimizer.state
-    assert {route.backend for route in goptim.explain(optimizer)} == {"refused"}
+def test_int8_leaves_float32_moments_to_shards_that_would_split_its_blocks():
+    asked, plain = sharded(goptim.AdamW, state_dtype=torch.int8), sharded(goptim.AdamW)
+    with native(2 * ROWS):
+        fit(*asked)
+        fit(*plain)
+    assert_same(state_of(*asked), state_of(*plain))
 
 
 @two_ranks

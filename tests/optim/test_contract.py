@@ -236,7 +236,7 @@ def test_a_bad_div_scale_is_refused(div_scale):
     ("name", "value"),
     [
         ("state_dtype", torch.int16),
-        ("state_dtype", "int8"),
+        ("state_dtype", "int4"),
         ("rounding", "kahan"),
         ("max_grad_norm", -1),
         ("max_grad_norm", math.nan),

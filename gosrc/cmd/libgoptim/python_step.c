@@ -47,6 +47,7 @@ static int is_ready(PyObject *row, const expected *entries, Py_ssize_t count) {
     PyObject *weight = PyTuple_GetItem(row, WEIGHT), *state = PyTuple_GetItem(row, STATE);
     if (state != Py_None && !PyDict_Check(state)) return 0;
     if (plain_dtype(weight) == NOT_PLAIN || plain_dtype(PyTuple_GetItem(row, GRAD)) == NOT_PLAIN) return 0;
+    if (plain_is_inference(weight)) return 0; /* Python knows whether it may be written now */
     for (Py_ssize_t i = 0; i < count; i++)
         if (!holds(state, weight, &entries[i])) return 0;
     return 1;

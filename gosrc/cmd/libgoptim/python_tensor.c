@@ -34,7 +34,8 @@ static struct {
     PyObject *tensor_type, *parameter_type;
     Py_ssize_t impl_offset;     /* in the Python object */
     Py_ssize_t negative_offset; /* in the TensorImpl */
-    unsigned char negative_mask;
+    Py_ssize_t tracked_offset;  /* likewise */
+    unsigned char negative_mask, tracked_mask;
 } torch;
 
 static void *find(PyObject *address_of, const char *name) {
@@ -51,8 +52,8 @@ static int32_t constant(PyObject *address_of, const char *name) {
 
 PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *address_of, *tensor_type, *parameter_type;
-    if (!PyArg_ParseTuple(args, "O(OO)(nnb)", &address_of, &tensor_type, &parameter_type, &torch.impl_offset,
-                          &torch.negative_offset, &torch.negative_mask))
+    if (!PyArg_ParseTuple(args, "O(OO)(nnbnb)", &address_of, &tensor_type, &parameter_type, &torch.impl_offset,
+                          &torch.negative_offset, &torch.negative_mask, &torch.tracked_offset, &torch.tracked_mask))
         return NULL;
     torch.dtype = (get_int32)find(address_of, "get_dtype");
     torch.layout = (get_int32)find(address_of, "get_layout");
@@ -131,6 +132,10 @@ int plain_dtype(PyObject *object) {
     if (dtype == NOT_PLAIN || torch.data_ptr(&impl, &data) || (!data && (torch.numel(&impl, &count) || count > 0)))
         return NOT_PLAIN;
     return dtype;
+}
+
+int plain_is_inference(PyObject *plain) {
+    return !(((unsigned char *)impl_of(plain))[torch.tracked_offset] & torch.tracked_mask);
 }
 
 int64_t plain_count(PyObject *plain) {

@@ -28,6 +28,9 @@ enum { NOT_PLAIN = -1 };
 /* The goptim_dtype of a strided CPU tensor of torch's own classes, or NOT_PLAIN. */
 int plain_dtype(PyObject *object);
 
+/* Whether a plain tensor was made in inference mode. */
+int plain_is_inference(PyObject *plain);
+
 /* The number of elements of a plain tensor, and whether it is this one int64. */
 int64_t plain_count(PyObject *plain);
 int plain_equals(PyObject *plain, int64_t value);

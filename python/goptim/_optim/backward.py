@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._runtime.torch_private import outside_graph
+from .._runtime.torch_private import forget_accumulate_hooks, outside_graph
 from .._state.settings import Group
 from . import frameworks
 from .base import NativeOptimizer
@@ -20,11 +20,6 @@ from .passes import Pass
 from .wrappers import inside_framework
 
 _TETHER = "_goptim_backward_steps"
-
-
-def forget_accumulate_hooks(param: Tensor) -> None:
-    """After a swap, hooks would go on being added to a table that autograd no longer reads."""
-    param._post_accumulate_grad_hooks = None  # type: ignore[assignment]
 
 
 class _Place(NamedTuple):
@@ -207,6 +202,8 @@ class BackwardSteps:
                 f"step_in_backward got a second gradient for parameter {position} in one backward pass: "
                 "checkpoint shared weights with use_reentrant=False"
             )
+        if not backward.stepped:
+            self._optimizer._start_backward_pass()
         self._optimizer._advance([(group, position, [param])], 1.0)
         param.grad = None
         backward.stepped.add(param)

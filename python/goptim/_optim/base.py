@@ -26,6 +26,7 @@ from .._state.settings import (
 )
 from .._step import clip, step
 from .._step.scaler import Scaler, unscale
+from . import hazards
 
 Loss = TypeVar("Loss")
 Arguments = ParamSpec("Arguments")
@@ -233,8 +234,13 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
             for group, first, params in selection
         ]
         differentiable = bool(self.defaults.get("differentiable"))
-        caller = step.Caller(self.state, self._name_of, self._on_torch_path, differentiable, scaler)
+        caller = step.Caller(
+            self.state, self._name_of, self._on_torch_path, differentiable, scaler, self._warn_of_hazards
+        )
         return step.advance(runs, caller, grad_scale, checked_seed(self.seed), max_norm)
+
+    def _start_backward_pass(self) -> None:
+        """Tells a rule that counts iterations that `step_in_backward` begins another."""
 
     def _refuse_capture(self) -> None:
         """As in torch, only the classes that have `capturable` need it."""
@@ -247,21 +253,37 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
             warnings.warn(step.torch_path_warning(self._name_of(position), reason), stacklevel=2)
             self._warned = True
 
+    def _warn_of_hazards(self, param: Tensor, settings: Settings) -> None:
+        hazards.warn(param, settings, vars(self).setdefault("_hazards", set()))
+
+    def _given_options(self) -> dict[str, Any]:
+        """Those of goptim's options that are not at their defaults."""
+        options = {option: getattr(self, option) for option in OPTION_DEFAULTS}
+        return {option: value for option, value in options.items() if value != OPTION_DEFAULTS[option]}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Torch's keys. goptim's options are only noted beside them, so that a load can warn if one is missing."""
+        return checkpoints.with_options(super().state_dict(), self._given_options())
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of a checkpoint from goptim, torch or DeepSpeed. Moments take this optimizer's `state_dtype`."""
 
         def seal(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
             return checkpoints.sealed(checkpoint, self.param_groups, self._settings)
 
+        unset = [option for option in OPTION_DEFAULTS if option not in self._given_options()]
+        checkpoints.warn_of_dropped_options(state_dict, self.param_groups, unset)
         # As the last hook, it sees what the user's hooks made of the checkpoint.
         with self.register_load_state_dict_pre_hook(seal):
             super().load_state_dict(state_dict)
+        for _, _, param, settings in self._named():
+            if self.state.get(param):
+                self._warn_of_hazards(param, settings)
 
     def __repr__(self) -> str:
         name, _, groups = super().__repr__().partition("\n")
         package = "goptim." if type(self).__module__.startswith(f"{__package__}.") else ""
-        options = {option: getattr(self, option) for option in OPTION_DEFAULTS}
-        lines = [f"goptim's {option}: {value}" for option, value in options.items() if value != OPTION_DEFAULTS[option]]
+        lines = [f"goptim's {option}: {value}" for option, value in self._given_options().items()]
         return "\n".join([package + name, *lines, groups])
 
     def __getstate__(self) -> dict[str, Any]:

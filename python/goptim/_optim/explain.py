@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime import library
+from .._state import int8
 from .._step.route import Way, Work, route
 from . import advice
 from .wrappers import inside_anything
@@ -88,4 +89,6 @@ def _backend(work: Work) -> tuple[str, str]:
     stored = work.written().values() if settings.state_dtype is None else [param]
     if torch.float64 in (settings.state_dtype, *(tensor.dtype.to_real() for tensor in (work.grad, *stored))):
         return "portable", "float64 arithmetic has one kernel for every CPU"
+    if settings.state_dtype == torch.int8 and param.numel() >= int8.SMALLEST_TENSOR and int8.splits_blocks(param):
+        return library.isa(), f"float32 moments: int8 needs shards of whole rows, each a multiple of {int8.BLOCK} long"
     return library.isa(), ""

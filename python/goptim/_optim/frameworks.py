@@ -57,6 +57,12 @@ def _averager(optimizer: torch.optim.Optimizer, params: Collection[Tensor]) -> s
     return None
 
 
+def is_called_by_deepspeed() -> bool:
+    if "deepspeed" not in sys.modules:
+        return False
+    return any(any(_callers("deepspeed.runtime.engine", function)) for function in ("step", "load_checkpoint"))
+
+
 def is_accumulating(*, prepared: bool) -> bool:
     """Whether Accelerate, and so Trainer, will add another batch's gradients to those of this backward pass."""
     accelerate = sys.modules.get("accelerate.state")

@@ -2,12 +2,9 @@
 
 import threading
 
-import torch
 from torch import Tensor
 
-_running_task = torch._C._current_graph_task_id
-_running_node = torch._C._current_autograd_node
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+from .._runtime.torch_private import queue_backward_callback, running_backward_node, running_backward_task
 
 _NO_TASK = -1
 
@@ -22,16 +19,16 @@ class Pass:
 
     def follow_running_task(self) -> None:
         """Stays open until autograd's present task ends."""
-        self.task = _running_task()
+        self.task = running_backward_task()
         if self.task != _NO_TASK:
-            _queue_callback(_End(self))
+            queue_backward_callback(_End(self))
 
     def is_open(self) -> bool:
         return self.task != _NO_TASK
 
     def is_running(self) -> bool:
         """A device's hooks run on another thread than the CPU's, and a nested pass is another task."""
-        return self.is_open() and (self.task == _running_task() or self.thread == threading.get_ident())
+        return self.is_open() and (self.task == running_backward_task() or self.thread == threading.get_ident())
 
 
 class _End:
@@ -41,7 +38,7 @@ class _End:
         self._pass = backward
 
     def __call__(self) -> None:
-        if _running_node() is None:  # a nested task ends inside a node of the outer one
+        if running_backward_node() is None:  # a nested task ends inside a node of the outer one
             self._pass.task = _NO_TASK
 
     def __del__(self) -> None:

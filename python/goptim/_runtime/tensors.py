@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
@@ -27,6 +28,14 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
     return shard_of(tensor) if is_dtensor(tensor) else tensor
+
+
+def sharded_like(model: Tensor, shard: Tensor, whole_shape: Sequence[int]) -> Tensor:
+    """The inverse of `local`: if the model is a DTensor, a contiguous one with its placements and this shard."""
+    if not is_dtensor(model):
+        return shard
+    whole = torch.empty(tuple(whole_shape), device="meta")
+    return type(model).from_local(shard, model.device_mesh, model.placements, shape=whole.shape, stride=whole.stride())
 
 
 def as_real(tensor: Tensor) -> Tensor:

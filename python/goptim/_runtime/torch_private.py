@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.optim import optimizer as _optimizer_module
 from torch.optim.optimizer import (
     _get_capturable_supported_devices,
     _global_optimizer_post_hooks,
@@ -30,6 +31,9 @@ increment_versions = torch._C._increment_version
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 outside_graph = _disable_dynamo
 outside_transforms = torch._C._DisableFuncTorch
+queue_backward_callback = torch.autograd.Variable._execution_engine.queue_callback
+running_backward_node = torch._C._current_autograd_node
+running_backward_task = torch._C._current_graph_task_id
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -80,6 +84,27 @@ def is_lazy_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_locked_by_inference_mode(tensor: Tensor) -> bool:
+    """Whether torch would refuse to write it in place: it was made in inference mode, which has since ended."""
+    if not tensor.is_inference() or torch.is_inference_mode_enabled():
+        return False
+    try:
+        return tensor._version < 0  # one that was only given such a tensor's data keeps its version counter
+    except RuntimeError:
+        return True
+
+
+def preserves_dtypes_on_load() -> bool:
+    """Whether `torch.optim.preserve_state_dtype_on_load` is in force. Older versions of torch lack it."""
+    setting = getattr(_optimizer_module, "_preserve_state_dtype_on_load", None)
+    return setting is not None and bool(setting.get())
+
+
+def forget_accumulate_hooks(param: Tensor) -> None:
+    """After `swap_tensors`, new hooks would go into a table that autograd no longer reads."""
+    param._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+
+
 def is_fsdp1_shard(param: Tensor) -> bool:
     return "_fsdp_flattened" in param.__dict__
 
@@ -99,11 +124,13 @@ def sharding_of(tensor: "DTensor") -> Any:
 
 
 class Layout(NamedTuple):
-    """Where torch keeps two things that its stable C shim does not show."""
+    """Where torch keeps three things that its stable C shim does not show."""
 
     impl_offset: int  # in a tensor's Python object: the address of its TensorImpl
     negative_offset: int  # in a TensorImpl: the byte that marks a lazily negated view
     negative_mask: int
+    tracked_offset: int  # likewise: the byte with bits that an inference tensor lacks
+    tracked_mask: int
 
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -119,7 +146,23 @@ def probe_layout() -> Layout | None:
         return None
     if impl_offset is None or negative_bit is None:
         return None
-    return Layout(impl_offset, *negative_bit)
+    tracked_bits = _tracked_bits(negative_bit[0])
+    return None if tracked_bits is None else Layout(impl_offset, *negative_bit, *tracked_bits)
+
+
+def _tracked_bits(negative_offset: int) -> tuple[int, int] | None:
+    """They are dispatch keys, and so lie in the same word as the negative bit."""
+    with torch.inference_mode(False):
+        tracked = torch.empty(1, device="cpu")
+    with torch.inference_mode():
+        untracked = torch.empty(1, device="cpu")
+    word = negative_offset - negative_offset % _WORD
+    for offset in range(word, word + _WORD):
+        with_bits, without = (ctypes.c_ubyte.from_address(probe._cdata + offset) for probe in (tracked, untracked))
+        mask = with_bits.value & ~without.value
+        if mask:
+            return offset, mask
+    return None
 
 
 def _impl_offset(probe: Tensor) -> int | None:

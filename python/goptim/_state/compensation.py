@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._runtime.rules import COMPENSATION
 from .._runtime.tensors import NARROW_DTYPES, as_real, is_dtensor, zeroed
-from .floats import State
+from .floats import State, are_whole_within, beyond_repair
 from .settings import Settings
 
 
@@ -16,10 +16,24 @@ def is_compensated(param: Tensor, settings: Settings) -> bool:
 def conform(state: State, param: Tensor, settings: Settings) -> None:
     if not is_compensated(param, settings):
         state.pop(COMPENSATION, None)
-    elif COMPENSATION not in state:
+    elif state.get(COMPENSATION) is None:
         state[COMPENSATION] = _zeros(as_real(param.detach()))
-    elif not is_dtensor(param):
-        state[COMPENSATION] = as_residuals(state[COMPENSATION])
+    else:
+        stored = _as_integers(state[COMPENSATION], param)
+        state[COMPENSATION] = stored if is_dtensor(param) else as_residuals(stored)
+
+
+def _as_integers(stored: object, param: Tensor) -> Tensor:
+    """Undoes a cast, such as that of torch's loader. A 16-bit float keeps the leading bits, which are what matters."""
+    if not isinstance(stored, Tensor):
+        raise beyond_repair(f"{COMPENSATION} is a {type(stored).__name__}, not a tensor")
+    if stored.dtype in (torch.int16, torch.uint8):
+        return stored
+    in_pairs = stored.dim() == param.dim() + param.is_complex() + 1
+    limits = torch.iinfo(torch.uint8 if in_pairs else torch.int16)
+    if not are_whole_within(stored, limits.min, limits.max + 1):  # the largest may have been rounded up
+        raise beyond_repair(f"{COMPENSATION} is {stored.dtype}, and does not hold the integers that were saved")
+    return stored.float().clamp(max=limits.max).to(torch.uint8 if in_pairs else torch.int16)
 
 
 def _zeros(weight: Tensor) -> Tensor:

@@ -7,9 +7,22 @@ from torch import Tensor
 
 from .._runtime.library import Expected, dtype_bits
 from .._runtime.rules import Slot
-from .._runtime.tensors import NARROW_DTYPES, as_real, zeroed
+from .._runtime.tensors import NARROW_DTYPES, as_real, local, zeroed
 
 State = dict[str, Any]
+
+
+def beyond_repair(problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"{problem}. Load the checkpoint as goptim saved it, not through torch's optimizer or a cast, or delete this "
+        "parameter's state to start it again"
+    )
+
+
+def are_whole_within(numbers: Tensor, low: int, high: int) -> bool:
+    """Whether a cast of integers in that range could have given them."""
+    values = local(numbers).float()
+    return bool(((values == values.round()) & (values >= low) & (values <= high)).all())
 
 
 class Format:
@@ -25,10 +38,6 @@ class Format:
         """If not, the parameter keeps the default format."""
         return True
 
-    def refusal(self, param: Tensor) -> str | None:
-        """Why the parameter cannot step when this format is asked for."""
-        return None
-
     def rounds_at_random(self, rounding: str) -> bool:
         return self.dtype in NARROW_DTYPES and rounding != "nearest"
 
@@ -39,8 +48,8 @@ class Format:
         """What it adds to the state beside the slot's own key."""
         return ()
 
-    def check(self, state: State, slot: Slot) -> None:
-        """Raises if the state cannot be decoded."""
+    def mend(self, state: State, slot: Slot, *, loading: bool) -> None:
+        """Puts what it keeps beside the slot back in form, or raises if the slot cannot be decoded."""
 
     def zeros(self, slot: Slot, param: Tensor) -> State:
         if self._stays_complex(param):

@@ -47,3 +47,9 @@ def expected(rule: Rule, state_dtype: torch.dtype | None) -> tuple[Expected, ...
         else:
             entries.extend((_asked(slot, state_dtype) or FORMATS[torch.float32]).expected(slot))
     return tuple(dict.fromkeys(entries))
+
+
+@functools.cache
+def expected_of_shards(rule: Rule, state_dtype: torch.dtype | None, taken: bool) -> tuple[Expected, ...]:
+    """The whole tensor decides whether the format that was asked for is `taken`, and not the size of a shard."""
+    return tuple(entry._replace(small_below=0) for entry in expected(rule, state_dtype if taken else torch.float32))

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._runtime.library import Expected, dtype_bits
 from .._runtime.rules import Slot
-from .._runtime.tensors import is_dtensor, zeroed
-from .floats import Format, State, real_view
+from .._runtime.tensors import is_dtensor, local, sharded_like, zeroed
+from .floats import Format, State, are_whole_within, beyond_repair, real_view
 
 VERSION = 1
 VERSION_KEY = "quant_version"
@@ -22,12 +22,7 @@ class Int8Format(Format):
     needs_kernel = True
 
     def takes(self, param: Tensor) -> bool:
-        return param.numel() >= SMALLEST_TENSOR
-
-    def refusal(self, param: Tensor) -> str | None:
-        if is_dtensor(param):
-            return "state_dtype=torch.int8 cannot be sharded: a distributed checkpoint would split its blocks"
-        return None
+        return param.numel() >= SMALLEST_TENSOR and not splits_blocks(param)
 
     def rounds_at_random(self, rounding: str) -> bool:
         return True
@@ -41,32 +36,69 @@ class Int8Format(Format):
     def extra_keys(self, slot: Slot) -> tuple[str, ...]:
         return slot.scale_key, VERSION_KEY
 
-    def check(self, state: State, slot: Slot) -> None:
-        version, scales = state.get(VERSION_KEY), state.get(slot.scale_key)
-        if version is None or scales is None:
-            raise RuntimeError(f"{slot.name} is 8-bit, but its scales or its {VERSION_KEY} are missing")
+    def mend(self, state: State, slot: Slot, *, loading: bool) -> None:
+        codes, version, scales = state[slot.name], state.get(VERSION_KEY), state.get(slot.scale_key)
+        if version is None or not isinstance(scales, Tensor):
+            raise beyond_repair(f"{slot.name} is 8-bit, but its scales ({slot.scale_key}) or {VERSION_KEY} are missing")
         if int(version) != VERSION:
             raise RuntimeError(
                 f"{slot.name} has 8-bit layout version {int(version)}; this goptim reads version {VERSION}"
             )
-        count = blocks(state[slot.name].numel())
-        if scales.dtype != torch.float32 or scales.shape != (count,):
-            raise RuntimeError(f"{slot.scale_key} must be {count} float32 values")
+        if getattr(version, "dtype", None) != torch.int64:
+            state[VERSION_KEY] = _version()
+        count = blocks(codes.numel())
+        # A rounded scale may fall on another level, which would shift every value of its block.
+        if scales.dtype not in (torch.float32, torch.float64) or scales.numel() != count:
+            raise beyond_repair(f"{slot.scale_key} must be {count} float32 values, not {scales.numel()} {scales.dtype}")
+        if loading and not (local(scales).isfinite() & (local(scales) >= 0)).all():
+            raise beyond_repair(f"{slot.scale_key} has values that are negative or not finite")
+        if not is_dtensor(scales) and scales.dim() != 1:  # from a sharded run
+            scales = scales.flatten().clone()
+        state[slot.scale_key] = scales.float()
 
     def zeros(self, slot: Slot, param: Tensor) -> State:
-        real = real_view(param)
-        codes = zeroed(torch.empty(*real.shape, 1, dtype=torch.int8, device=param.device))
-        return _entries(slot, codes, zeroed(codes.new_empty(blocks(real.numel()), dtype=torch.float32)))
+        real = local(real_view(param))
+        codes = zeroed(torch.empty(*real.shape, 1, dtype=torch.int8, device=real.device))
+        return _entries(slot, param, codes, zeroed(codes.new_empty(blocks(real.numel()), dtype=torch.float32)))
 
     def decoded(self, state: State, slot: Slot) -> Tensor:
-        return decode(state[slot.name], state[slot.scale_key], signed=slot.quantity != "second")
+        codes, scales = state[slot.name], state[slot.scale_key]
+        values = decode(local(codes), local(scales), signed=slot.quantity != "second")
+        return sharded_like(codes, values, codes.shape[:-1])
 
     def encoded(self, values: Tensor, slot: Slot, param: Tensor) -> State:
-        return _entries(slot, *encode(values, signed=slot.quantity != "second"))
+        return _entries(slot, param, *encode(local(values), signed=slot.quantity != "second"))
 
 
-def _entries(slot: Slot, codes: Tensor, scales: Tensor) -> State:
-    return {slot.name: codes, slot.scale_key: scales, VERSION_KEY: torch.tensor(VERSION, device="cpu")}
+def splits_blocks(param: Tensor) -> bool:
+    """Whether some world size would put one block's elements on two ranks."""
+    if not is_dtensor(param):
+        return False
+    by_rows = all(placement.is_replicate() or getattr(placement, "dim", None) == 0 for placement in param.placements)
+    return not by_rows or param.shape[1:].numel() % BLOCK != 0
+
+
+def restore_codes(state: State, slot: Slot, param: Tensor) -> None:
+    """Undoes a cast of the codes to floats, such as that of torch's loader. Every float dtype holds them exactly."""
+    codes = state[slot.name]
+    if codes.is_floating_point() and slot.scale_key in state and codes.dim() == param.dim() + param.is_complex() + 1:
+        if not are_whole_within(codes, -128, 127):
+            raise beyond_repair(f"{slot.name} is {codes.dtype}, and does not hold the 8-bit codes that were saved")
+        state[slot.name] = codes.to(torch.int8)
+
+
+def _entries(slot: Slot, param: Tensor, codes: Tensor, scales: Tensor) -> State:
+    """The state for this rank's codes and scales."""
+    if is_dtensor(param):
+        # A row of scales for each row of the weight, so that a distributed checkpoint cuts both in the same places.
+        rows, row_blocks = len(param), codes.shape[1:].numel() // BLOCK
+        scales = sharded_like(param, scales.view(len(codes), row_blocks), (rows, row_blocks))
+        codes = sharded_like(param, codes, (rows, *codes.shape[1:]))
+    return {slot.name: codes, slot.scale_key: scales, VERSION_KEY: _version()}
+
+
+def _version() -> Tensor:
+    return torch.tensor(VERSION, device="cpu")
 
 
 def blocks(elements: int) -> int:

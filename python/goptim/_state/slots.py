@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._runtime.rules import COUNTER, Slot
 from .._runtime.tensors import NARROW_DTYPES, as_real
-from . import compensation, formats
+from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
+from . import compensation, formats, int8
 from .floats import State, real_view
 from .settings import Settings
 
@@ -19,7 +20,8 @@ def is_new(state: State, settings: Settings) -> bool:
 def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool = False) -> State:
     """A complete state for the next step. `state` and its tensors are not changed.
 
-    Slots take `state_dtype` if it is set or they are being loaded; otherwise any float dtype may stay.
+    Slots take `state_dtype` if it is set or they are being loaded, unless torch was told to preserve their dtypes.
+    Otherwise any float dtype may stay.
     """
     rule, state = settings.rule, dict(state)
     if settings.offloads(param):
@@ -76,6 +78,7 @@ def _number(start: float | str, settings: Settings) -> float:
 
 
 def _convert_slots(state: State, param: Tensor, settings: Settings, loading: bool) -> None:
+    takes_default = loading and not preserves_dtypes_on_load()
     stale: set[str] = set()
     needed: set[str] = set()
     for slot in settings.rule.slots:
@@ -84,9 +87,10 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
             continue
         if not isinstance(stored, Tensor):
             raise RuntimeError(f"{slot.name} is a {type(stored).__name__}, not a tensor")
-        wanted = held = formats.of(stored)
-        held.check(state, slot)
-        if loading or settings.state_dtype is not None or held.needs_kernel:
+        int8.restore_codes(state, slot, param)
+        wanted = held = formats.of(state[slot.name])
+        held.mend(state, slot, loading=loading)
+        if takes_default or settings.state_dtype is not None or held.needs_kernel:
             wanted = formats.wanted(slot, param, settings)
         if wanted is not held:
             state |= wanted.encoded(held.decoded(state, slot), slot, param)
@@ -120,5 +124,7 @@ def _scalar(number: float | Tensor, param: Tensor, settings: Settings) -> Tensor
 def widen_full_counter(state: State) -> None:
     """A float32 counter on the CPU that can count no further becomes float64."""
     counter = state.get(COUNTER)
-    if counter is not None and counter.dtype == torch.float32 and counter.numel() == 1:
+    if type(counter) is not Tensor or not counter.is_cpu or is_tracing():
+        return
+    if counter.dtype == torch.float32 and counter.numel() == 1:
         state[COUNTER] = counter.double() if counter.item() >= _LAST_FLOAT32_COUNT else counter

@@ -10,8 +10,8 @@ from torch import Tensor
 from .._runtime import library, metal
 from .._runtime.library import Operand, Row
 from .._runtime.rules import COMPENSATION
-from .._runtime.tensors import FLOAT_DTYPES, NARROW_DTYPES, PLAIN_TYPES, as_real, local, materialised
-from .._runtime.torch_private import has_storage
+from .._runtime.tensors import FLOAT_DTYPES, NARROW_DTYPES, PLAIN_TYPES, as_real, is_dtensor, local, materialised
+from .._runtime.torch_private import has_storage, is_locked_by_inference_mode
 from .._state import formats
 from .._state.compensation import as_residuals, is_compensated
 from .._state.floats import State
@@ -57,10 +57,8 @@ def route(work: Work) -> Route:
     param, settings = work.param, work.settings
     if work.grad.layout != torch.strided:
         return Route(Way.REFUSED, settings.family._sparse_error)
-    if settings.state_dtype is not None:
-        refusal = formats.FORMATS[settings.state_dtype].refusal(param)
-        if refusal:
-            return Route(Way.REFUSED, refusal)
+    if is_locked_by_inference_mode(local(param)):
+        return Route(Way.REFUSED, "the weight is an inference tensor, which only inference mode may update: clone it")
     if settings.offloads(param):
         reason = _obstacle_to_offload(work)
         return Route(Way.REFUSED, f"offload=True cannot work here: {reason}") if reason else Route(Way.OFFLOAD)
@@ -151,7 +149,9 @@ def operand(tensor: Tensor) -> Operand:
 
 def row(work: Work) -> Row:
     """The row of a parameter that takes a kernel, once its state is conformed."""
-    state = {key: operand(work.state[key]) for key, _ in work.settings.rule.fields if key in work.state}
+    rule = work.settings.rule
+    held = shards.with_flat_scales(work.state, rule) if is_dtensor(work.param) else work.state
+    state = {key: operand(held[key]) for key, _ in rule.fields if key in held}
     grad = operand(materialised(local(work.grad)))
     return Row(
         work.position, operand(work.param), grad, state, shards.first_index(work.param), library.FRESH * work.fresh

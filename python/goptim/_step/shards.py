@@ -5,13 +5,15 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._runtime.library import Row
-from .._runtime.rules import COMPENSATION
+from .._runtime.rules import COMPENSATION, Rule
 from .._runtime.tensors import is_dtensor
 from .._runtime.torch_private import shard_of, sharding_of
 from .._state.compensation import as_residuals
+from .._state.floats import State
 from .._state.settings import Settings
 
 
@@ -71,6 +73,12 @@ def _first_index(sharding: Any) -> int:
     return first_row * math.prod(shape[1:])
 
 
+def with_flat_scales(state: State, rule: Rule) -> State:
+    """A copy of the state with this rank's block scales in one dimension, as the library takes them."""
+    keys = [slot.scale_key for slot in rule.slots if is_dtensor(state.get(slot.scale_key))]
+    return state | {key: shard_of(state[key]).view(-1) for key in keys}
+
+
 def local_row(row: Row, settings: Settings) -> Row | None:
     """The row of a DTensor's shards, if all of its tensors are sharded alike."""
     position, param, grad, stored = row[:4]
@@ -82,6 +90,8 @@ def local_row(row: Row, settings: Settings) -> Row | None:
         return None
     for key in keys:
         state[key] = shard_of(state[key])
+    if settings.state_dtype == torch.int8:
+        state = with_flat_scales(state, settings.rule)
     if COMPENSATION in state:
         state[COMPENSATION] = as_residuals(state[COMPENSATION])
     return Row(position, shard_of(param), shard_of(grad), state, first_index(param))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import library, metal, signals
+from .._runtime import library, memory, metal, signals
+from .._runtime.errors import MemoryFault
 from .._runtime.library import Norm, Row, TensorError
-from .._runtime.tensors import PLAIN_TYPES, is_dtensor, refuse_tracing
+from .._runtime.tensors import PLAIN_TYPES, is_dtensor, local, refuse_tracing
 from .._runtime.torch_private import increment_versions, is_tracing
 from .._state import formats, slots
 from .._state.checkpoints import blamed
@@ -40,6 +41,7 @@ class Caller(NamedTuple):
     on_torch_path: Callable[[int, str], None]  # told before any write: the first such parameter, and why
     differentiable: bool = False
     scaler: Scaler | None = None  # only if every row takes torch's fused kernel
+    on_conform: Callable[[Tensor, Settings], None] | None = None  # told before a state may be made or converted
 
 
 def advance(runs: Sequence[Run], caller: Caller, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
@@ -58,8 +60,17 @@ def advance(runs: Sequence[Run], caller: Caller, grad_scale: float, seed: int, m
             return step.write(grad_scale, seed, max_norm)
         except TensorError as error:
             raise RuntimeError(f"{caller.name_of(step.position_of(error.index))}: {error}") from None
+    except MemoryFault as fault:
+        raise RuntimeError(f"{_owner(fault.address, runs, caller)}: {fault}. The step may be partly written") from None
     finally:
         step.drop_empty_states()
+
+
+def _owner(address: int, runs: Sequence[Run], caller: Caller) -> str:
+    for position, param, grad, state, *_ in (row for run in runs for row in run.rows):
+        if any(memory.holds(local(tensor), address) for tensor in (param, grad, *(state or {}).values())):
+            return caller.name_of(position)
+    return "goptim's step"
 
 
 def torch_path_warning(name: str, reason: str) -> str:
@@ -110,15 +121,18 @@ class _Step:
     def _without_ready_shards(self, number: int, indexes: list[int]) -> list[int]:
         """A DTensor whose shards are ready needs no more than unwrapping."""
         settings, rows = self._runs[number]
-        if settings.state_dtype is not None and formats.FORMATS[settings.state_dtype].needs_kernel:
-            return indexes  # such a format depends on the whole tensor's shape
         unwrapped = {index: shards.local_row(rows[index], settings) for index in indexes}
         ready = {index: row for index, row in unwrapped.items() if row is not None}
         if not ready:
             return indexes
-        order = list(ready)
-        for unready in library.unready(list(ready.values()), formats.expected(settings.rule, settings.state_dtype)):
-            del ready[order[unready]]
+        asked = formats.FORMATS[settings.state_dtype or torch.float32]
+        orders: dict[bool, list[int]] = {}
+        for index in ready:
+            orders.setdefault(asked.takes(rows[index][1]), []).append(index)
+        for taken, order in orders.items():
+            expected = formats.expected_of_shards(settings.rule, settings.state_dtype, taken)
+            for unready in library.unready([ready[index] for index in order], expected):
+                del ready[order[unready]]
         kernel_rows = self._rows_to_edit(number)
         for index, row in ready.items():
             kernel_rows[index] = row
@@ -183,6 +197,7 @@ class _Step:
         if way is not Way.TORCH:
             refuse_tracing("goptim's step")
         self._conform(work, stored)
+        slots.widen_full_counter(work.state)
         if is_dtensor(work.grad):
             self._sharded = True
             work.grad = self._grads[work.position] = shards.placed_like(work.param, work.grad)
@@ -191,7 +206,8 @@ class _Step:
             work.alike = torch_path.is_alike(work)
             self._take_torchs_path([work], reason)
             return None
-        slots.widen_full_counter(work.state)
+        if work.fresh and memory.is_read_only(local(work.param)):
+            raise RuntimeError("the weight is in read-only memory: clone it, or map its file for writing")
         self._on_metal |= work.param.is_mps
         self._wholes.append(work.param)
         if way is Way.OFFLOAD:
@@ -202,6 +218,8 @@ class _Step:
     def _conform(self, work: Work, stored: State | None) -> None:
         identity = id(work.param if stored is None else stored)
         if identity not in self._conformed:
+            if self._caller.on_conform is not None:
+                self._caller.on_conform(work.param, work.settings)
             work.fresh = slots.is_new(work.state, work.settings)
             state = self._conformed[identity] = slots.conformed(work.state, work.param, work.settings)
             states = self._caller.states

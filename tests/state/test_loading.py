@@ -1,0 +1,180 @@
+"""A checkpoint that was saved with other options, or damaged since, loads right or says what is wrong."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+import goptim
+from goptim._optim.base import OPTIMIZERS
+from support import assert_same, clones, params_of, random_params, refused, snapshot, through_disk, train
+
+pytestmark = pytest.mark.filterwarnings("error:.*checkpoint")
+SMALLEST = dict(rounding="compensated", state_dtype=torch.int8)
+
+
+def trained(dtype=torch.bfloat16, rule=goptim.AdamW, **options):
+    optimizer = rule(random_params(dtype, shapes=[(64, 80), (3, 2)]), **options)
+    train(optimizer, 2)
+    return optimizer
+
+
+def twin_of(optimizer, **options):
+    return type(optimizer)(clones(params_of(optimizer)), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        SMALLEST,
+        dict(rounding="stochastic", seed=7),
+        dict(state_dtype=torch.bfloat16),
+        dict(max_grad_norm=0.5),
+        dict(bias_correction=False),
+    ],
+    ids=str,
+)
+def test_each_option_that_the_saved_run_had_set_is_named(options, kernel):
+    saved = trained(**options)
+    checkpoint, plain = through_disk(saved.state_dict()), twin_of(saved)
+    with pytest.warns(UserWarning, match="checkpoint") as caught:
+        plain.load_state_dict(checkpoint)
+    (message,) = (str(warning.message) for warning in caught)
+    assert message.count("=") == len(options)
+    assert all(f"{name}={value!r}" in message for name, value in options.items())
+    assert all(getattr(plain, name) != value for name, value in options.items())
+    twin_of(saved, **options).load_state_dict(checkpoint)
+
+
+def test_an_option_that_was_given_another_value_is_not_named(kernel):
+    saved = trained(**SMALLEST)
+    twin_of(saved, rounding="stochastic", state_dtype=torch.float32).load_state_dict(saved.state_dict())
+    group = dict(params=clones(params_of(saved)), rounding="nearest", state_dtype=None)
+    goptim.AdamW([group]).load_state_dict(saved.state_dict())
+
+
+def test_the_state_gives_away_the_options_of_a_checkpoint_that_does_not_record_them(kernel):
+    saved = trained(**SMALLEST)
+    with pytest.warns(UserWarning, match="rounding='compensated' and state_dtype=torch.int8"):
+        twin_of(saved).load_state_dict(dict(saved.state_dict()))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_no_option_adds_a_key_to_a_checkpoint(name):
+    params = random_params(shapes=[(3, 2)])
+    plain, seeded = OPTIMIZERS[name](params).state_dict(), OPTIMIZERS[name](params, seed=1).state_dict()
+    assert type(plain) is dict
+    assert plain.keys() == {"state", "param_groups"}
+    assert seeded == plain
+
+
+def test_residuals_do_not_return_after_a_step_without_them(kernel):
+    unbroken = trained(rounding="compensated")
+    unbroken.rounding = "nearest"
+    train(unbroken, 1, first=2)
+    resumed = twin_of(unbroken)
+    resumed.load_state_dict(through_disk(unbroken.state_dict()))
+    for optimizer in (unbroken, resumed):
+        optimizer.rounding = "compensated"
+        train(optimizer, 2, first=3)
+    assert_same(snapshot(unbroken), snapshot(resumed))
+
+
+def damaged(optimizer, key, damage):
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    checkpoint["state"][0][key] = damage(checkpoint["state"][0][key])
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("key", "damage"),
+    [
+        ("exp_avg_scale", torch.Tensor.half),
+        ("exp_avg_sq_scale", torch.Tensor.bfloat16),
+        ("exp_avg_scale", lambda scales: scales * torch.nan),
+        ("exp_avg_sq_scale", lambda scales: scales.index_fill(0, torch.tensor(3), torch.inf)),
+        ("exp_avg_sq_scale", torch.neg),
+        ("exp_avg_scale", lambda _: None),
+        ("exp_avg_scale", torch.Tensor.tolist),
+        ("exp_avg", lambda codes: codes + 0.5),
+        ("compensation", lambda residuals: residuals * torch.nan),
+        ("compensation", lambda residuals: residuals * 1e3),
+        ("compensation", torch.Tensor.tolist),
+    ],
+)
+def test_state_beyond_repair_is_refused_with_a_remedy(key, damage, kernel):
+    optimizer = trained(**SMALLEST)
+    with refused(optimizer, RuntimeError, f"parameter 0: .*{key}.*delete"):
+        optimizer.load_state_dict(damaged(optimizer, key, damage))
+
+
+@pytest.mark.parametrize(
+    ("key", "damage"),
+    [
+        ("exp_avg_scale", torch.Tensor.double),
+        ("exp_avg_scale", lambda scales: scales.view(4, -1)),
+        ("exp_avg_sq", torch.Tensor.bfloat16),
+        ("quant_version", torch.Tensor.float),
+        ("compensation", torch.Tensor.float),
+        ("compensation", torch.Tensor.long),
+        ("compensation", lambda residuals: residuals.unsqueeze(-1).view(torch.uint8).bfloat16()),
+    ],
+)
+def test_a_cast_that_lost_nothing_is_undone(key, damage, kernel):
+    saved = trained(**SMALLEST)
+    resumed = twin_of(saved, **SMALLEST)
+    resumed.load_state_dict(damaged(saved, key, damage))
+    assert_same(snapshot(resumed), snapshot(saved))
+
+
+@pytest.mark.parametrize("where", ["checkpoint", "optimizer"])
+def test_a_compensation_of_none_starts_again_from_zero(where, kernel):
+    got = trained(rounding="compensated")
+    want = copy.deepcopy(got)
+    want.state[params_of(want)[0]]["compensation"].zero_()
+    if where == "checkpoint":
+        got.load_state_dict(damaged(got, "compensation", lambda _: None))
+    else:
+        got.state[params_of(got)[0]]["compensation"] = None
+    for optimizer in (got, want):
+        train(optimizer, 1)
+    assert_same(snapshot(got), snapshot(want))
+
+
+def through_torch(optimizer):
+    theirs = torch.optim.AdamW(params_of(optimizer))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        theirs.load_state_dict(optimizer.state_dict())
+    return theirs.state_dict()
+
+
+def test_int8_moments_of_float32_weights_survive_a_trip_through_torch(kernel):
+    optimizer = trained(torch.float32, state_dtype=torch.int8)
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(through_torch(optimizer))
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_compensation_keeps_its_leading_bits_through_torch(dtype, kernel):
+    optimizer = trained(dtype, rounding="compensated")
+    weight = params_of(optimizer)[0]
+    before = optimizer.state[weight]["compensation"]
+    optimizer.load_state_dict(through_torch(optimizer))
+    torch.testing.assert_close(optimizer.state[weight]["compensation"], before, rtol=2**-8, atol=0)
+    train(optimizer, 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "preserve_state_dtype_on_load"), reason="this torch has no such context")
+@pytest.mark.parametrize(("state_dtype", "want"), [(None, torch.bfloat16), (torch.float32, torch.float32)], ids=str)
+def test_preserve_state_dtype_on_load(state_dtype, want, kernel):
+    theirs = trained(rule=torch.optim.AdamW)
+    ours = goptim.AdamW(params_of(theirs), state_dtype=state_dtype)
+    with torch.optim.preserve_state_dtype_on_load():
+        ours.load_state_dict(theirs.state_dict())
+    before = copy.deepcopy(theirs.state_dict()["state"])
+    train(ours, 1)
+    assert {state[key].dtype for state in ours.state.values() for key in ("exp_avg", "exp_avg_sq")} == {want}
+    assert_same(theirs.state_dict()["state"], before)

@@ -697,12 +697,12 @@ static inline Split split_bfloat(float master) {
     const uint t5 = t4 & 0x1u;
     const uint t6 = t3 + t5;
     const uint t7 = t6 & 0xffff0000u;
-    const uint t8 = t7 >> 16;
-    const uint t9 = as_type<uint>(t1);
-    const uint t10 = t9 - t7;
-    const uint t11 = int(t10) > int(0xffff8001u) ? t10 : 0xffff8001u;
-    const uint t12 = int(t11) < int(0x7fffu) ? t11 : 0x7fffu;
-    return Split{t8, t12};
+    const uint t8 = as_type<uint>(t1);
+    const uint t9 = t8 - t7;
+    const uint t10 = int(t9) > int(0xffff8001u) ? t9 : 0xffff8001u;
+    const uint t11 = t7 >> 16;
+    const uint t12 = int(t10) < int(0x7fffu) ? t10 : 0x7fffu;
+    return Split{t11, t12};
 }
 
 static inline uint hash_index(uint index, uint key0, uint key1) {

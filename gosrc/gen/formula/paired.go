@@ -14,27 +14,42 @@ const highHalf = 0xffff0000
 
 // pairs reports whether every tensor of the update is bfloat16.
 func (u *update) pairs() bool {
-	return !slices.ContainsFunc(u.written, func(o operand) bool { return o.Type != dtype.BFloat16 || u.compensates(o) })
+	return !slices.ContainsFunc(u.written, func(o operand) bool { return o.Type != dtype.BFloat16 })
+}
+
+func pairsOf(role batch.Role) ir.Stream { return ir.Stream{Index: int(role), Size: 4, Far: true} }
+
+// storePair takes two words whose high halves are the elements.
+func (u *update) storePair(role batch.Role, even, odd ir.U) {
+	ir.Store(u.Kernel, pairsOf(role), even.Shr(16).Or(odd.And(ir.Int(highHalf))))
 }
 
 // buildPaired holds two elements in a lane, which a shift and a mask take apart, so nothing crosses lanes.
 // Every NaN here comes from a bfloat16 or is the default one, and needs no QuietNaN.
 func (u *update) buildPaired() {
 	u.Paired, u.Unroll = true, 1
-	pairs := func(role batch.Role) ir.Stream { return ir.Stream{Index: int(role), Size: 4, Far: true} }
 	var even, odd rule.Element
 	split := func(role batch.Role, low, high *ir.F) {
-		pair := pairs(role).Uint()
+		pair := pairsOf(role).Uint()
 		*low, *high = pair.Shl(16).Float(), pair.And(ir.Int(highHalf)).Float()
 	}
 	split(batch.Grad, &even.Grad, &odd.Grad)
 	for _, o := range u.written {
 		split(o.role, o.in(&even), o.in(&odd))
+		if u.compensates(o) {
+			residuals := pairsOf(batch.Residual).Uint()
+			even.Weight = format.JoinBFloat(even.Weight, residuals.Shl(16).Sar(16))
+			odd.Weight = format.JoinBFloat(odd.Weight, residuals.Sar(16))
+		}
 	}
 	even, odd = u.apply(even), u.apply(odd)
 
 	evenHash, oddHash := format.HashAt(u.Kernel, ir.Ramp(2), 0), format.HashAt(u.Kernel, ir.Ramp(2), 1)
 	for _, o := range u.written {
+		if u.compensates(o) {
+			u.splitPair(even.Weight, odd.Weight)
+			continue
+		}
 		round := func(e *rule.Element, hash ir.U) ir.U {
 			if !o.Dithers(o.role, u.mix.Rounding) {
 				return format.RoundBFloat(*o.in(e), o.role.Quantity(u.rule), nil)
@@ -42,6 +57,14 @@ func (u *update) buildPaired() {
 			noise := format.Noise(hash, ir.Int(o.role.Salt(u.rule)))
 			return format.RoundBFloat(*o.in(e), o.role.Quantity(u.rule), &noise)
 		}
-		ir.Store(u.Kernel, pairs(o.role), round(&even, evenHash).Shr(16).Or(round(&odd, oddHash).And(ir.Int(highHalf))))
+		u.storePair(o.role, round(&even, evenHash), round(&odd, oddHash))
 	}
+}
+
+func (u *update) splitPair(even, odd ir.F) {
+	evenWeight, evenResidual := format.SplitShortBFloat(even)
+	oddWeight, oddResidual := format.SplitShortBFloat(odd)
+	ir.Store(u.Kernel, pairsOf(batch.Weight), evenWeight.Shr(16).Or(oddWeight))
+	saturated := func(residual ir.U) ir.U { return residual.Min(ir.Int(1<<15 - 1)) }
+	ir.Store(u.Kernel, pairsOf(batch.Residual), saturated(evenResidual).And(ir.Int(0xffff)).Or(saturated(oddResidual).Shl(16)))
 }

@@ -28,6 +28,9 @@ func UpdateKernels() []*ir.Kernel {
 				fmt.Sprintf("Update[%d][dtype.%s][dtype.%s][rule.%s]", r.Code, weights, state, rounding),
 				fmt.Sprintf("steps %v weights that have %v state", m.Weights, m.State))
 			newUpdate(k, r, m).build()
+			if m != rule.Float32 { // whose loops are short, and wait for memory
+				k.Schedule()
+			}
 			kernels = append(kernels, k)
 		}
 	}
@@ -77,6 +80,10 @@ func newUpdate(k *ir.Kernel, r *rule.Rule, m rule.Mix) *update {
 		u.written = append(u.written, newOperand(batch.Slot(i), batch.Slot(i).Scale(), stored))
 	}
 	u.written = append(u.written, newOperand(batch.Weight, batch.Residual, m.Weights))
+	// A NaN is the default one, or comes from an operand. Only these two types have long ones.
+	u.written[len(r.Slots)].at.ShortNaNs = !slices.ContainsFunc(u.written, func(o operand) bool {
+		return o.Type == dtype.Float32 || o.Type == dtype.Float16
+	})
 	return u
 }
 
@@ -135,7 +142,11 @@ func (u *update) store(o operand, x ir.F) {
 	case u.compensates(o):
 		o.Split(u.Kernel, o.at, x)
 	case o.Dithers(o.role, u.mix.Rounding):
-		noise := o.Noise(u.Kernel, ir.Int(o.role.Salt(u.rule)))
+		salt := ir.Int(o.role.Salt(u.rule))
+		noise := o.Noise(u.Kernel, salt)
+		if format.Of(u.mix.State).Block > 0 {
+			noise = format.Noise(format.RowMajorHash(u.Kernel), salt)
+		}
 		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), &noise)
 	default:
 		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), nil)

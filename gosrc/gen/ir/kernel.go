@@ -77,7 +77,10 @@ func (k *Kernel) field(name string, kind Kind) *Node {
 func Lane() U { return Ramp(1) }
 
 // Ramp is Lane times a constant, at the price of an addition.
-func Ramp(slope uint32) U { return U{immediate(OpLane, Uint, slope)} }
+func Ramp(slope uint32) U { return RampFrom(Int(0), slope) }
+
+// RampFrom is Ramp plus a start that is the same in every lane, at the same price.
+func RampFrom(start U, slope uint32) U { return U{immediate(OpLane, Uint, slope, start.Node)} }
 
 func (s Stream) access(op Op, kind Kind, args ...*Node) *Node {
 	n := node(op, kind, args...)

@@ -13,8 +13,8 @@ type emitter struct {
 	*machine.Program
 	file     *machine.File
 	streams  []ir.Stream
-	ramps    map[uint32]value // by slope
-	blockMax map[int]value    // by stream
+	ramps    machine.Ramps
+	blockMax map[int]value // by stream
 }
 
 // encoding is an instruction's word with its register fields clear, and its GNU spelling.
@@ -64,7 +64,7 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpScalar:
 		return e.Emit(machine.Instr{Text: fmt.Sprintf("MOVWU %d(R1), R3\nVDUP R3, V{d}.S4", n.Imm)})
 	case ir.OpLane:
-		return e.ramp(n.Imm, copyIndex)
+		return e.ramp(args[0], n.Imm, copyIndex)
 	case ir.OpShl:
 		return e.shift(0x4f005400|(32+n.Imm)<<16, "shl", args[0], n.Imm)
 	case ir.OpShr:
@@ -96,14 +96,14 @@ func (e *emitter) constant(bits uint32) value {
 	return e.Emit(machine.Instr{Text: "MOVD $" + e.file.Constant(bits) + ", R3\nVLD1R (R3), [V{d}.S4]"})
 }
 
-func (e *emitter) ramp(slope uint32, copyIndex int) value {
-	if e.ramps[slope] == nil {
-		e.ramps[slope] = e.Carry(e.Emit(machine.Instr{Text: "MOVD $" + e.file.Ramp(slope) + ", R3\nFMOVQ (R3), F{d}"}))
-	}
+func (e *emitter) ramp(start value, slope uint32, copyIndex int) value {
+	first := e.ramps.Find(slope, start, func() value {
+		return e.Carry(e.op(intAdd, e.Emit(machine.Instr{Text: "MOVD $" + e.file.Ramp(slope) + ", R3\nFMOVQ (R3), F{d}"}), start))
+	})
 	if copyIndex == 0 {
-		return e.ramps[slope]
+		return first
 	}
-	return e.op(intAdd, e.ramps[slope], e.constant(uint32(copyIndex*lanes)*slope))
+	return e.op(intAdd, first, e.constant(uint32(copyIndex*lanes)*slope))
 }
 
 func (e *emitter) choose(test ir.Test, a, b, then, otherwise value) value {

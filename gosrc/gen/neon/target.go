@@ -6,8 +6,6 @@ package neon
 
 import (
 	"fmt"
-	"maps"
-	"slices"
 	"strconv"
 
 	"goptim/gosrc/gen/ir"
@@ -28,7 +26,7 @@ func Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) string {
 	for _, k := range kernels {
 		e := emitter{
 			Program: machine.NewProgram(), file: &file,
-			streams: k.Streams(), ramps: map[uint32]value{}, blockMax: map[int]value{},
+			streams: k.Streams(), blockMax: map[int]value{},
 		}
 		e.function(k, name(k))
 	}
@@ -43,8 +41,8 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	copies := machine.Copies(k, lanes)
 	stride := copies * lanes
 	machine.Lower(k, copies, true, e.lower)
-	for _, slope := range slices.Sorted(maps.Keys(e.ramps)) {
-		e.Update(e.ramps[slope], intAdd.of(e.ramps[slope], e.constant(uint32(stride)*slope)))
+	for _, ramp := range e.ramps {
+		e.Update(ramp.Value, intAdd.of(ramp.Value, e.constant(uint32(stride)*ramp.Slope)))
 	}
 	code, f := e.Allocate(target{}), e.file
 

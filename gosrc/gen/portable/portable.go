@@ -12,7 +12,7 @@ import (
 // converted explicitly, which stops the compiler fusing it with an addition.
 var (
 	expressions = map[ir.Op]string{
-		ir.OpLane: "uint32(i) * #",
+		ir.OpLane: "$0 + uint32(i)*#",
 		ir.OpAdd:  "$0 + $1", ir.OpSub: "$0 - $1", ir.OpMul: "T($0 * $1)", ir.OpDiv: "T($0 / $1)",
 		ir.OpSqrt: "T(math.Sqrt(float64($0)))", ir.OpAbs: "T(math.Abs(float64($0)))",
 		ir.OpMax: "pick($0 > $1, $0, $1)", ir.OpMin: "pick($0 < $1, $0, $1)",

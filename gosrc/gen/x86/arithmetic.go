@@ -14,8 +14,10 @@ type emitter struct {
 	*machine.Program
 	file     *machine.File
 	streams  []ir.Stream
-	ramps    map[uint32]value // by slope
-	blockMax map[int]value    // by stream
+	ramps    machine.Ramps
+	copies   int           // of the formula in one iteration
+	unpacked value         // the first of two vectors that are narrowed together
+	blockMax map[int]value // by stream
 }
 
 // mnemonic is an instruction as Go's assembler spells it for SSE and for AVX.
@@ -66,7 +68,7 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpScalar:
 		return e.Emit(e.broadcast(fmt.Sprintf("%d(SI)", n.Imm)))
 	case ir.OpLane:
-		return e.ramp(n.Imm, copyIndex)
+		return e.ramp(args[0], n.Imm, copyIndex)
 	case ir.OpAbs:
 		return e.binary(and, args[0], e.constant(0x7fffffff))
 	case ir.OpIntMul, ir.OpIntMulHigh:
@@ -119,14 +121,14 @@ func (e *emitter) broadcast(address string) machine.Instr {
 
 func (e *emitter) constant(bits uint32) value { return e.Emit(e.broadcast(e.file.Constant(bits))) }
 
-func (e *emitter) ramp(slope uint32, copyIndex int) value {
-	if e.ramps[slope] == nil {
-		e.ramps[slope] = e.Carry(e.op(e.vex("MOVUPS") + " " + e.file.Ramp(slope) + ", {d}"))
-	}
+func (e *emitter) ramp(start value, slope uint32, copyIndex int) value {
+	first := e.ramps.Find(slope, start, func() value {
+		return e.Carry(e.binary(intAdd, e.op(e.vex("MOVUPS")+" "+e.file.Ramp(slope)+", {d}"), start))
+	})
 	if copyIndex == 0 {
-		return e.ramps[slope]
+		return first
 	}
-	return e.binary(intAdd, e.ramps[slope], e.constant(uint32(copyIndex*e.lanes)*slope))
+	return e.binary(intAdd, first, e.constant(uint32(copyIndex*e.lanes)*slope))
 }
 
 func (e *emitter) multiply(n *ir.Node, a, b value) value {

@@ -9,9 +9,13 @@ import (
 
 func (e *emitter) base(s *ir.Stream) string { return streamRegisters[s.Among(e.streams)] }
 
+func (e *emitter) address(s *ir.Stream, copyIndex int) string {
+	return fmt.Sprintf("%d(%s)(AX*%d)", s.Displacement+copyIndex*e.lanes*s.Size, e.base(s), s.Size)
+}
+
 func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	s := n.Stream
-	address := fmt.Sprintf("%d(%s)(AX*%d)", s.Displacement+copyIndex*e.lanes*s.Size, e.base(s), s.Size)
+	address := e.address(s, copyIndex)
 	block := fmt.Sprintf("(%s)(DX*4)", e.base(s))
 	packedHalves := n.Kind == ir.Half && e.level >= AVX2
 	switch {
@@ -29,8 +33,14 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		return e.load(address, s.Size)
 	case packedHalves:
 		e.write("VMOVUPS {0:h}, "+address, args[0])
-	default:
+	case s.Size == 4 || e.level == AVX512:
 		e.store(address, s, args[0])
+	case e.copies%2 != 0:
+		panic("a narrow store takes two vectors at once, so its kernel must be unrolled")
+	case copyIndex%2 == 0:
+		e.unpacked = args[0]
+	default:
+		e.storeTwo(e.address(s, copyIndex-1), s, e.unpacked, args[0])
 	}
 	return nil
 }
@@ -65,34 +75,37 @@ func (e *emitter) loadSigned(address string) value {
 	return e.shift(shiftSign, e.binary(mnemonic{sse: "PUNPCKLWL"}, words, words), 16)
 }
 
+// store writes whole lanes, or narrows them as only AVX-512 can.
 func (e *emitter) store(address string, s *ir.Stream, v value) {
-	size, narrow, pack := s.Size, map[int]string{1: "VPMOVDB", 2: "VPMOVDW"}[s.Size], "VPACKUSDW"
+	move := map[int]string{1: "VPMOVDB", 2: "VPMOVDW", 4: e.vex("MOVUPS")}[s.Size]
 	if s.Signed {
-		narrow, pack = "VPMOVSDW", "VPACKSSDW"
+		move = "VPMOVSDW"
 	}
-	switch {
-	case size == 4:
-		e.write(e.vex("MOVUPS")+" {0}, "+address, v)
-		return
-	case e.level == AVX512:
-		e.write(narrow+" {0}, "+address, v)
-		return
-	case e.lanes == 8:
-		v = e.op(pack+" {1:x}, {0:x}, {d:x}", v, e.op("VEXTRACTI128 $1, {0}, {d:x}", v))
-	case e.level == AVX:
-		v = e.op(pack+" {0}, {0}, {d}", v)
-	default:
+	e.write(move+" {0}, "+address, v)
+}
+
+// storeTwo narrows two consecutive vectors, which share the instructions that pack them.
+func (e *emitter) storeTwo(address string, s *ir.Stream, a, b value) {
+	pack := mnemonic{sse: "PACKSSLW", avx: "VPACKUSDW"}
+	if s.Signed {
+		pack.avx = "VPACKSSDW"
+	} else if s.Size == 2 && e.level == SSE2 {
 		// SSE2 packs only with signed saturation, so words must first look signed.
-		if size == 2 && !s.Signed {
-			v = e.shift(shiftSign, e.shift(shiftLeft, v, 16), 16)
-		}
-		v = e.binary(mnemonic{sse: "PACKSSLW"}, v, v)
+		a = e.shift(shiftSign, e.shift(shiftLeft, a, 16), 16)
+		b = e.shift(shiftSign, e.shift(shiftLeft, b, 16), 16)
 	}
-	if size == 1 {
-		text := e.spell("PACKUSWB {0}, {d}", "VPACKUSWB {0:x}, {0:x}, {d:x}")
-		v = e.Emit(machine.Instr{Text: text, Args: []value{v}, Tied: e.level == SSE2})
+	words := e.binary(pack, a, b)
+	switch {
+	case s.Size == 2 && e.lanes == 8: // each half was packed on its own, so the quarters are out of order
+		e.write("VMOVUPS {0}, "+address, e.op("VPERMQ $0xd8, {0}, {d}", words))
+	case s.Size == 2:
+		e.write(e.vex("MOVUPS")+" {0}, "+address, words)
+	case e.lanes == 8:
+		bytes := e.op("VPACKUSWB {1:x}, {0:x}, {d:x}", words, e.op("VEXTRACTI128 $1, {0}, {d:x}", words))
+		e.write("VMOVUPS {0:x}, "+address, e.op("VPSHUFD $0xd8, {0:x}, {d:x}", bytes))
+	default:
+		e.write(e.vex("MOVQ")+" {0}, "+address, e.binary(mnemonic{sse: "PACKUSWB", avx: "VPACKUSWB"}, words, words))
 	}
-	e.write(e.vex(map[int]string{4: "MOVSS", 8: "MOVQ", 16: "MOVUPS"}[e.lanes*size])+" {0:x}, "+address, v)
 }
 
 func (e *emitter) storeBlockMax(stream int, address string, v value) {

@@ -3,8 +3,6 @@ package x86
 
 import (
 	"fmt"
-	"maps"
-	"slices"
 
 	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
@@ -57,7 +55,7 @@ func (l Level) Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) stri
 	for _, k := range kernels {
 		e := emitter{
 			target: l.targetFor(k), Program: machine.NewProgram(), file: &file,
-			streams: k.Streams(), ramps: map[uint32]value{}, blockMax: map[int]value{},
+			streams: k.Streams(), blockMax: map[int]value{},
 		}
 		if len(e.streams) > len(streamRegisters) {
 			panic(fmt.Sprintf("%s has more than %d streams, so its mix cannot be fused", k.Name, len(streamRegisters)))
@@ -68,11 +66,11 @@ func (l Level) Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) stri
 }
 
 func (e *emitter) function(k *ir.Kernel, name string) {
-	copies := machine.Copies(k, e.lanes)
-	stride := copies * e.lanes
-	machine.Lower(k, copies, e.level >= AVX2, e.lower)
-	for _, slope := range slices.Sorted(maps.Keys(e.ramps)) {
-		e.Update(e.ramps[slope], e.form(intAdd, e.ramps[slope], e.constant(uint32(stride)*slope)))
+	e.copies = machine.Copies(k, e.lanes)
+	stride := e.copies * e.lanes
+	machine.Lower(k, e.copies, e.level >= AVX2, e.lower)
+	for _, ramp := range e.ramps {
+		e.Update(ramp.Value, e.form(intAdd, ramp.Value, e.constant(uint32(stride)*ramp.Slope)))
 	}
 	code, f := e.Allocate(e.target), e.file
 

@@ -35,6 +35,10 @@ func (j *job) prepare(u *batch.Update, kernels *kernel.Set) {
 	j.consecutive, j.banded = true, false
 	for role, t := range j.operands {
 		v := &j.views[role]
+		if order == nil && t.RowMajor { // in place, since copying a view would cost more than a small tensor's step
+			v.data, v.size, v.dims = t.Data(), t.Type.Size(), nil
+			continue
+		}
 		*v = newView(t, order)
 		if v.dims != nil {
 			j.consecutive, j.banded = false, j.banded || v.needsBand()

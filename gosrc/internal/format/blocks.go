@@ -76,7 +76,7 @@ func baseLevel(scale ir.F, q dtype.Quantity) ir.U {
 func dither(k *ir.Kernel, salt ir.U) ir.U {
 	const golden = 0x9E377
 	start := k.Word("Key0").Mul(salt).Shr(32 - levelShift).Add(k.Word("Index").Mul(ir.Int(golden)))
-	return ir.Ramp(golden).Add(start).And(ir.Int(1<<levelShift - 1))
+	return ir.RampFrom(start, golden).And(ir.Int(1<<levelShift - 1))
 }
 
 // quantize always rounds stochastically: a second moment changes by far less than a level in one step.
@@ -91,13 +91,9 @@ func quantize(x, scale ir.F, q dtype.Quantity, noise ir.U) ir.U {
 }
 
 func dequantize(code ir.U, scale ir.F, q dtype.Quantity) ir.F {
-	level := code
+	level, bits := code, code.Shl(levelShift)
 	if q == dtype.FirstMoment {
-		level = code.And(ir.Int(0x7f))
+		level, bits = code.And(ir.Int(0x7f)), code.Shl(24).Sar(24-levelShift).And(ir.Int(signBit|0x7f<<levelShift))
 	}
-	bits := ir.If(level.Equal(ir.Int(0)), ir.Int(0), level.Add(baseLevel(scale, q)).Shl(levelShift))
-	if q == dtype.FirstMoment {
-		bits = bits.Or(code.Xor(level).Shl(24))
-	}
-	return bits.Float()
+	return bits.Add(ir.If(level.Equal(ir.Int(0)), ir.Int(0), baseLevel(scale, q).Shl(levelShift))).Float()
 }

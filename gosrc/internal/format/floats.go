@@ -43,14 +43,21 @@ var bfloat16s = Format{
 	Type: dtype.BFloat16, Name: "BFloat16", CheckSlot: checkNarrow, Noise: laneNoise,
 	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Uint().Shl(16).Float() },
 	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
-		ir.Store(k, at.Stored, RoundBFloat(QuietNaN(x), q, noise).Shr(16))
+		ir.Store(k, at.Stored, RoundBFloat(at.quiet(x), q, noise).Shr(16))
 	},
 	Join: func(at Place) ir.F { return JoinBFloat(at.Stored.Uint().Shl(16).Float(), at.Extra.Uint()) },
 	Split: func(k *ir.Kernel, at Place, master ir.F) {
-		weight, residual := SplitBFloat(master)
-		ir.Store(k, at.Stored, weight)
+		weight, residual := SplitShortBFloat(at.quiet(master))
+		ir.Store(k, at.Stored, weight.Shr(16))
 		ir.Store(k, at.Extra, residual)
 	},
+}
+
+func (at Place) quiet(x ir.F) ir.F {
+	if at.ShortNaNs {
+		return x
+	}
+	return QuietNaN(x)
 }
 
 func checkNarrow(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
@@ -61,6 +68,11 @@ func checkNarrow(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
 }
 
 func laneNoise(k *ir.Kernel, salt ir.U) ir.U { return Noise(HashAt(k, ir.Lane(), 0), salt) }
+
+// RowMajorHash is the Hash of each element of a kernel that walks in row-major order, as those with blocks do.
+func RowMajorHash(k *ir.Kernel) ir.U {
+	return Hash(ir.RampFrom(k.Word("Index"), 1), k.Word("Key0"), k.Word("Key1"))
+}
 
 // HashAt is the Hash of the element at a distance, plus a constant, from the call's first. The kernel must take
 // an rng.Noise.

@@ -37,6 +37,8 @@ type Format struct {
 type Place struct {
 	Stored ir.Stream
 	Extra  ir.Stream // block scales, or a weight's residuals
+	// ShortNaNs promises that any NaN to store has nothing in its low half, which saves a bfloat16 its QuietNaN.
+	ShortNaNs bool
 }
 
 // All lists the formats.

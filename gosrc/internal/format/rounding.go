@@ -91,9 +91,14 @@ func JoinBFloat(weight ir.F, residual ir.U) ir.F {
 // SplitBFloat returns the nearest bfloat16 to master, in the low half of a word, and the residual, which the
 // caller must store with saturation.
 func SplitBFloat(master ir.F) (weight, residual ir.U) {
-	master = QuietNaN(master)
+	weight, residual = SplitShortBFloat(QuietNaN(master))
+	return weight.Shr(16), residual
+}
+
+// SplitShortBFloat is SplitBFloat for a master that needs no QuietNaN. It leaves the weight in the high half.
+func SplitShortBFloat(master ir.F) (weight, residual ir.U) {
 	rounded := RoundBFloat(master, dtype.Plain, nil).And(ir.Int(highHalf))
-	return rounded.Shr(16), master.Bits().Sub(rounded).Max(ir.Int(1<<32 - largestResidual))
+	return rounded, master.Bits().Sub(rounded).Max(ir.Int(1<<32 - largestResidual))
 }
 
 // residualUnit is the exponent field of 1/65536th of the spacing of halves around a float32, given as bits.

@@ -20,6 +20,9 @@ func avx2Kernels() *Set {
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamBFloat16BFloat16Stochastic
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamFloat32Int8Nearest
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avx2AdamBFloat16Int8Stochastic
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = avx2AdamBFloat16Int8Compensated
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Compensated] = avx2AdamBFloat16BFloat16Compensated
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2AmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AmsgradFloat16Float32Nearest
@@ -139,6 +142,21 @@ func avx2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func avx2AdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16Int8Stochastic steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func avx2AdamBFloat16Int8Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16Int8Compensated steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func avx2AdamBFloat16Int8Compensated(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16BFloat16Compensated steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamBFloat16BFloat16Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //

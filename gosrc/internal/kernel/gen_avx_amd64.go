@@ -20,6 +20,9 @@ func avxKernels() *Set {
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamBFloat16BFloat16Stochastic
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamFloat32Int8Nearest
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avxAdamBFloat16Int8Stochastic
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = avxAdamBFloat16Int8Compensated
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Compensated] = avxAdamBFloat16BFloat16Compensated
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avxAmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avxAmsgradFloat16Float32Nearest
@@ -139,6 +142,21 @@ func avxAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avxAdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16Int8Stochastic steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func avxAdamBFloat16Int8Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16Int8Compensated steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func avxAdamBFloat16Int8Compensated(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16BFloat16Compensated steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamBFloat16BFloat16Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -20,6 +20,9 @@ func neonKernels() *Set {
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamBFloat16BFloat16Stochastic
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamFloat32Int8Nearest
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = neonAdamBFloat16Int8Stochastic
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = neonAdamBFloat16Int8Compensated
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Compensated] = neonAdamBFloat16BFloat16Compensated
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = neonAmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = neonAmsgradFloat16Float32Nearest
@@ -139,6 +142,21 @@ func neonAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func neonAdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16Int8Stochastic steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func neonAdamBFloat16Int8Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16Int8Compensated steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func neonAdamBFloat16Int8Compensated(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16BFloat16Compensated steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamBFloat16BFloat16Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -68,82 +68,84 @@ DATA constants<>+44(SB)/4, $0x46fff000
 DATA constants<>+48(SB)/4, $0xc6fff000
 DATA constants<>+52(SB)/4, $0x4b400000
 DATA constants<>+56(SB)/4, $0x4b800000
-DATA constants<>+60(SB)/4, $0x33800000
-DATA constants<>+64(SB)/4, $0x3f800000
+DATA constants<>+60(SB)/4, $0x3f800000
+DATA constants<>+64(SB)/4, $0x33800000
 DATA constants<>+68(SB)/4, $0x00010000
 DATA constants<>+72(SB)/4, $0x7feb352d
 DATA constants<>+76(SB)/4, $0xc2b2ae35
 DATA constants<>+80(SB)/4, $0x735a2d97
 DATA constants<>+84(SB)/4, $0x846ca68b
 DATA constants<>+88(SB)/4, $0x00000008
-DATA constants<>+92(SB)/4, $0x0000007f
-DATA constants<>+96(SB)/4, $0xf81fffff
-DATA constants<>+100(SB)/4, $0xf01fffff
-DATA constants<>+104(SB)/4, $0x7f700000
-DATA constants<>+108(SB)/4, $0x3f000000
+DATA constants<>+92(SB)/4, $0xf01fffff
+DATA constants<>+96(SB)/4, $0x0000007f
+DATA constants<>+100(SB)/4, $0xf81fffff
+DATA constants<>+104(SB)/4, $0x87f00000
+DATA constants<>+108(SB)/4, $0x7f700000
 DATA constants<>+112(SB)/4, $0x00000004
-DATA constants<>+116(SB)/4, $0xffffe000
-DATA constants<>+120(SB)/4, $0x477fe000
-DATA constants<>+124(SB)/4, $0x80000000
-DATA constants<>+128(SB)/4, $0x0009e377
-DATA constants<>+132(SB)/4, $0x00278ddc
-DATA constants<>+136(SB)/4, $0x000fffff
-DATA constants<>+140(SB)/4, $0x5d800000
-DATA constants<>+144(SB)/4, $0x00000080
-DATA constants<>+148(SB)/4, $0x004f1bb8
-DATA constants<>+152(SB)/4, $0xd2511f53
-DATA constants<>+156(SB)/4, $0xcd9e8d57
-DATA constants<>+160(SB)/4, $0xbb67ae85
-DATA constants<>+164(SB)/4, $0x9e3779b9
-DATA constants<>+168(SB)/4, $0x76cf5d0a
-DATA constants<>+172(SB)/4, $0x3c6ef372
-DATA constants<>+176(SB)/4, $0x32370b8f
-DATA constants<>+180(SB)/4, $0xdaa66d2b
-DATA constants<>+184(SB)/4, $0xed9eba14
-DATA constants<>+188(SB)/4, $0x78dde6e4
-DATA constants<>+192(SB)/4, $0xa9066899
-DATA constants<>+196(SB)/4, $0x1715609d
-DATA constants<>+200(SB)/4, $0x646e171e
-DATA constants<>+204(SB)/4, $0xb54cda56
-DATA constants<>+208(SB)/4, $0x1fd5c5a3
-DATA constants<>+212(SB)/4, $0x5384540f
-DATA constants<>+216(SB)/4, $0xdb3d7428
-DATA constants<>+220(SB)/4, $0xf1bbcdc8
-DATA constants<>+224(SB)/4, $0x96a522ad
-DATA constants<>+228(SB)/4, $0x8ff34781
-DATA constants<>+232(SB)/4, $0x30000000
-DATA constants<>+236(SB)/4, $0x3f3504f3
-DATA constants<>+240(SB)/4, $0x007fffff
-DATA constants<>+244(SB)/4, $0x40000000
-DATA constants<>+248(SB)/4, $0x3ef5bee6
-DATA constants<>+252(SB)/4, $0x3f131941
-DATA constants<>+256(SB)/4, $0x3f7639f4
-DATA constants<>+260(SB)/4, $0x4038aa3b
-DATA constants<>+264(SB)/4, $0xbfb17218
-DATA constants<>+268(SB)/4, $0x2f800000
-DATA constants<>+272(SB)/4, $0xbbd7987e
-DATA constants<>+276(SB)/4, $0x3de6d5d8
-DATA constants<>+280(SB)/4, $0xbf69dd4e
-DATA constants<>+284(SB)/4, $0x400e2c19
-DATA constants<>+288(SB)/4, $0xbf317218
-DATA constants<>+292(SB)/4, $0x3da336f2
-DATA constants<>+296(SB)/4, $0xbf19701e
-DATA constants<>+300(SB)/4, $0x40233772
-DATA constants<>+304(SB)/4, $0xc0a55df7
-DATA constants<>+308(SB)/4, $0x40490fdb
-DATA constants<>+312(SB)/4, $0x45000000
-DATA constants<>+316(SB)/4, $0xc5000000
-DATA constants<>+320(SB)/4, $0x39214c2c
-DATA constants<>+324(SB)/4, $0x3aaf789b
-DATA constants<>+328(SB)/4, $0x3c1d961e
-DATA constants<>+332(SB)/4, $0x3d6357d2
-DATA constants<>+336(SB)/4, $0x3e75fdef
-DATA constants<>+340(SB)/4, $0x3f317218
-DATA constants<>+344(SB)/4, $0xffffffc0
-DATA constants<>+348(SB)/4, $0x00000040
-DATA constants<>+352(SB)/4, $0xffffff04
-DATA constants<>+356(SB)/4, $0x000000fc
-GLOBL constants<>(SB), RODATA|NOPTR, $360
+DATA constants<>+116(SB)/4, $0x0000ffff
+DATA constants<>+120(SB)/4, $0x3f000000
+DATA constants<>+124(SB)/4, $0xffffe000
+DATA constants<>+128(SB)/4, $0x477fe000
+DATA constants<>+132(SB)/4, $0x80000000
+DATA constants<>+136(SB)/4, $0x0009e377
+DATA constants<>+140(SB)/4, $0x00278ddc
+DATA constants<>+144(SB)/4, $0x000fffff
+DATA constants<>+148(SB)/4, $0x5d800000
+DATA constants<>+152(SB)/4, $0x00000080
+DATA constants<>+156(SB)/4, $0x004f1bb8
+DATA constants<>+160(SB)/4, $0xd2511f53
+DATA constants<>+164(SB)/4, $0xcd9e8d57
+DATA constants<>+168(SB)/4, $0xbb67ae85
+DATA constants<>+172(SB)/4, $0x9e3779b9
+DATA constants<>+176(SB)/4, $0x76cf5d0a
+DATA constants<>+180(SB)/4, $0x3c6ef372
+DATA constants<>+184(SB)/4, $0x32370b8f
+DATA constants<>+188(SB)/4, $0xdaa66d2b
+DATA constants<>+192(SB)/4, $0xed9eba14
+DATA constants<>+196(SB)/4, $0x78dde6e4
+DATA constants<>+200(SB)/4, $0xa9066899
+DATA constants<>+204(SB)/4, $0x1715609d
+DATA constants<>+208(SB)/4, $0x646e171e
+DATA constants<>+212(SB)/4, $0xb54cda56
+DATA constants<>+216(SB)/4, $0x1fd5c5a3
+DATA constants<>+220(SB)/4, $0x5384540f
+DATA constants<>+224(SB)/4, $0xdb3d7428
+DATA constants<>+228(SB)/4, $0xf1bbcdc8
+DATA constants<>+232(SB)/4, $0x96a522ad
+DATA constants<>+236(SB)/4, $0x8ff34781
+DATA constants<>+240(SB)/4, $0x30000000
+DATA constants<>+244(SB)/4, $0x3f3504f3
+DATA constants<>+248(SB)/4, $0x007fffff
+DATA constants<>+252(SB)/4, $0x40000000
+DATA constants<>+256(SB)/4, $0x3ef5bee6
+DATA constants<>+260(SB)/4, $0x3f131941
+DATA constants<>+264(SB)/4, $0x3f7639f4
+DATA constants<>+268(SB)/4, $0x4038aa3b
+DATA constants<>+272(SB)/4, $0xbfb17218
+DATA constants<>+276(SB)/4, $0x2f800000
+DATA constants<>+280(SB)/4, $0xbbd7987e
+DATA constants<>+284(SB)/4, $0x3de6d5d8
+DATA constants<>+288(SB)/4, $0xbf69dd4e
+DATA constants<>+292(SB)/4, $0x400e2c19
+DATA constants<>+296(SB)/4, $0xbf317218
+DATA constants<>+300(SB)/4, $0x3da336f2
+DATA constants<>+304(SB)/4, $0xbf19701e
+DATA constants<>+308(SB)/4, $0x40233772
+DATA constants<>+312(SB)/4, $0xc0a55df7
+DATA constants<>+316(SB)/4, $0x40490fdb
+DATA constants<>+320(SB)/4, $0x45000000
+DATA constants<>+324(SB)/4, $0xc5000000
+DATA constants<>+328(SB)/4, $0x39214c2c
+DATA constants<>+332(SB)/4, $0x3aaf789b
+DATA constants<>+336(SB)/4, $0x3c1d961e
+DATA constants<>+340(SB)/4, $0x3d6357d2
+DATA constants<>+344(SB)/4, $0x3e75fdef
+DATA constants<>+348(SB)/4, $0x3f317218
+DATA constants<>+352(SB)/4, $0xffffffc0
+DATA constants<>+356(SB)/4, $0x00000040
+DATA constants<>+360(SB)/4, $0xffffff04
+DATA constants<>+364(SB)/4, $0x000000fc
+GLOBL constants<>(SB), RODATA|NOPTR, $368
 
 TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
@@ -284,28 +286,28 @@ TEXT ·neonAdamBFloat16Float32Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+4(SB), R3
@@ -336,70 +338,70 @@ loop:
 	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
 	FMOVD 8(R6), F13
 	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
-	FMOVQ 0(R7), F14
-	FMOVQ 16(R7), F15
-	FMOVQ 0(R8), F16
-	FMOVQ 16(R8), F17
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R7), F16
+	FMOVQ 16(R7), F17
 	FMOVD 0(R5), F18
 	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
 	FMOVD 8(R5), F19
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
+	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
+	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
-	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
-	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
-	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
 	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
 	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
-	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
-	WORD $0x4e27d5ad // fadd v13.4s, v13.4s, v7.4s
-	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
-	WORD $0x6e28ddf5 // fmul v21.4s, v15.4s, v8.4s
-	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
-	WORD $0x6e2dfeb5 // fdiv v21.4s, v21.4s, v13.4s
-	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
-	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
-	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
-	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
-	FMOVQ F14, 0(R7)
-	FMOVQ F15, 16(R7)
-	FMOVQ F16, 0(R8)
-	FMOVQ F17, 16(R8)
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e21dd94 // fmul v20.4s, v12.4s, v1.4s
+	WORD $0x6e21ddb5 // fmul v21.4s, v13.4s, v1.4s
+	WORD $0x6e24dd96 // fmul v22.4s, v12.4s, v4.4s
+	WORD $0x6e24ddb7 // fmul v23.4s, v13.4s, v4.4s
+	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
+	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
+	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x6e27de0c // fmul v12.4s, v16.4s, v7.4s
+	WORD $0x6e27de2d // fmul v13.4s, v17.4s, v7.4s
+	FMOVQ F16, 0(R7)
+	FMOVQ F17, 16(R7)
+	WORD $0x6ea1f9d0 // fsqrt v16.4s, v14.4s
+	WORD $0x6ea1f9f1 // fsqrt v17.4s, v15.4s
+	FMOVQ F14, 0(R8)
+	FMOVQ F15, 16(R8)
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x4e26d610 // fadd v16.4s, v16.4s, v6.4s
+	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
+	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
+	WORD $0x6e31fdad // fdiv v13.4s, v13.4s, v17.4s
+	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
+	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
 	WORD $0x4e32e64c // fcmeq v12.4s, v18.4s, v18.4s
 	WORD $0x6e691e4c // bsl v12.16b, v18.16b, v9.16b
 	WORD $0x4e33e66d // fcmeq v13.4s, v19.4s, v19.4s
 	WORD $0x6e691e6d // bsl v13.16b, v19.16b, v9.16b
-	WORD $0x4eaa858e // add v14.4s, v12.4s, v10.4s
-	WORD $0x4eaa85af // add v15.4s, v13.4s, v10.4s
+	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
+	WORD $0x6f3005af // ushr v15.4s, v13.4s, #16
+	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
+	WORD $0x4eaa85ad // add v13.4s, v13.4s, v10.4s
+	WORD $0x4e2b1dce // and v14.16b, v14.16b, v11.16b
+	WORD $0x4e2b1def // and v15.16b, v15.16b, v11.16b
+	WORD $0x4eae858c // add v12.4s, v12.4s, v14.4s
+	WORD $0x4eaf85ad // add v13.4s, v13.4s, v15.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x4e2b1d8c // and v12.16b, v12.16b, v11.16b
-	WORD $0x4e2b1dad // and v13.16b, v13.16b, v11.16b
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	FMOVD F14, 0(R5)
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 8(R5)
+	WORD $0x0e61298c // xtn v12.4h, v12.4s
+	FMOVD F12, 0(R5)
+	WORD $0x0e6129ad // xtn v13.4h, v13.4s
+	FMOVD F13, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -429,28 +431,28 @@ TEXT ·neonAdamFloat16Float32Nearest(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	FMOVQ 0(R4), F0
@@ -467,50 +469,50 @@ TEXT ·neonAdamFloat16Float32Nearest(SB), 0, $160-24
 loop:
 	FMOVD 0(R6), F9
 	FMOVD 8(R6), F10
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	FMOVQ 0(R8), F13
-	FMOVQ 16(R8), F14
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
 	FMOVD 0(R5), F15
 	FMOVD 8(R5), F16
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25dd31 // fmul v17.4s, v9.4s, v5.4s
-	WORD $0x6e25dd52 // fmul v18.4s, v10.4s, v5.4s
+	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
+	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
+	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
+	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x4e31d5ad // fadd v13.4s, v13.4s, v17.4s
-	WORD $0x4e32d5ce // fadd v14.4s, v14.4s, v18.4s
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
-	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
-	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
-	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
-	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
-	WORD $0x6ea1f9a9 // fsqrt v9.4s, v13.4s
-	WORD $0x6ea1f9ca // fsqrt v10.4s, v14.4s
-	WORD $0x6e26dd29 // fmul v9.4s, v9.4s, v6.4s
-	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
-	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
-	WORD $0x4e27d54a // fadd v10.4s, v10.4s, v7.4s
-	WORD $0x6e28dd71 // fmul v17.4s, v11.4s, v8.4s
-	WORD $0x6e28dd92 // fmul v18.4s, v12.4s, v8.4s
-	WORD $0x6e29fe31 // fdiv v17.4s, v17.4s, v9.4s
-	WORD $0x6e2afe52 // fdiv v18.4s, v18.4s, v10.4s
-	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
-	WORD $0x4eb2d610 // fsub v16.4s, v16.4s, v18.4s
-	FMOVQ F11, 0(R7)
-	FMOVQ F12, 16(R7)
-	FMOVQ F13, 0(R8)
-	FMOVQ F14, 16(R8)
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	WORD $0x6e27dda9 // fmul v9.4s, v13.4s, v7.4s
+	WORD $0x6e27ddca // fmul v10.4s, v14.4s, v7.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	WORD $0x6ea1f96d // fsqrt v13.4s, v11.4s
+	WORD $0x6ea1f98e // fsqrt v14.4s, v12.4s
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
+	WORD $0x6e2dfd29 // fdiv v9.4s, v9.4s, v13.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
 	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
 	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
 	FMOVD F15, 0(R5)
@@ -545,28 +547,28 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+4(SB), R3
@@ -605,82 +607,82 @@ loop:
 	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
 	FMOVD 8(R6), F15
 	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
-	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
-	FMOVQ 0(R7), F16
-	FMOVQ 16(R7), F17
-	FMOVQ 0(R8), F18
-	FMOVQ 16(R8), F19
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
 	FMOVD 0(R5), F20
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
 	FMOVD 8(R5), F21
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
 	FMOVD 0(R9), F22
 	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
 	FMOVD 8(R9), F23
 	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
+	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
+	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e21ddd8 // fmul v24.4s, v14.4s, v1.4s
+	WORD $0x6e21ddf9 // fmul v25.4s, v15.4s, v1.4s
+	WORD $0x6e24ddda // fmul v26.4s, v14.4s, v4.4s
+	WORD $0x6e24ddfb // fmul v27.4s, v15.4s, v4.4s
+	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
+	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
+	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
+	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x4e3ad652 // fadd v18.4s, v18.4s, v26.4s
+	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
 	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
 	WORD $0x4eb786b7 // add v23.4s, v21.4s, v23.4s
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	WORD $0x4e39d631 // fadd v17.4s, v17.4s, v25.4s
+	WORD $0x6e27de4e // fmul v14.4s, v18.4s, v7.4s
+	WORD $0x6e27de6f // fmul v15.4s, v19.4s, v7.4s
 	WORD $0x4e36e6d8 // fcmeq v24.4s, v22.4s, v22.4s
 	WORD $0x6e741ed8 // bsl v24.16b, v22.16b, v20.16b
 	WORD $0x4e37e6f4 // fcmeq v20.4s, v23.4s, v23.4s
 	WORD $0x6e751ef4 // bsl v20.16b, v23.16b, v21.16b
-	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
-	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
-	WORD $0x6e25ddd5 // fmul v21.4s, v14.4s, v5.4s
-	WORD $0x6e25ddf6 // fmul v22.4s, v15.4s, v5.4s
-	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	WORD $0x4e35d652 // fadd v18.4s, v18.4s, v21.4s
-	WORD $0x4e36d673 // fadd v19.4s, v19.4s, v22.4s
-	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
-	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
-	WORD $0x6ea1fa6f // fsqrt v15.4s, v19.4s
-	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x4e27d5ce // fadd v14.4s, v14.4s, v7.4s
-	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
-	WORD $0x6e28de15 // fmul v21.4s, v16.4s, v8.4s
-	WORD $0x6e28de36 // fmul v22.4s, v17.4s, v8.4s
-	WORD $0x6e2efeb5 // fdiv v21.4s, v21.4s, v14.4s
-	WORD $0x6e2ffed6 // fdiv v22.4s, v22.4s, v15.4s
-	WORD $0x6e21df18 // fmul v24.4s, v24.4s, v1.4s
-	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
-	WORD $0x4eb5d718 // fsub v24.4s, v24.4s, v21.4s
-	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
-	FMOVQ F16, 0(R7)
-	FMOVQ F17, 16(R7)
-	FMOVQ F18, 0(R8)
-	FMOVQ F19, 16(R8)
+	WORD $0x6ea1fa15 // fsqrt v21.4s, v16.4s
+	WORD $0x6ea1fa36 // fsqrt v22.4s, v17.4s
+	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
+	WORD $0x4e26d6d6 // fadd v22.4s, v22.4s, v6.4s
+	WORD $0x6e35fdce // fdiv v14.4s, v14.4s, v21.4s
+	WORD $0x6e36fdef // fdiv v15.4s, v15.4s, v22.4s
+	WORD $0x4eaed718 // fsub v24.4s, v24.4s, v14.4s
+	WORD $0x4eafd694 // fsub v20.4s, v20.4s, v15.4s
 	WORD $0x4e38e70e // fcmeq v14.4s, v24.4s, v24.4s
 	WORD $0x6e691f0e // bsl v14.16b, v24.16b, v9.16b
 	WORD $0x4e34e68f // fcmeq v15.4s, v20.4s, v20.4s
 	WORD $0x6e691e8f // bsl v15.16b, v20.16b, v9.16b
-	WORD $0x4eaa85d0 // add v16.4s, v14.4s, v10.4s
-	WORD $0x4eaa85f1 // add v17.4s, v15.4s, v10.4s
-	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
-	WORD $0x6f3005f3 // ushr v19.4s, v15.4s, #16
-	WORD $0x4e2b1e52 // and v18.16b, v18.16b, v11.16b
-	WORD $0x4e2b1e73 // and v19.16b, v19.16b, v11.16b
-	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
-	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
-	WORD $0x4e2c1e10 // and v16.16b, v16.16b, v12.16b
-	WORD $0x4e2c1e31 // and v17.16b, v17.16b, v12.16b
-	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
-	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
-	WORD $0x6eb085ce // sub v14.4s, v14.4s, v16.4s
-	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
+	WORD $0x6f3005d0 // ushr v16.4s, v14.4s, #16
+	WORD $0x6f3005f1 // ushr v17.4s, v15.4s, #16
+	WORD $0x4eaa85d2 // add v18.4s, v14.4s, v10.4s
+	WORD $0x4eaa85f3 // add v19.4s, v15.4s, v10.4s
+	WORD $0x4e2b1e10 // and v16.16b, v16.16b, v11.16b
+	WORD $0x4e2b1e31 // and v17.16b, v17.16b, v11.16b
+	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
+	WORD $0x4eb18673 // add v19.4s, v19.4s, v17.4s
+	WORD $0x4e2c1e52 // and v18.16b, v18.16b, v12.16b
+	WORD $0x4e2c1e73 // and v19.16b, v19.16b, v12.16b
+	WORD $0x6eb285ce // sub v14.4s, v14.4s, v18.4s
+	WORD $0x6eb385ef // sub v15.4s, v15.4s, v19.4s
 	WORD $0x4ead65ce // smax v14.4s, v14.4s, v13.4s
 	WORD $0x4ead65ef // smax v15.4s, v15.4s, v13.4s
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
 	WORD $0x0e612a52 // xtn v18.4h, v18.4s
 	FMOVD F18, 0(R5)
 	WORD $0x0e612a73 // xtn v19.4h, v19.4s
@@ -718,46 +720,46 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 	MOVD n+16(FP), R2
 	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+32(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 0(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 176(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
 	MOVD $constants<>+40(SB), R3
@@ -772,145 +774,145 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 48(R4), F1
-	FMOVQ 16(R4), F2
-	FMOVQ 64(R4), F3
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 144(R4), F2
+	FMOVQ 192(R4), F3
 	FMOVQ 240(R4), F4
 	FMOVQ 256(R4), F5
 	FMOVQ 272(R4), F6
 	FMOVQ 0(R4), F7
-	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 144(R4), F12
-	FMOVQ 160(R4), F13
-	FMOVQ 176(R4), F14
-	FMOVQ 192(R4), F15
-	FMOVQ 208(R4), F16
-	FMOVQ 224(R4), F17
+	FMOVQ 16(R4), F8
+	FMOVQ 32(R4), F9
+	FMOVQ 48(R4), F10
+	FMOVQ 64(R4), F11
+	FMOVQ 80(R4), F12
+	FMOVQ 96(R4), F13
+	FMOVQ 112(R4), F14
+	FMOVQ 128(R4), F15
 	B test
 
 loop:
-	FMOVD 0(R6), F18
-	FMOVD 8(R6), F19
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVD 0(R6), F16
+	FMOVD 8(R6), F17
+	FMOVQ 0(R8), F18
+	FMOVQ 16(R8), F19
 	FMOVQ 0(R7), F20
 	FMOVQ 16(R7), F21
-	FMOVQ 0(R8), F22
-	FMOVQ 16(R8), F23
-	FMOVD 0(R5), F24
-	FMOVD 8(R5), F25
-	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
-	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
-	FMOVD 0(R9), F26
-	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
-	FMOVD 8(R9), F27
-	WORD $0x0f10a77b // sxtl v27.4s, v27.4h
-	WORD $0x6e381f5c // eor v28.16b, v26.16b, v24.16b
-	WORD $0x6e391f7d // eor v29.16b, v27.16b, v25.16b
-	WORD $0x4f21079c // sshr v28.4s, v28.4s, #31
-	WORD $0x4f2107bd // sshr v29.4s, v29.4s, #31
-	WORD $0x4ea0fb1e // fabs v30.4s, v24.4s
-	WORD $0x4ea0fb3f // fabs v31.4s, v25.4s
-	WORD $0x4ebc87de // add v30.4s, v30.4s, v28.4s
-	WORD $0x4ebd87ff // add v31.4s, v31.4s, v29.4s
-	WORD $0x4ea767de // smax v30.4s, v30.4s, v7.4s
-	WORD $0x4ea767ff // smax v31.4s, v31.4s, v7.4s
-	WORD $0x4e221fde // and v30.16b, v30.16b, v2.16b
-	WORD $0x4e221fff // and v31.16b, v31.16b, v2.16b
-	WORD $0x6ea0e7dc // fcmgt v28.4s, v30.4s, v0.4s
-	WORD $0x6e601fdc // bsl v28.16b, v30.16b, v0.16b
-	WORD $0x6ea0e7fd // fcmgt v29.4s, v31.4s, v0.4s
-	WORD $0x6e601ffd // bsl v29.16b, v31.16b, v0.16b
-	WORD $0x6ebce43e // fcmgt v30.4s, v1.4s, v28.4s
-	WORD $0x6e611f9e // bsl v30.16b, v28.16b, v1.16b
-	WORD $0x6ebde43c // fcmgt v28.4s, v1.4s, v29.4s
-	WORD $0x6e611fbc // bsl v28.16b, v29.16b, v1.16b
-	WORD $0x6ea387de // sub v30.4s, v30.4s, v3.4s
-	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
-	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
-	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
-	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
-	WORD $0x6e3cdf7b // fmul v27.4s, v27.4s, v28.4s
-	WORD $0x4e3ad718 // fadd v24.4s, v24.4s, v26.4s
-	WORD $0x4e3bd739 // fadd v25.4s, v25.4s, v27.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
-	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
-	WORD $0x6e2dde5a // fmul v26.4s, v18.4s, v13.4s
-	WORD $0x6e2dde7b // fmul v27.4s, v19.4s, v13.4s
-	WORD $0x6e32df5a // fmul v26.4s, v26.4s, v18.4s
-	WORD $0x6e33df7b // fmul v27.4s, v27.4s, v19.4s
-	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
-	WORD $0x4e3bd6f7 // fadd v23.4s, v23.4s, v27.4s
+	FMOVD 0(R5), F22
+	FMOVD 8(R5), F23
+	FMOVD 0(R9), F24
+	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
+	FMOVD 8(R9), F25
+	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
 	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
-	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
-	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
-	WORD $0x4e33d6b5 // fadd v21.4s, v21.4s, v19.4s
-	WORD $0x6ea1fad2 // fsqrt v18.4s, v22.4s
-	WORD $0x6ea1faf3 // fsqrt v19.4s, v23.4s
-	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
-	WORD $0x6e2ede73 // fmul v19.4s, v19.4s, v14.4s
-	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
-	WORD $0x6e30de9a // fmul v26.4s, v20.4s, v16.4s
-	WORD $0x6e30debb // fmul v27.4s, v21.4s, v16.4s
-	WORD $0x6e32ff5a // fdiv v26.4s, v26.4s, v18.4s
-	WORD $0x6e33ff7b // fdiv v27.4s, v27.4s, v19.4s
-	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
-	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
-	WORD $0x4ebad718 // fsub v24.4s, v24.4s, v26.4s
-	WORD $0x4ebbd739 // fsub v25.4s, v25.4s, v27.4s
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
+	WORD $0x4e21db3b // scvtf v27.4s, v25.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e28de1c // fmul v28.4s, v16.4s, v8.4s
+	WORD $0x6e28de3d // fmul v29.4s, v17.4s, v8.4s
+	WORD $0x6e2bde1e // fmul v30.4s, v16.4s, v11.4s
+	WORD $0x6e2bde3f // fmul v31.4s, v17.4s, v11.4s
+	WORD $0x6e361f18 // eor v24.16b, v24.16b, v22.16b
+	WORD $0x6e371f39 // eor v25.16b, v25.16b, v23.16b
+	WORD $0x6e30df9c // fmul v28.4s, v28.4s, v16.4s
+	WORD $0x6e31dfbd // fmul v29.4s, v29.4s, v17.4s
+	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
+	WORD $0x4e3fd6b5 // fadd v21.4s, v21.4s, v31.4s
+	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
+	WORD $0x4f210739 // sshr v25.4s, v25.4s, #31
+	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
+	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
+	WORD $0x6e2ede90 // fmul v16.4s, v20.4s, v14.4s
+	WORD $0x6e2edeb1 // fmul v17.4s, v21.4s, v14.4s
+	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
+	WORD $0x4ea0fafd // fabs v29.4s, v23.4s
+	WORD $0x6ea1fa5e // fsqrt v30.4s, v18.4s
+	WORD $0x6ea1fa7f // fsqrt v31.4s, v19.4s
+	WORD $0x4eb8879c // add v28.4s, v28.4s, v24.4s
+	WORD $0x4eb987bd // add v29.4s, v29.4s, v25.4s
+	WORD $0x4eaf679c // smax v28.4s, v28.4s, v15.4s
+	WORD $0x4eaf67bd // smax v29.4s, v29.4s, v15.4s
+	WORD $0x4e221f9c // and v28.16b, v28.16b, v2.16b
+	WORD $0x4e221fbd // and v29.16b, v29.16b, v2.16b
+	WORD $0x6ea0e798 // fcmgt v24.4s, v28.4s, v0.4s
+	WORD $0x6e601f98 // bsl v24.16b, v28.16b, v0.16b
+	WORD $0x6ea0e7b9 // fcmgt v25.4s, v29.4s, v0.4s
+	WORD $0x6e601fb9 // bsl v25.16b, v29.16b, v0.16b
+	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
+	WORD $0x6e611f1c // bsl v28.16b, v24.16b, v1.16b
+	WORD $0x6eb9e438 // fcmgt v24.4s, v1.4s, v25.4s
+	WORD $0x6e611f38 // bsl v24.16b, v25.16b, v1.16b
+	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
+	WORD $0x6ea38718 // sub v24.4s, v24.4s, v3.4s
+	WORD $0x6e3cdf5a // fmul v26.4s, v26.4s, v28.4s
+	WORD $0x6e38df7b // fmul v27.4s, v27.4s, v24.4s
 	FMOVQ F20, 0(R7)
 	FMOVQ F21, 16(R7)
-	FMOVQ F22, 0(R8)
-	FMOVQ F23, 16(R8)
-	WORD $0x0e216b12 // fcvtn v18.4h, v24.4s
-	WORD $0x0e216b33 // fcvtn v19.4h, v25.4s
-	WORD $0x4e221f14 // and v20.16b, v24.16b, v2.16b
-	WORD $0x4e221f35 // and v21.16b, v25.16b, v2.16b
-	WORD $0x6ea0e696 // fcmgt v22.4s, v20.4s, v0.4s
-	WORD $0x6e601e96 // bsl v22.16b, v20.16b, v0.16b
-	WORD $0x6ea0e6b4 // fcmgt v20.4s, v21.4s, v0.4s
-	WORD $0x6e601eb4 // bsl v20.16b, v21.16b, v0.16b
-	WORD $0x6eb6e435 // fcmgt v21.4s, v1.4s, v22.4s
-	WORD $0x6e611ed5 // bsl v21.16b, v22.16b, v1.16b
-	WORD $0x6eb4e436 // fcmgt v22.4s, v1.4s, v20.4s
-	WORD $0x6e611e96 // bsl v22.16b, v20.16b, v1.16b
-	WORD $0x6ea386b5 // sub v21.4s, v21.4s, v3.4s
-	WORD $0x6ea386d6 // sub v22.4s, v22.4s, v3.4s
-	WORD $0x6eb58635 // sub v21.4s, v17.4s, v21.4s
-	WORD $0x6eb68636 // sub v22.4s, v17.4s, v22.4s
-	WORD $0x0e217a54 // fcvtl v20.4s, v18.4h
-	WORD $0x0e217a77 // fcvtl v23.4s, v19.4h
-	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
-	WORD $0x4eb7d739 // fsub v25.4s, v25.4s, v23.4s
-	WORD $0x6e35df18 // fmul v24.4s, v24.4s, v21.4s
-	WORD $0x6e36df39 // fmul v25.4s, v25.4s, v22.4s
-	WORD $0x6eb8e494 // fcmgt v20.4s, v4.4s, v24.4s
-	WORD $0x6e641f14 // bsl v20.16b, v24.16b, v4.16b
-	WORD $0x6eb9e495 // fcmgt v21.4s, v4.4s, v25.4s
-	WORD $0x6e641f35 // bsl v21.16b, v25.16b, v4.16b
-	WORD $0x6ea5e696 // fcmgt v22.4s, v20.4s, v5.4s
-	WORD $0x6e651e96 // bsl v22.16b, v20.16b, v5.16b
-	WORD $0x6ea5e6b4 // fcmgt v20.4s, v21.4s, v5.4s
-	WORD $0x6e651eb4 // bsl v20.16b, v21.16b, v5.16b
-	WORD $0x4e26d6d6 // fadd v22.4s, v22.4s, v6.4s
-	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
-	WORD $0x6ea686d6 // sub v22.4s, v22.4s, v6.4s
-	WORD $0x6ea68694 // sub v20.4s, v20.4s, v6.4s
-	FMOVD F18, 0(R5)
-	FMOVD F19, 8(R5)
-	WORD $0x0e614ad6 // sqxtn v22.4h, v22.4s
-	FMOVD F22, 0(R9)
-	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
-	FMOVD F20, 8(R9)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
+	WORD $0x4e3bd6f7 // fadd v23.4s, v23.4s, v27.4s
+	FMOVQ 208(R4), F18
+	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
+	WORD $0x6e32def7 // fmul v23.4s, v23.4s, v18.4s
+	WORD $0x6e2cdfde // fmul v30.4s, v30.4s, v12.4s
+	WORD $0x6e2cdfff // fmul v31.4s, v31.4s, v12.4s
+	WORD $0x4e2dd7de // fadd v30.4s, v30.4s, v13.4s
+	WORD $0x4e2dd7ff // fadd v31.4s, v31.4s, v13.4s
+	WORD $0x6e3efe10 // fdiv v16.4s, v16.4s, v30.4s
+	WORD $0x6e3ffe31 // fdiv v17.4s, v17.4s, v31.4s
+	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
+	WORD $0x4eb1d6f7 // fsub v23.4s, v23.4s, v17.4s
+	WORD $0x0e216ad0 // fcvtn v16.4h, v22.4s
+	WORD $0x0e216af1 // fcvtn v17.4h, v23.4s
+	WORD $0x4e221ed2 // and v18.16b, v22.16b, v2.16b
+	WORD $0x4e221ef3 // and v19.16b, v23.16b, v2.16b
+	WORD $0x6ea0e654 // fcmgt v20.4s, v18.4s, v0.4s
+	WORD $0x6e601e54 // bsl v20.16b, v18.16b, v0.16b
+	WORD $0x6ea0e672 // fcmgt v18.4s, v19.4s, v0.4s
+	WORD $0x6e601e72 // bsl v18.16b, v19.16b, v0.16b
+	WORD $0x6eb4e433 // fcmgt v19.4s, v1.4s, v20.4s
+	WORD $0x6e611e93 // bsl v19.16b, v20.16b, v1.16b
+	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
+	WORD $0x6e611e54 // bsl v20.16b, v18.16b, v1.16b
+	WORD $0x6ea38673 // sub v19.4s, v19.4s, v3.4s
+	WORD $0x6ea38694 // sub v20.4s, v20.4s, v3.4s
+	FMOVQ 224(R4), F18
+	WORD $0x6eb38653 // sub v19.4s, v18.4s, v19.4s
+	WORD $0x6eb48652 // sub v18.4s, v18.4s, v20.4s
+	WORD $0x0e217a14 // fcvtl v20.4s, v16.4h
+	WORD $0x0e217a35 // fcvtl v21.4s, v17.4h
+	FMOVD F16, 0(R5)
+	FMOVD F17, 8(R5)
+	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
+	WORD $0x4eb5d6f7 // fsub v23.4s, v23.4s, v21.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x6e32def7 // fmul v23.4s, v23.4s, v18.4s
+	WORD $0x6eb6e490 // fcmgt v16.4s, v4.4s, v22.4s
+	WORD $0x6e641ed0 // bsl v16.16b, v22.16b, v4.16b
+	WORD $0x6eb7e491 // fcmgt v17.4s, v4.4s, v23.4s
+	WORD $0x6e641ef1 // bsl v17.16b, v23.16b, v4.16b
+	WORD $0x6ea5e612 // fcmgt v18.4s, v16.4s, v5.4s
+	WORD $0x6e651e12 // bsl v18.16b, v16.16b, v5.16b
+	WORD $0x6ea5e630 // fcmgt v16.4s, v17.4s, v5.4s
+	WORD $0x6e651e30 // bsl v16.16b, v17.16b, v5.16b
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x4e26d610 // fadd v16.4s, v16.4s, v6.4s
+	WORD $0x6ea68652 // sub v18.4s, v18.4s, v6.4s
+	WORD $0x6ea68610 // sub v16.4s, v16.4s, v6.4s
+	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
+	FMOVD F18, 0(R9)
+	WORD $0x0e614a10 // sqxtn v16.4h, v16.4s
+	FMOVD F16, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -942,154 +944,154 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 80(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 96(R4)
 	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 112(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	FMOVQ 144(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 176(R4), F2
+	FMOVQ 96(R4), F0
+	FMOVQ 112(R4), F1
+	FMOVQ 192(R4), F2
 	FMOVQ 0(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
 	FMOVQ 64(R4), F7
 	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 192(R4), F12
+	FMOVQ 128(R4), F9
+	FMOVQ 144(R4), F10
+	FMOVQ 160(R4), F11
 	B test
 
 loop:
-	FMOVD 0(R6), F13
-	FMOVD 8(R6), F14
+	FMOVD 0(R6), F12
+	FMOVD 8(R6), F13
+	FMOVD 0(R8), F14
+	FMOVD 8(R8), F15
+	FMOVD 0(R7), F16
+	FMOVD 8(R7), F17
+	FMOVD 0(R5), F18
+	FMOVD 8(R5), F19
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
 	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	FMOVD 0(R7), F15
-	FMOVD 8(R7), F16
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	FMOVD 0(R8), F17
-	FMOVD 8(R8), F18
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	FMOVD 0(R5), F19
-	FMOVD 8(R5), F20
 	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
-	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e28ddb5 // fmul v21.4s, v13.4s, v8.4s
-	WORD $0x6e28ddd6 // fmul v22.4s, v14.4s, v8.4s
-	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
-	WORD $0x4e36d652 // fadd v18.4s, v18.4s, v22.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
 	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
-	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
-	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
-	WORD $0x4e2ad5ad // fadd v13.4s, v13.4s, v10.4s
-	WORD $0x4e2ad5ce // fadd v14.4s, v14.4s, v10.4s
-	WORD $0x6e2bddf5 // fmul v21.4s, v15.4s, v11.4s
-	WORD $0x6e2bde16 // fmul v22.4s, v16.4s, v11.4s
-	WORD $0x6e2dfeb5 // fdiv v21.4s, v21.4s, v13.4s
-	WORD $0x6e2efed6 // fdiv v22.4s, v22.4s, v14.4s
-	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
-	WORD $0x6e24de94 // fmul v20.4s, v20.4s, v4.4s
-	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
-	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
-	WORD $0x4ea0f9ed // fabs v13.4s, v15.4s
-	WORD $0x4ea0fa0e // fabs v14.4s, v16.4s
-	WORD $0x6eade40d // fcmgt v13.4s, v0.4s, v13.4s
-	WORD $0x4e2d1df5 // and v21.16b, v15.16b, v13.16b
-	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1e16 // and v22.16b, v16.16b, v14.16b
-	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
-	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
-	WORD $0x4ea1bab5 // fcvtzs v21.4s, v21.4s
-	WORD $0x4ea1bad6 // fcvtzs v22.4s, v22.4s
-	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
-	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
-	WORD $0x6e22deb5 // fmul v21.4s, v21.4s, v2.4s
-	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
-	WORD $0x6e6f1ead // bsl v13.16b, v21.16b, v15.16b
-	WORD $0x6e701ece // bsl v14.16b, v22.16b, v16.16b
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	FMOVD F13, 0(R7)
-	FMOVD F14, 8(R7)
-	WORD $0x4ea0fa2d // fabs v13.4s, v17.4s
-	WORD $0x4ea0fa4e // fabs v14.4s, v18.4s
-	WORD $0x6eade40d // fcmgt v13.4s, v0.4s, v13.4s
-	WORD $0x4e2d1e2f // and v15.16b, v17.16b, v13.16b
-	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1e50 // and v16.16b, v18.16b, v14.16b
-	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x4ea1b9f5 // fcvtzs v21.4s, v15.4s
-	WORD $0x4ea1ba16 // fcvtzs v22.4s, v16.4s
-	WORD $0x4e21dab5 // scvtf v21.4s, v21.4s
-	WORD $0x4e21dad6 // scvtf v22.4s, v22.4s
-	WORD $0x6eb5e5ef // fcmgt v15.4s, v15.4s, v21.4s
-	WORD $0x4e2f1d8f // and v15.16b, v12.16b, v15.16b
-	WORD $0x6eb6e610 // fcmgt v16.4s, v16.4s, v22.4s
-	WORD $0x4e301d90 // and v16.16b, v12.16b, v16.16b
-	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
-	WORD $0x4e30d6d6 // fadd v22.4s, v22.4s, v16.4s
-	WORD $0x6e22deb5 // fmul v21.4s, v21.4s, v2.4s
-	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
-	WORD $0x6e711ead // bsl v13.16b, v21.16b, v17.16b
-	WORD $0x6e721ece // bsl v14.16b, v22.16b, v18.16b
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	FMOVD F13, 0(R8)
-	FMOVD F14, 8(R8)
-	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x6e24dd94 // fmul v20.4s, v12.4s, v4.4s
+	WORD $0x6e24ddb5 // fmul v21.4s, v13.4s, v4.4s
+	WORD $0x6e27dd96 // fmul v22.4s, v12.4s, v7.4s
+	WORD $0x6e27ddb7 // fmul v23.4s, v13.4s, v7.4s
+	FMOVQ 176(R4), F24
+	WORD $0x6e38de52 // fmul v18.4s, v18.4s, v24.4s
+	WORD $0x6e38de73 // fmul v19.4s, v19.4s, v24.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
+	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x6e2ade0c // fmul v12.4s, v16.4s, v10.4s
+	WORD $0x6e2ade2d // fmul v13.4s, v17.4s, v10.4s
+	WORD $0x4ea0fa14 // fabs v20.4s, v16.4s
+	WORD $0x4ea0fa35 // fabs v21.4s, v17.4s
+	WORD $0x6ea1f9d6 // fsqrt v22.4s, v14.4s
+	WORD $0x6ea1f9f7 // fsqrt v23.4s, v15.4s
+	WORD $0x4ea0f9d8 // fabs v24.4s, v14.4s
+	WORD $0x4ea0f9f9 // fabs v25.4s, v15.4s
+	WORD $0x6eb8e418 // fcmgt v24.4s, v0.4s, v24.4s
+	WORD $0x4e381dda // and v26.16b, v14.16b, v24.16b
+	WORD $0x6eb9e419 // fcmgt v25.4s, v0.4s, v25.4s
+	WORD $0x4e391dfb // and v27.16b, v15.16b, v25.16b
+	WORD $0x6eb4e414 // fcmgt v20.4s, v0.4s, v20.4s
+	WORD $0x4e341e1c // and v28.16b, v16.16b, v20.16b
+	WORD $0x6eb5e415 // fcmgt v21.4s, v0.4s, v21.4s
+	WORD $0x4e351e3d // and v29.16b, v17.16b, v21.16b
+	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
+	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	WORD $0x6e21df9c // fmul v28.4s, v28.4s, v1.4s
+	WORD $0x6e21dfbd // fmul v29.4s, v29.4s, v1.4s
+	WORD $0x4ea1bb5e // fcvtzs v30.4s, v26.4s
+	WORD $0x4ea1bb7f // fcvtzs v31.4s, v27.4s
+	WORD $0x4ea1bb9c // fcvtzs v28.4s, v28.4s
+	WORD $0x4ea1bbbd // fcvtzs v29.4s, v29.4s
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6ebee75a // fcmgt v26.4s, v26.4s, v30.4s
+	WORD $0x4e3a1d7a // and v26.16b, v11.16b, v26.16b
+	WORD $0x6ebfe77b // fcmgt v27.4s, v27.4s, v31.4s
+	WORD $0x4e3b1d7b // and v27.16b, v11.16b, v27.16b
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	WORD $0x6e22dfbd // fmul v29.4s, v29.4s, v2.4s
+	WORD $0x4e3ad7de // fadd v30.4s, v30.4s, v26.4s
+	WORD $0x4e3bd7ff // fadd v31.4s, v31.4s, v27.4s
+	WORD $0x6e701f94 // bsl v20.16b, v28.16b, v16.16b
+	WORD $0x6e711fb5 // bsl v21.16b, v29.16b, v17.16b
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6e22dfde // fmul v30.4s, v30.4s, v2.4s
+	WORD $0x6e22dfff // fmul v31.4s, v31.4s, v2.4s
 	WORD $0x0e216a94 // fcvtn v20.4h, v20.4s
-	FMOVD F19, 0(R5)
-	FMOVD F20, 8(R5)
+	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
+	WORD $0x4e29d6d6 // fadd v22.4s, v22.4s, v9.4s
+	WORD $0x4e29d6f7 // fadd v23.4s, v23.4s, v9.4s
+	WORD $0x6e6e1fd8 // bsl v24.16b, v30.16b, v14.16b
+	WORD $0x6e6f1ff9 // bsl v25.16b, v31.16b, v15.16b
+	WORD $0x6e36fd8c // fdiv v12.4s, v12.4s, v22.4s
+	WORD $0x6e37fdad // fdiv v13.4s, v13.4s, v23.4s
+	WORD $0x0e216b18 // fcvtn v24.4h, v24.4s
+	WORD $0x0e216b39 // fcvtn v25.4h, v25.4s
+	FMOVD F20, 0(R7)
+	FMOVD F21, 8(R7)
+	FMOVD F24, 0(R8)
+	FMOVD F25, 8(R8)
+	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
+	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
+	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
+	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
+	FMOVD F18, 0(R5)
+	FMOVD F19, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1123,46 +1125,46 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 112(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
 	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 176(R4), F2
-	FMOVQ 192(R4), F3
+	FMOVQ 192(R4), F1
+	FMOVQ 208(R4), F2
+	FMOVQ 160(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -1172,96 +1174,96 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	FMOVQ 112(R4), F10
 	FMOVQ 128(R4), F11
 	FMOVQ 144(R4), F12
-	FMOVQ 208(R4), F13
+	FMOVQ 176(R4), F13
 	B test
 
 loop:
 	FMOVQ 0(R6), F14
-	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
-	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
+	FMOVQ 0(R8), F15
 	FMOVQ 0(R7), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	FMOVQ 0(R8), F18
-	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
-	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 0(R5), F20
-	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
-	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e29ddf6 // fmul v22.4s, v15.4s, v9.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	WORD $0x4e36d673 // fadd v19.4s, v19.4s, v22.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6ea1fa6f // fsqrt v15.4s, v19.4s
-	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
-	WORD $0x4e2bd5ef // fadd v15.4s, v15.4s, v11.4s
-	WORD $0x6e2cde36 // fmul v22.4s, v17.4s, v12.4s
-	WORD $0x6e2ffed6 // fdiv v22.4s, v22.4s, v15.4s
-	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x4eb6d6b5 // fsub v21.4s, v21.4s, v22.4s
+	FMOVQ 0(R5), F17
+	WORD $0x4f3055d2 // shl v18.4s, v14.4s, #16
+	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e29ddcf // fmul v15.4s, v14.4s, v9.4s
-	WORD $0x6e2eddef // fmul v15.4s, v15.4s, v14.4s
-	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6ea1fa4e // fsqrt v14.4s, v18.4s
-	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
-	WORD $0x4e2bd5ce // fadd v14.4s, v14.4s, v11.4s
-	WORD $0x6e2cde0f // fmul v15.4s, v16.4s, v12.4s
-	WORD $0x6e2efdef // fdiv v15.4s, v15.4s, v14.4s
-	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
-	WORD $0x4eafd694 // fsub v20.4s, v20.4s, v15.4s
-	WORD $0x4ea1862e // add v14.4s, v17.4s, v1.4s
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
-	WORD $0x4eb185ce // add v14.4s, v14.4s, v17.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4ea1860f // add v15.4s, v16.4s, v1.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
-	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4f3055f3 // shl v19.4s, v15.4s, #16
+	WORD $0x6e25de54 // fmul v20.4s, v18.4s, v5.4s
+	WORD $0x6e25ddd5 // fmul v21.4s, v14.4s, v5.4s
 	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
-	FMOVQ F14, 0(R7)
-	WORD $0x6eb3e46e // fcmgt v14.4s, v3.4s, v19.4s
-	WORD $0x6e731c6e // bsl v14.16b, v3.16b, v19.16b
-	WORD $0x4e2de673 // fcmeq v19.4s, v19.4s, v13.4s
-	WORD $0x4e731dce // bic v14.16b, v14.16b, v19.16b
-	WORD $0x4ea185cf // add v15.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6eb2e46e // fcmgt v14.4s, v3.4s, v18.4s
-	WORD $0x6e721c6e // bsl v14.16b, v3.16b, v18.16b
-	WORD $0x4e2de652 // fcmeq v18.4s, v18.4s, v13.4s
-	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
-	WORD $0x4ea185d0 // add v16.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e32de94 // fmul v20.4s, v20.4s, v18.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
+	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
+	WORD $0x4f305614 // shl v20.4s, v16.4s, #16
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x6ea1fa75 // fsqrt v21.4s, v19.4s
 	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x4eb01def // orr v15.16b, v15.16b, v16.16b
-	FMOVQ F15, 0(R8)
-	WORD $0x4ea186ae // add v14.4s, v21.4s, v1.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x6ea1f9f6 // fsqrt v22.4s, v15.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
+	WORD $0x6e2bde8e // fmul v14.4s, v20.4s, v11.4s
+	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
+	WORD $0x6e2bde17 // fmul v23.4s, v16.4s, v11.4s
+	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
+	WORD $0x6e2cde31 // fmul v17.4s, v17.4s, v12.4s
+	WORD $0x6eb3e478 // fcmgt v24.4s, v3.4s, v19.4s
+	WORD $0x6e731c78 // bsl v24.16b, v3.16b, v19.16b
+	WORD $0x6eafe479 // fcmgt v25.4s, v3.4s, v15.4s
+	WORD $0x6e6f1c79 // bsl v25.16b, v3.16b, v15.16b
+	WORD $0x4e2de673 // fcmeq v19.4s, v19.4s, v13.4s
+	WORD $0x4e731f18 // bic v24.16b, v24.16b, v19.16b
+	WORD $0x4e2de5ef // fcmeq v15.4s, v15.4s, v13.4s
+	WORD $0x4e6f1f39 // bic v25.16b, v25.16b, v15.16b
+	WORD $0x6f30068f // ushr v15.4s, v20.4s, #16
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x6f300613 // ushr v19.4s, v16.4s, #16
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
+	WORD $0x6f30071a // ushr v26.4s, v24.4s, #16
+	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
+	WORD $0x6e35fdce // fdiv v14.4s, v14.4s, v21.4s
+	WORD $0x6f300735 // ushr v21.4s, v25.4s, #16
+	WORD $0x6e36fef7 // fdiv v23.4s, v23.4s, v22.4s
+	WORD $0x4ea18694 // add v20.4s, v20.4s, v1.4s
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x4ea18610 // add v16.4s, v16.4s, v1.4s
+	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
+	WORD $0x4ea18718 // add v24.4s, v24.4s, v1.4s
+	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
+	WORD $0x4ea18739 // add v25.4s, v25.4s, v1.4s
 	WORD $0x4e221eb5 // and v21.16b, v21.16b, v2.16b
-	WORD $0x4eb585ce // add v14.4s, v14.4s, v21.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4ea1868f // add v15.4s, v20.4s, v1.4s
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4eb38610 // add v16.4s, v16.4s, v19.4s
+	WORD $0x4eba8718 // add v24.4s, v24.4s, v26.4s
+	WORD $0x4eaed652 // fsub v18.4s, v18.4s, v14.4s
+	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
+	WORD $0x4eb7d631 // fsub v17.4s, v17.4s, v23.4s
+	WORD $0x6f30064e // ushr v14.4s, v18.4s, #16
+	WORD $0x4ea18652 // add v18.4s, v18.4s, v1.4s
+	WORD $0x6f30062f // ushr v15.4s, v17.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x4ea18631 // add v17.4s, v17.4s, v1.4s
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x4eae8652 // add v18.4s, v18.4s, v14.4s
+	WORD $0x4eaf8631 // add v17.4s, v17.4s, v15.4s
 	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4e221e94 // and v20.16b, v20.16b, v2.16b
-	WORD $0x4eb485ef // add v15.4s, v15.4s, v20.4s
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
-	FMOVQ F14, 0(R5)
+	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x4e201f39 // and v25.16b, v25.16b, v0.16b
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
+	WORD $0x4eb01e94 // orr v20.16b, v20.16b, v16.16b
+	WORD $0x4eb91f18 // orr v24.16b, v24.16b, v25.16b
+	WORD $0x4eb11e52 // orr v18.16b, v18.16b, v17.16b
+	FMOVQ F20, 0(R7)
+	FMOVQ F24, 0(R8)
+	FMOVQ F18, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1295,57 +1297,58 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 112(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 160(R4)
-	MOVWU 72(R1), R3
-	VDUP R3, V0.S4
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 160(R4)
 	MOVWU 76(R1), R3
 	VDUP R3, V1.S4
 	FMOVQ F1, 176(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 192(R4)
-	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
-	WORD $0x4ea28402 // add v2.4s, v0.4s, v2.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 208(R4)
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 224(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 240(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 256(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 256(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 272(R4)
 	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -1353,10 +1356,10 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 336(R4)
 	MOVD $constants<>+88(SB), R3
@@ -1364,7 +1367,7 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	FMOVQ F0, 352(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 320(R4), F2
+	FMOVQ 336(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -1374,114 +1377,114 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	FMOVQ 112(R4), F9
 	FMOVQ 128(R4), F10
 	FMOVQ 144(R4), F11
-	FMOVQ 192(R4), F12
-	FMOVQ 224(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 256(R4), F15
+	FMOVQ 224(R4), F12
+	FMOVQ 240(R4), F13
+	FMOVQ 256(R4), F14
+	FMOVQ 272(R4), F15
 	FMOVQ 288(R4), F16
-	FMOVQ 304(R4), F17
-	FMOVQ 336(R4), F18
-	FMOVQ 176(R4), F19
-	FMOVQ 208(R4), F20
-	FMOVQ 272(R4), F21
-	FMOVQ 352(R4), F22
 	B test
 
 loop:
-	FMOVQ 0(R6), F23
-	WORD $0x4f3056f8 // shl v24.4s, v23.4s, #16
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	FMOVQ 0(R7), F25
-	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	FMOVQ 0(R8), F27
-	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	FMOVQ 0(R5), F29
-	WORD $0x4f3057be // shl v30.4s, v29.4s, #16
-	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e27df9c // fmul v28.4s, v28.4s, v7.4s
-	WORD $0x6e28df1f // fmul v31.4s, v24.4s, v8.4s
-	WORD $0x6e38dfff // fmul v31.4s, v31.4s, v24.4s
-	WORD $0x4e3fd79c // fadd v28.4s, v28.4s, v31.4s
-	WORD $0x6e25df5a // fmul v26.4s, v26.4s, v5.4s
+	FMOVQ 0(R6), F17
+	FMOVQ 0(R8), F18
+	FMOVQ 0(R7), F19
+	FMOVQ 176(R4), F20
+	WORD $0x4eb49c14 // mul v20.4s, v0.4s, v20.4s
+	FMOVQ 0(R5), F21
+	WORD $0x4f305636 // shl v22.4s, v17.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6e23ded6 // fmul v22.4s, v22.4s, v3.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x4f305657 // shl v23.4s, v18.4s, #16
+	WORD $0x6e24ded8 // fmul v24.4s, v22.4s, v4.4s
+	WORD $0x6e24de39 // fmul v25.4s, v17.4s, v4.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x6e31df39 // fmul v25.4s, v25.4s, v17.4s
+	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
+	WORD $0x4f305678 // shl v24.4s, v19.4s, #16
+	WORD $0x4e39d652 // fadd v18.4s, v18.4s, v25.4s
+	WORD $0x6ea1faf9 // fsqrt v25.4s, v23.4s
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6ea1fa5a // fsqrt v26.4s, v18.4s
 	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
-	WORD $0x4e38d75a // fadd v26.4s, v26.4s, v24.4s
-	WORD $0x6ea1fb98 // fsqrt v24.4s, v28.4s
-	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
-	WORD $0x4e2ad718 // fadd v24.4s, v24.4s, v10.4s
-	WORD $0x6e2bdf5f // fmul v31.4s, v26.4s, v11.4s
-	WORD $0x6e38ffff // fdiv v31.4s, v31.4s, v24.4s
-	WORD $0x6e24dfde // fmul v30.4s, v30.4s, v4.4s
-	WORD $0x4ebfd7de // fsub v30.4s, v30.4s, v31.4s
-	WORD $0x6e23def7 // fmul v23.4s, v23.4s, v3.4s
-	WORD $0x6e27df7b // fmul v27.4s, v27.4s, v7.4s
-	WORD $0x6e28def8 // fmul v24.4s, v23.4s, v8.4s
-	WORD $0x6e37df18 // fmul v24.4s, v24.4s, v23.4s
-	WORD $0x4e38d77b // fadd v27.4s, v27.4s, v24.4s
-	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x4e37d739 // fadd v25.4s, v25.4s, v23.4s
-	WORD $0x6ea1fb77 // fsqrt v23.4s, v27.4s
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x4e2ad6f7 // fadd v23.4s, v23.4s, v10.4s
-	WORD $0x6e2bdf38 // fmul v24.4s, v25.4s, v11.4s
-	WORD $0x6e37ff18 // fdiv v24.4s, v24.4s, v23.4s
-	WORD $0x6e24dfbd // fmul v29.4s, v29.4s, v4.4s
-	WORD $0x4eb8d7bd // fsub v29.4s, v29.4s, v24.4s
-	WORD $0x4eb39c17 // mul v23.4s, v0.4s, v19.4s
-	WORD $0x4eb486f8 // add v24.4s, v23.4s, v20.4s
-	WORD $0x6e2d1f18 // eor v24.16b, v24.16b, v13.16b
-	WORD $0x4eaf9f18 // mul v24.4s, v24.4s, v15.4s
-	WORD $0x6f31071f // ushr v31.4s, v24.4s, #15
-	WORD $0x6e3f1f18 // eor v24.16b, v24.16b, v31.16b
-	WORD $0x4eae8718 // add v24.4s, v24.4s, v14.4s
-	WORD $0x4eb586f7 // add v23.4s, v23.4s, v21.4s
-	WORD $0x6e2d1ef7 // eor v23.16b, v23.16b, v13.16b
-	WORD $0x4eaf9ef7 // mul v23.4s, v23.4s, v15.4s
-	WORD $0x6f3106ff // ushr v31.4s, v23.4s, #15
-	WORD $0x6e3f1ef7 // eor v23.16b, v23.16b, v31.16b
-	WORD $0x4eae86f7 // add v23.4s, v23.4s, v14.4s
-	WORD $0x4eb09f1f // mul v31.4s, v24.4s, v16.4s
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x4ebf875a // add v26.4s, v26.4s, v31.4s
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x4eb09eff // mul v31.4s, v23.4s, v16.4s
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x4ebf8739 // add v25.4s, v25.4s, v31.4s
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x4eb91f5a // orr v26.16b, v26.16b, v25.16b
-	FMOVQ F26, 0(R7)
-	WORD $0x4eb19f19 // mul v25.4s, v24.4s, v17.4s
-	WORD $0x6ebce45a // fcmgt v26.4s, v2.4s, v28.4s
-	WORD $0x6e7c1c5a // bsl v26.16b, v2.16b, v28.16b
-	WORD $0x4e2ce79c // fcmeq v28.4s, v28.4s, v12.4s
-	WORD $0x4e7c1f5a // bic v26.16b, v26.16b, v28.16b
+	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
+	FMOVQ 192(R4), F22
+	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	WORD $0x6e2adf11 // fmul v17.4s, v24.4s, v10.4s
+	FMOVQ 208(R4), F27
+	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
+	WORD $0x6e2ade7b // fmul v27.4s, v19.4s, v10.4s
+	WORD $0x6e2c1ed6 // eor v22.16b, v22.16b, v12.16b
+	WORD $0x6e2c1e94 // eor v20.16b, v20.16b, v12.16b
+	WORD $0x4ead9ed6 // mul v22.4s, v22.4s, v13.4s
+	WORD $0x4ead9e94 // mul v20.4s, v20.4s, v13.4s
+	WORD $0x4f3056bc // shl v28.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6f3106dd // ushr v29.4s, v22.4s, #15
+	WORD $0x6e28df39 // fmul v25.4s, v25.4s, v8.4s
+	WORD $0x6f31069e // ushr v30.4s, v20.4s, #15
+	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
+	WORD $0x4e29d739 // fadd v25.4s, v25.4s, v9.4s
+	WORD $0x6e3d1ed6 // eor v22.16b, v22.16b, v29.16b
+	WORD $0x4e29d75a // fadd v26.4s, v26.4s, v9.4s
+	WORD $0x6e39fe31 // fdiv v17.4s, v17.4s, v25.4s
+	WORD $0x6e3e1e94 // eor v20.16b, v20.16b, v30.16b
+	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
+	WORD $0x6e2edf9c // fmul v28.4s, v28.4s, v14.4s
+	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
+	WORD $0x4eaf86d6 // add v22.4s, v22.4s, v15.4s
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4eb09ed9 // mul v25.4s, v22.4s, v16.4s
+	WORD $0x4eb09e9a // mul v26.4s, v20.4s, v16.4s
+	FMOVQ 304(R4), F29
+	WORD $0x4ebd9ede // mul v30.4s, v22.4s, v29.4s
+	WORD $0x4ebd9e9d // mul v29.4s, v20.4s, v29.4s
+	FMOVQ 320(R4), F31
+	WORD $0x4ebf9ed6 // mul v22.4s, v22.4s, v31.4s
+	WORD $0x4ebf9e94 // mul v20.4s, v20.4s, v31.4s
+	WORD $0x6eb7e45f // fcmgt v31.4s, v2.4s, v23.4s
+	WORD $0x6e771c5f // bsl v31.16b, v2.16b, v23.16b
+	WORD $0x4eb1d79c // fsub v28.4s, v28.4s, v17.4s
+	WORD $0x6eb2e451 // fcmgt v17.4s, v2.4s, v18.4s
+	WORD $0x6e721c51 // bsl v17.16b, v2.16b, v18.16b
+	WORD $0x4ebbd6b5 // fsub v21.4s, v21.4s, v27.4s
+	WORD $0x4e2be6f7 // fcmeq v23.4s, v23.4s, v11.4s
+	WORD $0x4e771fff // bic v31.16b, v31.16b, v23.16b
+	WORD $0x4e2be652 // fcmeq v18.4s, v18.4s, v11.4s
+	WORD $0x4e721e31 // bic v17.16b, v17.16b, v18.16b
 	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x4eb9875a // add v26.4s, v26.4s, v25.4s
 	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x4eb19ef9 // mul v25.4s, v23.4s, v17.4s
-	WORD $0x6ebbe45c // fcmgt v28.4s, v2.4s, v27.4s
-	WORD $0x6e7b1c5c // bsl v28.16b, v2.16b, v27.16b
-	WORD $0x4e2ce77b // fcmeq v27.4s, v27.4s, v12.4s
-	WORD $0x4e7b1f9c // bic v28.16b, v28.16b, v27.16b
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x4eb9879c // add v28.4s, v28.4s, v25.4s
-	WORD $0x4e211f9c // and v28.16b, v28.16b, v1.16b
-	WORD $0x4ebc1f5a // orr v26.16b, v26.16b, v28.16b
-	FMOVQ F26, 0(R8)
-	WORD $0x4eb29f18 // mul v24.4s, v24.4s, v18.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eb887de // add v30.4s, v30.4s, v24.4s
 	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4eb29ef7 // mul v23.4s, v23.4s, v18.4s
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4eb787bd // add v29.4s, v29.4s, v23.4s
-	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
-	WORD $0x4ebd1fde // orr v30.16b, v30.16b, v29.16b
-	FMOVQ F30, 0(R5)
-	WORD $0x4eb68400 // add v0.4s, v0.4s, v22.4s
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
+	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	WORD $0x4eba8673 // add v19.4s, v19.4s, v26.4s
+	WORD $0x4ebe87ff // add v31.4s, v31.4s, v30.4s
+	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
+	WORD $0x4eb6879c // add v28.4s, v28.4s, v22.4s
+	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4eb31f18 // orr v24.16b, v24.16b, v19.16b
+	WORD $0x4eb11fff // orr v31.16b, v31.16b, v17.16b
+	WORD $0x4eb51f9c // orr v28.16b, v28.16b, v21.16b
+	FMOVQ F24, 0(R7)
+	FMOVQ F31, 0(R8)
+	FMOVQ F28, 0(R5)
+	FMOVQ 352(R4), F17
+	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1497,7 +1500,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $272-24
+TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $288-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1509,36 +1512,36 @@ TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $272-24
 	MOVD 88(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-272(SP), R4
+	MOVD $slots-288(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+92(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 24(R1), R3
+	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
 	MOVWU 28(R1), R3
@@ -1550,134 +1553,138 @@ TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $272-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 16(R4), F2
-	FMOVQ 208(R4), F3
+	FMOVQ 224(R4), F3
 	FMOVQ 0(R4), F4
-	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 96(R4), F7
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
 	FMOVQ 112(R4), F8
 	FMOVQ 128(R4), F9
 	FMOVQ 144(R4), F10
 	FMOVQ 160(R4), F11
 	FMOVQ 176(R4), F12
 	FMOVQ 192(R4), F13
-	FMOVQ 32(R4), F14
-	FMOVQ 48(R4), F15
+	FMOVQ 208(R4), F14
+	FMOVQ 32(R4), F15
+	FMOVQ 96(R4), F16
 	B test
 
 block:
-	VLD1R (R9), [V16.S4]
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
-	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
-	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
-	FMOVQ F16, 224(R4)
-	VLD1R (R10), [V16.S4]
-	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
-	WORD $0x4f2c0610 // sshr v16.4s, v16.4s, #20
-	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
-	FMOVQ F16, 240(R4)
+	VLD1R (R10), [V17.S4]
+	WORD $0x4eaf8631 // add v17.4s, v17.4s, v15.4s
+	WORD $0x4f2c0631 // sshr v17.4s, v17.4s, #20
+	WORD $0x4ea26631 // smax v17.4s, v17.4s, v2.4s
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	FMOVQ F17, 240(R4)
+	VLD1R (R9), [V17.S4]
+	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4f2c0631 // sshr v17.4s, v17.4s, #20
+	WORD $0x4ea26631 // smax v17.4s, v17.4s, v2.4s
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	FMOVQ F17, 256(R4)
 
 loop:
-	FMOVQ 0(R6), F16
-	FMOVQ 16(R6), F17
-	FMOVS 0(R7), F18
-	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	FMOVS 4(R7), F19
+	FMOVQ 0(R6), F17
+	FMOVQ 16(R6), F18
+	FMOVS 0(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	WORD $0x4e241e54 // and v20.16b, v18.16b, v4.16b
-	WORD $0x4e241e75 // and v21.16b, v19.16b, v4.16b
-	FMOVQ 224(R4), F22
-	WORD $0x4eb68697 // add v23.4s, v20.4s, v22.4s
-	WORD $0x4eb686b6 // add v22.4s, v21.4s, v22.4s
-	WORD $0x4f3456f7 // shl v23.4s, v23.4s, #20
-	WORD $0x4f3456d6 // shl v22.4s, v22.4s, #20
-	WORD $0x6ea28e98 // cmeq v24.4s, v20.4s, v2.4s
-	WORD $0x4e781ef7 // bic v23.16b, v23.16b, v24.16b
-	WORD $0x6ea28eb8 // cmeq v24.4s, v21.4s, v2.4s
-	WORD $0x4e781ed6 // bic v22.16b, v22.16b, v24.16b
-	WORD $0x6e341e52 // eor v18.16b, v18.16b, v20.16b
-	WORD $0x6e351e73 // eor v19.16b, v19.16b, v21.16b
-	WORD $0x4f385652 // shl v18.4s, v18.4s, #24
-	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
-	WORD $0x4eb21ef7 // orr v23.16b, v23.16b, v18.16b
-	WORD $0x4eb31ed6 // orr v22.16b, v22.16b, v19.16b
-	FMOVS 0(R8), F18
-	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	FMOVS 4(R8), F19
-	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
-	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	FMOVQ 240(R4), F20
-	WORD $0x4eb48655 // add v21.4s, v18.4s, v20.4s
-	WORD $0x4eb48674 // add v20.4s, v19.4s, v20.4s
-	WORD $0x4f3456b5 // shl v21.4s, v21.4s, #20
+	FMOVS 4(R8), F20
+	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
+	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	FMOVS 0(R7), F21
+	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
+	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
+	FMOVS 4(R7), F22
+	WORD $0x2f08a6d6 // uxtl v22.8h, v22.8b
+	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
+	FMOVQ 0(R5), F23
+	FMOVQ 16(R5), F24
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6ea28e79 // cmeq v25.4s, v19.4s, v2.4s
+	FMOVQ 240(R4), F26
+	WORD $0x4e791f59 // bic v25.16b, v26.16b, v25.16b
+	WORD $0x6ea28e9b // cmeq v27.4s, v20.4s, v2.4s
+	WORD $0x4e7b1f5a // bic v26.16b, v26.16b, v27.16b
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
 	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x6ea28e52 // cmeq v18.4s, v18.4s, v2.4s
-	WORD $0x4e721eb5 // bic v21.16b, v21.16b, v18.16b
-	WORD $0x6ea28e73 // cmeq v19.4s, v19.4s, v2.4s
-	WORD $0x4e731e94 // bic v20.16b, v20.16b, v19.16b
-	FMOVQ 0(R5), F18
-	FMOVQ 16(R5), F19
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
-	WORD $0x6e2ade18 // fmul v24.4s, v16.4s, v10.4s
-	WORD $0x6e2ade39 // fmul v25.4s, v17.4s, v10.4s
-	WORD $0x6e30df18 // fmul v24.4s, v24.4s, v16.4s
-	WORD $0x6e31df39 // fmul v25.4s, v25.4s, v17.4s
-	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
-	WORD $0x4e39d694 // fadd v20.4s, v20.4s, v25.4s
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x4e30d6f7 // fadd v23.4s, v23.4s, v16.4s
-	WORD $0x4e31d6d6 // fadd v22.4s, v22.4s, v17.4s
-	WORD $0x6ea1fab0 // fsqrt v16.4s, v21.4s
-	WORD $0x6ea1fa91 // fsqrt v17.4s, v20.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
-	WORD $0x4e2cd610 // fadd v16.4s, v16.4s, v12.4s
-	WORD $0x4e2cd631 // fadd v17.4s, v17.4s, v12.4s
-	WORD $0x6e2ddef8 // fmul v24.4s, v23.4s, v13.4s
-	WORD $0x6e2dded9 // fmul v25.4s, v22.4s, v13.4s
-	WORD $0x6e30ff18 // fdiv v24.4s, v24.4s, v16.4s
-	WORD $0x6e31ff39 // fdiv v25.4s, v25.4s, v17.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e25de3b // fmul v27.4s, v17.4s, v5.4s
+	WORD $0x6e25de5c // fmul v28.4s, v18.4s, v5.4s
+	WORD $0x4eb98673 // add v19.4s, v19.4s, v25.4s
+	WORD $0x4eba8694 // add v20.4s, v20.4s, v26.4s
 	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x4eb8d652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4eb9d673 // fsub v19.4s, v19.4s, v25.4s
-	FMOVQ F23, 8320(R11)
-	FMOVQ F22, 8336(R11)
-	WORD $0x4ea0faf7 // fabs v23.4s, v23.4s
-	WORD $0x4ea0fad6 // fabs v22.4s, v22.4s
-	WORD $0x6eb7e470 // fcmgt v16.4s, v3.4s, v23.4s
-	WORD $0x6e631ef0 // bsl v16.16b, v23.16b, v3.16b
-	WORD $0x6eb6e471 // fcmgt v17.4s, v3.4s, v22.4s
-	WORD $0x6e631ed1 // bsl v17.16b, v22.16b, v3.16b
-	WORD $0x4eb06400 // smax v0.4s, v0.4s, v16.4s
-	WORD $0x4eb16400 // smax v0.4s, v0.4s, v17.4s
-	FMOVQ F21, 12480(R11)
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e31df7b // fmul v27.4s, v27.4s, v17.4s
+	WORD $0x6e32df9c // fmul v28.4s, v28.4s, v18.4s
+	WORD $0x4e271eb9 // and v25.16b, v21.16b, v7.16b
+	WORD $0x4e271eda // and v26.16b, v22.16b, v7.16b
+	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
+	WORD $0x4f3856d6 // shl v22.4s, v22.4s, #24
+	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
+	WORD $0x4e3cd694 // fadd v20.4s, v20.4s, v28.4s
+	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
+	WORD $0x4f3c06d6 // sshr v22.4s, v22.4s, #4
+	WORD $0x6ea28f39 // cmeq v25.4s, v25.4s, v2.4s
+	FMOVQ 256(R4), F27
+	WORD $0x4e791f79 // bic v25.16b, v27.16b, v25.16b
+	WORD $0x6ea28f5a // cmeq v26.4s, v26.4s, v2.4s
+	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
+	WORD $0x6ea1fa7a // fsqrt v26.4s, v19.4s
+	WORD $0x6ea1fa9c // fsqrt v28.4s, v20.4s
+	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
+	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
+	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
+	WORD $0x4ebb86d6 // add v22.4s, v22.4s, v27.4s
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
+	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
+	WORD $0x4ea0fa79 // fabs v25.4s, v19.4s
+	WORD $0x4ea0fa9b // fabs v27.4s, v20.4s
+	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
+	WORD $0x4e32d6d6 // fadd v22.4s, v22.4s, v18.4s
+	WORD $0x6eb9e471 // fcmgt v17.4s, v3.4s, v25.4s
+	WORD $0x6e631f31 // bsl v17.16b, v25.16b, v3.16b
+	WORD $0x6ebbe472 // fcmgt v18.4s, v3.4s, v27.4s
+	WORD $0x6e631f72 // bsl v18.16b, v27.16b, v3.16b
+	FMOVQ F19, 12480(R11)
 	FMOVQ F20, 12496(R11)
-	WORD $0x4ea0fab5 // fabs v21.4s, v21.4s
-	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
-	WORD $0x6eb5e470 // fcmgt v16.4s, v3.4s, v21.4s
-	WORD $0x6e631eb0 // bsl v16.16b, v21.16b, v3.16b
-	WORD $0x6eb4e471 // fcmgt v17.4s, v3.4s, v20.4s
-	WORD $0x6e631e91 // bsl v17.16b, v20.16b, v3.16b
-	WORD $0x4eb06421 // smax v1.4s, v1.4s, v16.4s
+	WORD $0x6e2ddeb3 // fmul v19.4s, v21.4s, v13.4s
+	WORD $0x6e2dded4 // fmul v20.4s, v22.4s, v13.4s
+	WORD $0x4ea0fab9 // fabs v25.4s, v21.4s
+	WORD $0x4ea0fadb // fabs v27.4s, v22.4s
+	WORD $0x6eb9e47d // fcmgt v29.4s, v3.4s, v25.4s
+	WORD $0x6e631f3d // bsl v29.16b, v25.16b, v3.16b
+	WORD $0x6ebbe479 // fcmgt v25.4s, v3.4s, v27.4s
+	WORD $0x6e631f79 // bsl v25.16b, v27.16b, v3.16b
+	FMOVQ F21, 8320(R11)
+	FMOVQ F22, 8336(R11)
+	WORD $0x4ebd6400 // smax v0.4s, v0.4s, v29.4s
+	WORD $0x4eb96400 // smax v0.4s, v0.4s, v25.4s
 	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
-	FMOVQ F18, 0(R5)
-	FMOVQ F19, 16(R5)
+	WORD $0x4eb26421 // smax v1.4s, v1.4s, v18.4s
+	WORD $0x6e2bdf5a // fmul v26.4s, v26.4s, v11.4s
+	WORD $0x6e2bdf9c // fmul v28.4s, v28.4s, v11.4s
+	WORD $0x4e2cd75a // fadd v26.4s, v26.4s, v12.4s
+	WORD $0x4e2cd79c // fadd v28.4s, v28.4s, v12.4s
+	WORD $0x6e3afe73 // fdiv v19.4s, v19.4s, v26.4s
+	WORD $0x6e3cfe94 // fdiv v20.4s, v20.4s, v28.4s
+	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
+	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
+	FMOVQ F23, 0(R5)
+	FMOVQ F24, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1690,11 +1697,11 @@ loop:
 	ADD $8, R0
 	TST $127, R0
 	BNE loop
-	WORD $0x6eb0a810 // umaxv s16, v0.4s
-	FMOVS F16, (R9)
+	WORD $0x6eb0a811 // umaxv s17, v0.4s
+	FMOVS F17, (R9)
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
-	WORD $0x6eb0a830 // umaxv s16, v1.4s
-	FMOVS F16, (R10)
+	WORD $0x6eb0a831 // umaxv s17, v1.4s
+	FMOVS F17, (R10)
 	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
 	ADD $4, R9
 	ADD $4, R10
@@ -1702,6 +1709,805 @@ loop:
 test:
 	CMP R2, R0
 	BLT block
+	RET
+
+TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 56(R0), R9
+	MOVD 64(R0), R10
+	MOVD 88(R0), R11
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-400(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 176(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 192(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V0.S4
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVWU 64(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 272(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 288(R4)
+	MOVD $constants<>+84(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 304(R4)
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 320(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 336(R4)
+	FMOVQ 208(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 320(R4), F4
+	FMOVQ 0(R4), F5
+	FMOVQ 48(R4), F6
+	FMOVQ 64(R4), F7
+	FMOVQ 80(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	FMOVQ 160(R4), F12
+	FMOVQ 176(R4), F13
+	FMOVQ 192(R4), F14
+	B test
+
+block:
+	VLD1R (R10), [V15.S4]
+	FMOVQ 32(R4), F16
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 352(R4)
+	VLD1R (R9), [V15.S4]
+	FMOVQ 96(R4), F16
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 368(R4)
+
+loop:
+	FMOVD 0(R6), F15
+	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
+	FMOVD 8(R6), F16
+	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
+	FMOVS 0(R8), F17
+	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
+	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
+	FMOVS 4(R8), F18
+	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
+	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	FMOVS 0(R7), F19
+	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
+	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
+	FMOVS 4(R7), F20
+	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
+	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	FMOVD 0(R5), F21
+	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
+	FMOVD 8(R5), F22
+	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
+	FMOVQ 224(R4), F23
+	WORD $0x4eb78417 // add v23.4s, v0.4s, v23.4s
+	FMOVQ 240(R4), F24
+	WORD $0x6e381c19 // eor v25.16b, v0.16b, v24.16b
+	WORD $0x6e381ef7 // eor v23.16b, v23.16b, v24.16b
+	FMOVQ 256(R4), F24
+	WORD $0x4eb89f39 // mul v25.4s, v25.4s, v24.4s
+	WORD $0x4eb89ef7 // mul v23.4s, v23.4s, v24.4s
+	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
+	WORD $0x4f305610 // shl v16.4s, v16.4s, #16
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
+	WORD $0x6ea38e38 // cmeq v24.4s, v17.4s, v3.4s
+	FMOVQ 352(R4), F26
+	WORD $0x4e781f58 // bic v24.16b, v26.16b, v24.16b
+	WORD $0x6ea38e5b // cmeq v27.4s, v18.4s, v3.4s
+	WORD $0x4e7b1f5a // bic v26.16b, v26.16b, v27.16b
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
+	WORD $0x6e26ddfb // fmul v27.4s, v15.4s, v6.4s
+	WORD $0x6e26de1c // fmul v28.4s, v16.4s, v6.4s
+	WORD $0x4eb88631 // add v17.4s, v17.4s, v24.4s
+	WORD $0x4eba8652 // add v18.4s, v18.4s, v26.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e2fdf7b // fmul v27.4s, v27.4s, v15.4s
+	WORD $0x6e30df9c // fmul v28.4s, v28.4s, v16.4s
+	WORD $0x4e281e78 // and v24.16b, v19.16b, v8.16b
+	WORD $0x4e281e9a // and v26.16b, v20.16b, v8.16b
+	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
+	WORD $0x4f385694 // shl v20.4s, v20.4s, #24
+	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
+	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
+	WORD $0x4f3c0673 // sshr v19.4s, v19.4s, #4
+	WORD $0x4f3c0694 // sshr v20.4s, v20.4s, #4
+	WORD $0x6ea38f18 // cmeq v24.4s, v24.4s, v3.4s
+	FMOVQ 368(R4), F27
+	WORD $0x4e781f78 // bic v24.16b, v27.16b, v24.16b
+	WORD $0x6ea38f5a // cmeq v26.4s, v26.4s, v3.4s
+	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
+	WORD $0x6ea1fa3a // fsqrt v26.4s, v17.4s
+	WORD $0x6ea1fa5c // fsqrt v28.4s, v18.4s
+	WORD $0x4e291e73 // and v19.16b, v19.16b, v9.16b
+	WORD $0x4e291e94 // and v20.16b, v20.16b, v9.16b
+	WORD $0x4eb88673 // add v19.4s, v19.4s, v24.4s
+	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
+	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	WORD $0x6f310738 // ushr v24.4s, v25.4s, #15
+	WORD $0x6f3106fb // ushr v27.4s, v23.4s, #15
+	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
+	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
+	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
+	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
+	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
+	WORD $0x6e3b1ef7 // eor v23.16b, v23.16b, v27.16b
+	FMOVQ 272(R4), F15
+	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
+	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
+	WORD $0x6e2ede6f // fmul v15.4s, v19.4s, v14.4s
+	WORD $0x6e2ede90 // fmul v16.4s, v20.4s, v14.4s
+	FMOVQ 288(R4), F24
+	WORD $0x4eb88739 // add v25.4s, v25.4s, v24.4s
+	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
+	FMOVQ 304(R4), F24
+	WORD $0x4eb89f39 // mul v25.4s, v25.4s, v24.4s
+	WORD $0x4eb89ef7 // mul v23.4s, v23.4s, v24.4s
+	WORD $0x4ea0fa78 // fabs v24.4s, v19.4s
+	WORD $0x4ea0fa9b // fabs v27.4s, v20.4s
+	WORD $0x4ea0fa3d // fabs v29.4s, v17.4s
+	WORD $0x4ea0fa5e // fabs v30.4s, v18.4s
+	WORD $0x6eb8e49f // fcmgt v31.4s, v4.4s, v24.4s
+	WORD $0x6e641f1f // bsl v31.16b, v24.16b, v4.16b
+	WORD $0x6ebbe498 // fcmgt v24.4s, v4.4s, v27.4s
+	WORD $0x6e641f78 // bsl v24.16b, v27.16b, v4.16b
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
+	WORD $0x6ebde49b // fcmgt v27.4s, v4.4s, v29.4s
+	WORD $0x6e641fbb // bsl v27.16b, v29.16b, v4.16b
+	WORD $0x6ebee49d // fcmgt v29.4s, v4.4s, v30.4s
+	WORD $0x6e641fdd // bsl v29.16b, v30.16b, v4.16b
+	FMOVQ F19, 8320(R11)
+	FMOVQ F20, 8336(R11)
+	WORD $0x4ebf6421 // smax v1.4s, v1.4s, v31.4s
+	WORD $0x4eb86421 // smax v1.4s, v1.4s, v24.4s
+	WORD $0x6e2cdf5a // fmul v26.4s, v26.4s, v12.4s
+	WORD $0x6e2cdf9c // fmul v28.4s, v28.4s, v12.4s
+	FMOVQ F17, 12480(R11)
+	FMOVQ F18, 12496(R11)
+	WORD $0x4ebb6442 // smax v2.4s, v2.4s, v27.4s
+	WORD $0x4ebd6442 // smax v2.4s, v2.4s, v29.4s
+	WORD $0x4e2dd75a // fadd v26.4s, v26.4s, v13.4s
+	WORD $0x4e2dd79c // fadd v28.4s, v28.4s, v13.4s
+	WORD $0x6e3afdef // fdiv v15.4s, v15.4s, v26.4s
+	WORD $0x6e3cfe10 // fdiv v16.4s, v16.4s, v28.4s
+	WORD $0x4eafd6b5 // fsub v21.4s, v21.4s, v15.4s
+	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
+	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x0e612ab5 // xtn v21.4h, v21.4s
+	FMOVD F21, 0(R5)
+	WORD $0x0e612ad6 // xtn v22.4h, v22.4s
+	FMOVD F22, 8(R5)
+	FMOVQ 336(R4), F15
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $8, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $8, R8
+	ADD $32, R11
+	ADD $8, R0
+	TST $127, R0
+	BNE loop
+	WORD $0x6eb0a82f // umaxv s15, v1.4s
+	FMOVS F15, (R9)
+	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
+	WORD $0x6eb0a84f // umaxv s15, v2.4s
+	FMOVS F15, (R10)
+	WORD $0x4e231c42 // and v2.16b, v2.16b, v3.16b
+	ADD $4, R9
+	ADD $4, R10
+
+test:
+	CMP R2, R0
+	BLT block
+	RET
+
+TEXT ·neonAdamBFloat16Int8Compensated(SB), 0, $352-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 48(R0), R9
+	MOVD 56(R0), R10
+	MOVD 64(R0), R11
+	MOVD 88(R0), R12
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-352(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 176(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 192(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 272(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 288(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 272(R4), F3
+	FMOVQ 0(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 128(R4), F9
+	FMOVQ 144(R4), F10
+	FMOVQ 160(R4), F11
+	FMOVQ 176(R4), F12
+	FMOVQ 192(R4), F13
+	FMOVQ 208(R4), F14
+	FMOVQ 224(R4), F15
+	FMOVQ 240(R4), F16
+	B test
+
+block:
+	VLD1R (R11), [V17.S4]
+	FMOVQ 32(R4), F18
+	WORD $0x4eb28631 // add v17.4s, v17.4s, v18.4s
+	WORD $0x4f2c0631 // sshr v17.4s, v17.4s, #20
+	WORD $0x4ea26631 // smax v17.4s, v17.4s, v2.4s
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	FMOVQ F17, 304(R4)
+	VLD1R (R10), [V17.S4]
+	FMOVQ 96(R4), F18
+	WORD $0x4eb28631 // add v17.4s, v17.4s, v18.4s
+	WORD $0x4f2c0631 // sshr v17.4s, v17.4s, #20
+	WORD $0x4ea26631 // smax v17.4s, v17.4s, v2.4s
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	FMOVQ F17, 320(R4)
+
+loop:
+	FMOVD 0(R6), F17
+	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
+	FMOVD 8(R6), F18
+	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	FMOVS 0(R8), F19
+	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
+	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
+	FMOVS 4(R8), F20
+	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
+	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	FMOVS 0(R7), F21
+	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
+	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
+	FMOVS 4(R7), F22
+	WORD $0x2f08a6d6 // uxtl v22.8h, v22.8b
+	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
+	FMOVD 0(R5), F23
+	WORD $0x2f10a6f7 // uxtl v23.4s, v23.4h
+	FMOVD 8(R5), F24
+	WORD $0x2f10a718 // uxtl v24.4s, v24.4h
+	FMOVD 0(R9), F25
+	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
+	FMOVD 8(R9), F26
+	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
+	WORD $0x4f305631 // shl v17.4s, v17.4s, #16
+	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6ea28e7b // cmeq v27.4s, v19.4s, v2.4s
+	FMOVQ 304(R4), F28
+	WORD $0x4e7b1f9b // bic v27.16b, v28.16b, v27.16b
+	WORD $0x6ea28e9d // cmeq v29.4s, v20.4s, v2.4s
+	WORD $0x4e7d1f9c // bic v28.16b, v28.16b, v29.16b
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x6e25de3d // fmul v29.4s, v17.4s, v5.4s
+	WORD $0x6e25de5e // fmul v30.4s, v18.4s, v5.4s
+	WORD $0x4ebb8673 // add v19.4s, v19.4s, v27.4s
+	WORD $0x4ebc8694 // add v20.4s, v20.4s, v28.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e31dfbd // fmul v29.4s, v29.4s, v17.4s
+	WORD $0x6e32dfde // fmul v30.4s, v30.4s, v18.4s
+	WORD $0x4e271ebb // and v27.16b, v21.16b, v7.16b
+	WORD $0x4e271edc // and v28.16b, v22.16b, v7.16b
+	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
+	WORD $0x4f3856d6 // shl v22.4s, v22.4s, #24
+	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
+	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
+	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
+	WORD $0x4f3c06d6 // sshr v22.4s, v22.4s, #4
+	WORD $0x6ea28f7b // cmeq v27.4s, v27.4s, v2.4s
+	FMOVQ 320(R4), F29
+	WORD $0x4e7b1fbb // bic v27.16b, v29.16b, v27.16b
+	WORD $0x6ea28f9c // cmeq v28.4s, v28.4s, v2.4s
+	WORD $0x4e7c1fbd // bic v29.16b, v29.16b, v28.16b
+	WORD $0x6ea1fa7c // fsqrt v28.4s, v19.4s
+	WORD $0x6ea1fa9e // fsqrt v30.4s, v20.4s
+	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
+	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
+	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
+	WORD $0x4ebd86d6 // add v22.4s, v22.4s, v29.4s
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
+	WORD $0x4f305718 // shl v24.4s, v24.4s, #16
+	WORD $0x4eb986f9 // add v25.4s, v23.4s, v25.4s
+	WORD $0x4eba871a // add v26.4s, v24.4s, v26.4s
+	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
+	WORD $0x4e32d6d6 // fadd v22.4s, v22.4s, v18.4s
+	WORD $0x4e39e731 // fcmeq v17.4s, v25.4s, v25.4s
+	WORD $0x6e771f31 // bsl v17.16b, v25.16b, v23.16b
+	WORD $0x4e3ae752 // fcmeq v18.4s, v26.4s, v26.4s
+	WORD $0x6e781f52 // bsl v18.16b, v26.16b, v24.16b
+	WORD $0x4ea0fa77 // fabs v23.4s, v19.4s
+	WORD $0x4ea0fa98 // fabs v24.4s, v20.4s
+	WORD $0x6e2ddeb9 // fmul v25.4s, v21.4s, v13.4s
+	WORD $0x6e2ddeda // fmul v26.4s, v22.4s, v13.4s
+	WORD $0x6e2ede31 // fmul v17.4s, v17.4s, v14.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
+	WORD $0x4ea0fadd // fabs v29.4s, v22.4s
+	WORD $0x6ebbe47f // fcmgt v31.4s, v3.4s, v27.4s
+	WORD $0x6e631f7f // bsl v31.16b, v27.16b, v3.16b
+	WORD $0x6ebde47b // fcmgt v27.4s, v3.4s, v29.4s
+	WORD $0x6e631fbb // bsl v27.16b, v29.16b, v3.16b
+	WORD $0x6eb7e47d // fcmgt v29.4s, v3.4s, v23.4s
+	WORD $0x6e631efd // bsl v29.16b, v23.16b, v3.16b
+	WORD $0x6eb8e477 // fcmgt v23.4s, v3.4s, v24.4s
+	WORD $0x6e631f17 // bsl v23.16b, v24.16b, v3.16b
+	FMOVQ F21, 8320(R12)
+	FMOVQ F22, 8336(R12)
+	WORD $0x4ebf6400 // smax v0.4s, v0.4s, v31.4s
+	WORD $0x4ebb6400 // smax v0.4s, v0.4s, v27.4s
+	FMOVQ F19, 12480(R12)
+	FMOVQ F20, 12496(R12)
+	WORD $0x4ebd6421 // smax v1.4s, v1.4s, v29.4s
+	WORD $0x4eb76421 // smax v1.4s, v1.4s, v23.4s
+	WORD $0x6e2bdf9c // fmul v28.4s, v28.4s, v11.4s
+	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
+	WORD $0x4e2cd79c // fadd v28.4s, v28.4s, v12.4s
+	WORD $0x4e2cd7de // fadd v30.4s, v30.4s, v12.4s
+	WORD $0x6e3cff39 // fdiv v25.4s, v25.4s, v28.4s
+	WORD $0x6e3eff5a // fdiv v26.4s, v26.4s, v30.4s
+	WORD $0x4eb9d631 // fsub v17.4s, v17.4s, v25.4s
+	WORD $0x4ebad652 // fsub v18.4s, v18.4s, v26.4s
+	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
+	WORD $0x6f300654 // ushr v20.4s, v18.4s, #16
+	WORD $0x4eaf8635 // add v21.4s, v17.4s, v15.4s
+	WORD $0x4eaf8656 // add v22.4s, v18.4s, v15.4s
+	WORD $0x4e301e73 // and v19.16b, v19.16b, v16.16b
+	WORD $0x4e301e94 // and v20.16b, v20.16b, v16.16b
+	WORD $0x4eb386b5 // add v21.4s, v21.4s, v19.4s
+	WORD $0x4eb486d6 // add v22.4s, v22.4s, v20.4s
+	FMOVQ 256(R4), F19
+	WORD $0x4e331eb5 // and v21.16b, v21.16b, v19.16b
+	WORD $0x4e331ed6 // and v22.16b, v22.16b, v19.16b
+	WORD $0x6eb58631 // sub v17.4s, v17.4s, v21.4s
+	WORD $0x6eb68652 // sub v18.4s, v18.4s, v22.4s
+	FMOVQ 288(R4), F19
+	WORD $0x4eb36631 // smax v17.4s, v17.4s, v19.4s
+	WORD $0x4eb36652 // smax v18.4s, v18.4s, v19.4s
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x0e612ab5 // xtn v21.4h, v21.4s
+	FMOVD F21, 0(R5)
+	WORD $0x0e612ad6 // xtn v22.4h, v22.4s
+	FMOVD F22, 8(R5)
+	WORD $0x0e614a31 // sqxtn v17.4h, v17.4s
+	FMOVD F17, 0(R9)
+	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
+	FMOVD F18, 8(R9)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $8, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $8, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $32, R12
+	ADD $8, R0
+	TST $127, R0
+	BNE loop
+	WORD $0x6eb0a811 // umaxv s17, v0.4s
+	FMOVS F17, (R10)
+	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
+	WORD $0x6eb0a831 // umaxv s17, v1.4s
+	FMOVS F17, (R11)
+	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
+	ADD $4, R10
+	ADD $4, R11
+
+test:
+	CMP R2, R0
+	BLT block
+	RET
+
+TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $432-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 48(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-432(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 160(R4)
+	MOVWU 76(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 176(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 224(R4)
+	MOVWU 64(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 240(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 272(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 288(R4)
+	MOVD $constants<>+76(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 304(R4)
+	MOVD $constants<>+80(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 320(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 336(R4)
+	MOVD $constants<>+68(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 352(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 368(R4)
+	MOVD $constants<>+116(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 384(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 400(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 336(R4), F2
+	FMOVQ 352(R4), F3
+	FMOVQ 16(R4), F4
+	FMOVQ 32(R4), F5
+	FMOVQ 48(R4), F6
+	FMOVQ 64(R4), F7
+	FMOVQ 80(R4), F8
+	FMOVQ 96(R4), F9
+	FMOVQ 112(R4), F10
+	FMOVQ 128(R4), F11
+	FMOVQ 144(R4), F12
+	FMOVQ 208(R4), F13
+	FMOVQ 240(R4), F14
+	FMOVQ 256(R4), F15
+	B test
+
+loop:
+	FMOVQ 0(R6), F16
+	FMOVQ 0(R8), F17
+	FMOVQ 0(R7), F18
+	FMOVQ 0(R9), F19
+	FMOVQ 0(R5), F20
+	FMOVQ 176(R4), F21
+	WORD $0x4eb59c15 // mul v21.4s, v0.4s, v21.4s
+	WORD $0x4f305616 // shl v22.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
+	WORD $0x6e25ded8 // fmul v24.4s, v22.4s, v5.4s
+	WORD $0x6e25de19 // fmul v25.4s, v16.4s, v5.4s
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x6e30df39 // fmul v25.4s, v25.4s, v16.4s
+	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
+	WORD $0x4f305658 // shl v24.4s, v18.4s, #16
+	WORD $0x4e39d631 // fadd v17.4s, v17.4s, v25.4s
+	WORD $0x6ea1faf9 // fsqrt v25.4s, v23.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6ea1fa3a // fsqrt v26.4s, v17.4s
+	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
+	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
+	WORD $0x6e2bdf10 // fmul v16.4s, v24.4s, v11.4s
+	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
+	WORD $0x6e2bde5b // fmul v27.4s, v18.4s, v11.4s
+	WORD $0x4f30569c // shl v28.4s, v20.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x4f3006d6 // sshr v22.4s, v22.4s, #16
+	WORD $0x4f300673 // sshr v19.4s, v19.4s, #16
+	WORD $0x4eb68796 // add v22.4s, v28.4s, v22.4s
+	WORD $0x4eb38693 // add v19.4s, v20.4s, v19.4s
+	WORD $0x4e36e6dd // fcmeq v29.4s, v22.4s, v22.4s
+	WORD $0x6e7c1edd // bsl v29.16b, v22.16b, v28.16b
+	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
+	WORD $0x4e33e676 // fcmeq v22.4s, v19.4s, v19.4s
+	WORD $0x6e741e76 // bsl v22.16b, v19.16b, v20.16b
+	WORD $0x6e29df5a // fmul v26.4s, v26.4s, v9.4s
+	WORD $0x4e2ad739 // fadd v25.4s, v25.4s, v10.4s
+	FMOVQ 192(R4), F19
+	WORD $0x4eb386b3 // add v19.4s, v21.4s, v19.4s
+	WORD $0x4e2ad75a // fadd v26.4s, v26.4s, v10.4s
+	WORD $0x6e39fe10 // fdiv v16.4s, v16.4s, v25.4s
+	FMOVQ 224(R4), F20
+	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
+	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
+	WORD $0x6e2e1e73 // eor v19.16b, v19.16b, v14.16b
+	WORD $0x6e2e1eb5 // eor v21.16b, v21.16b, v14.16b
+	WORD $0x6e2fdfbd // fmul v29.4s, v29.4s, v15.4s
+	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
+	FMOVQ 272(R4), F20
+	WORD $0x4eb49e73 // mul v19.4s, v19.4s, v20.4s
+	WORD $0x4eb49eb5 // mul v21.4s, v21.4s, v20.4s
+	WORD $0x6eb7e474 // fcmgt v20.4s, v3.4s, v23.4s
+	WORD $0x6e771c74 // bsl v20.16b, v3.16b, v23.16b
+	WORD $0x6eb1e479 // fcmgt v25.4s, v3.4s, v17.4s
+	WORD $0x6e711c79 // bsl v25.16b, v3.16b, v17.16b
+	WORD $0x6f31067a // ushr v26.4s, v19.4s, #15
+	WORD $0x6f3106bc // ushr v28.4s, v21.4s, #15
+	WORD $0x6e3a1e73 // eor v19.16b, v19.16b, v26.16b
+	WORD $0x4eb0d7bd // fsub v29.4s, v29.4s, v16.4s
+	WORD $0x6e3c1eb5 // eor v21.16b, v21.16b, v28.16b
+	WORD $0x4ebbd6d6 // fsub v22.4s, v22.4s, v27.4s
+	FMOVQ 288(R4), F16
+	WORD $0x4eb08673 // add v19.4s, v19.4s, v16.4s
+	WORD $0x4eb086b5 // add v21.4s, v21.4s, v16.4s
+	WORD $0x6f3007b0 // ushr v16.4s, v29.4s, #16
+	WORD $0x6f3006da // ushr v26.4s, v22.4s, #16
+	FMOVQ 304(R4), F27
+	WORD $0x4ebb9e7c // mul v28.4s, v19.4s, v27.4s
+	WORD $0x4ebb9ebb // mul v27.4s, v21.4s, v27.4s
+	FMOVQ 320(R4), F30
+	WORD $0x4ebe9e73 // mul v19.4s, v19.4s, v30.4s
+	WORD $0x4ebe9eb5 // mul v21.4s, v21.4s, v30.4s
+	WORD $0x4ea287be // add v30.4s, v29.4s, v2.4s
+	WORD $0x4e2d1e10 // and v16.16b, v16.16b, v13.16b
+	WORD $0x4ea286df // add v31.4s, v22.4s, v2.4s
+	WORD $0x4e2d1f5a // and v26.16b, v26.16b, v13.16b
+	WORD $0x4eb087de // add v30.4s, v30.4s, v16.4s
+	WORD $0x4eba87ff // add v31.4s, v31.4s, v26.4s
+	WORD $0x4e211fde // and v30.16b, v30.16b, v1.16b
+	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
+	WORD $0x4e2ce6f7 // fcmeq v23.4s, v23.4s, v12.4s
+	WORD $0x4e771e94 // bic v20.16b, v20.16b, v23.16b
+	WORD $0x4e2ce631 // fcmeq v17.4s, v17.4s, v12.4s
+	WORD $0x4e711f39 // bic v25.16b, v25.16b, v17.16b
+	WORD $0x6ebe87bd // sub v29.4s, v29.4s, v30.4s
+	WORD $0x6ebf86d6 // sub v22.4s, v22.4s, v31.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	FMOVQ 368(R4), F16
+	WORD $0x4eb067bd // smax v29.4s, v29.4s, v16.4s
+	WORD $0x4eb066d6 // smax v22.4s, v22.4s, v16.4s
+	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
+	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
+	WORD $0x4eb38694 // add v20.4s, v20.4s, v19.4s
+	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
+	WORD $0x4ea26fbd // smin v29.4s, v29.4s, v2.4s
+	WORD $0x4ea26ed6 // smin v22.4s, v22.4s, v2.4s
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	FMOVQ 384(R4), F16
+	WORD $0x4e301fbd // and v29.16b, v29.16b, v16.16b
+	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
+	WORD $0x4eb21f18 // orr v24.16b, v24.16b, v18.16b
+	WORD $0x4eb91e94 // orr v20.16b, v20.16b, v25.16b
+	WORD $0x4ebf1fde // orr v30.16b, v30.16b, v31.16b
+	WORD $0x4eb61fbd // orr v29.16b, v29.16b, v22.16b
+	FMOVQ F24, 0(R7)
+	FMOVQ F20, 0(R8)
+	FMOVQ F30, 0(R5)
+	FMOVQ F29, 0(R9)
+	FMOVQ 400(R4), F16
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
 	RET
 
 TEXT ·neonAmsgradFloat32Float32Nearest(SB), 0, $192-24
@@ -1859,28 +2665,28 @@ TEXT ·neonAmsgradBFloat16Float32Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+4(SB), R3
@@ -1911,82 +2717,82 @@ loop:
 	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
 	FMOVD 8(R6), F13
 	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
-	FMOVQ 0(R7), F14
-	FMOVQ 16(R7), F15
-	FMOVQ 0(R8), F16
-	FMOVQ 16(R8), F17
-	FMOVQ 0(R9), F18
-	FMOVQ 16(R9), F19
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R9), F16
+	FMOVQ 16(R9), F17
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
 	FMOVD 0(R5), F20
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
 	FMOVD 8(R5), F21
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
+	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
+	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e25dd96 // fmul v22.4s, v12.4s, v5.4s
-	WORD $0x6e25ddb7 // fmul v23.4s, v13.4s, v5.4s
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
-	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
-	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
-	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
 	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
 	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x6eb0e64c // fcmgt v12.4s, v18.4s, v16.4s
-	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
-	WORD $0x6eb1e66d // fcmgt v13.4s, v19.4s, v17.4s
-	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
-	WORD $0x4e32e656 // fcmeq v22.4s, v18.4s, v18.4s
-	WORD $0x6e721d96 // bsl v22.16b, v12.16b, v18.16b
-	WORD $0x4e33e66c // fcmeq v12.4s, v19.4s, v19.4s
-	WORD $0x6e731dac // bsl v12.16b, v13.16b, v19.16b
-	WORD $0x6ea1facd // fsqrt v13.4s, v22.4s
-	WORD $0x6ea1f992 // fsqrt v18.4s, v12.4s
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	WORD $0x4e27d5ad // fadd v13.4s, v13.4s, v7.4s
-	WORD $0x4e27d652 // fadd v18.4s, v18.4s, v7.4s
-	WORD $0x6e28ddd3 // fmul v19.4s, v14.4s, v8.4s
-	WORD $0x6e28ddf7 // fmul v23.4s, v15.4s, v8.4s
-	WORD $0x6e2dfe73 // fdiv v19.4s, v19.4s, v13.4s
-	WORD $0x6e32fef7 // fdiv v23.4s, v23.4s, v18.4s
-	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
-	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
-	WORD $0x4eb3d694 // fsub v20.4s, v20.4s, v19.4s
-	WORD $0x4eb7d6b5 // fsub v21.4s, v21.4s, v23.4s
-	FMOVQ F14, 0(R7)
-	FMOVQ F15, 16(R7)
-	FMOVQ F16, 0(R8)
-	FMOVQ F17, 16(R8)
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e21dd96 // fmul v22.4s, v12.4s, v1.4s
+	WORD $0x6e21ddb7 // fmul v23.4s, v13.4s, v1.4s
+	WORD $0x6e24dd98 // fmul v24.4s, v12.4s, v4.4s
+	WORD $0x6e24ddb9 // fmul v25.4s, v13.4s, v4.4s
+	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
+	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
+	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
+	WORD $0x4e39d673 // fadd v19.4s, v19.4s, v25.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x4e36d5ce // fadd v14.4s, v14.4s, v22.4s
+	WORD $0x4e37d5ef // fadd v15.4s, v15.4s, v23.4s
+	WORD $0x6e27de4c // fmul v12.4s, v18.4s, v7.4s
+	WORD $0x6e27de6d // fmul v13.4s, v19.4s, v7.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
+	WORD $0x6eaee612 // fcmgt v18.4s, v16.4s, v14.4s
+	WORD $0x6e6e1e12 // bsl v18.16b, v16.16b, v14.16b
+	WORD $0x6eafe633 // fcmgt v19.4s, v17.4s, v15.4s
+	WORD $0x6e6f1e33 // bsl v19.16b, v17.16b, v15.16b
+	WORD $0x4e30e616 // fcmeq v22.4s, v16.4s, v16.4s
+	WORD $0x6e701e56 // bsl v22.16b, v18.16b, v16.16b
+	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
+	WORD $0x6e711e70 // bsl v16.16b, v19.16b, v17.16b
+	FMOVQ F14, 0(R8)
+	FMOVQ F15, 16(R8)
+	WORD $0x6ea1face // fsqrt v14.4s, v22.4s
+	WORD $0x6ea1fa0f // fsqrt v15.4s, v16.4s
 	FMOVQ F22, 0(R9)
-	FMOVQ F12, 16(R9)
+	FMOVQ F16, 16(R9)
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
+	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
+	WORD $0x6e2efd8c // fdiv v12.4s, v12.4s, v14.4s
+	WORD $0x6e2ffdad // fdiv v13.4s, v13.4s, v15.4s
+	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
+	WORD $0x4eadd6b5 // fsub v21.4s, v21.4s, v13.4s
 	WORD $0x4e34e68c // fcmeq v12.4s, v20.4s, v20.4s
 	WORD $0x6e691e8c // bsl v12.16b, v20.16b, v9.16b
 	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
 	WORD $0x6e691ead // bsl v13.16b, v21.16b, v9.16b
-	WORD $0x4eaa858e // add v14.4s, v12.4s, v10.4s
-	WORD $0x4eaa85af // add v15.4s, v13.4s, v10.4s
+	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
+	WORD $0x6f3005af // ushr v15.4s, v13.4s, #16
+	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
+	WORD $0x4eaa85ad // add v13.4s, v13.4s, v10.4s
+	WORD $0x4e2b1dce // and v14.16b, v14.16b, v11.16b
+	WORD $0x4e2b1def // and v15.16b, v15.16b, v11.16b
+	WORD $0x4eae858c // add v12.4s, v12.4s, v14.4s
+	WORD $0x4eaf85ad // add v13.4s, v13.4s, v15.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x4e2b1d8c // and v12.16b, v12.16b, v11.16b
-	WORD $0x4e2b1dad // and v13.16b, v13.16b, v11.16b
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	FMOVD F14, 0(R5)
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 8(R5)
+	WORD $0x0e61298c // xtn v12.4h, v12.4s
+	FMOVD F12, 0(R5)
+	WORD $0x0e6129ad // xtn v13.4h, v13.4s
+	FMOVD F13, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2019,28 +2825,28 @@ TEXT ·neonAmsgradFloat16Float32Nearest(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	FMOVQ 0(R4), F0
@@ -2057,62 +2863,62 @@ TEXT ·neonAmsgradFloat16Float32Nearest(SB), 0, $160-24
 loop:
 	FMOVD 0(R6), F9
 	FMOVD 8(R6), F10
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	FMOVQ 0(R8), F13
-	FMOVQ 16(R8), F14
-	FMOVQ 0(R9), F15
-	FMOVQ 16(R9), F16
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R9), F13
+	FMOVQ 16(R9), F14
+	FMOVQ 0(R7), F15
+	FMOVQ 16(R7), F16
 	FMOVD 0(R5), F17
 	FMOVD 8(R5), F18
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25dd33 // fmul v19.4s, v9.4s, v5.4s
-	WORD $0x6e25dd54 // fmul v20.4s, v10.4s, v5.4s
+	WORD $0x6e21dd33 // fmul v19.4s, v9.4s, v1.4s
+	WORD $0x6e21dd54 // fmul v20.4s, v10.4s, v1.4s
+	WORD $0x6e24dd35 // fmul v21.4s, v9.4s, v4.4s
+	WORD $0x6e24dd56 // fmul v22.4s, v10.4s, v4.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
 	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
-	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
-	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
-	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
-	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
-	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
-	WORD $0x6eade5e9 // fcmgt v9.4s, v15.4s, v13.4s
-	WORD $0x6e6d1de9 // bsl v9.16b, v15.16b, v13.16b
-	WORD $0x6eaee60a // fcmgt v10.4s, v16.4s, v14.4s
-	WORD $0x6e6e1e0a // bsl v10.16b, v16.16b, v14.16b
-	WORD $0x4e2fe5f3 // fcmeq v19.4s, v15.4s, v15.4s
-	WORD $0x6e6f1d33 // bsl v19.16b, v9.16b, v15.16b
-	WORD $0x4e30e609 // fcmeq v9.4s, v16.4s, v16.4s
-	WORD $0x6e701d49 // bsl v9.16b, v10.16b, v16.16b
-	WORD $0x6ea1fa6a // fsqrt v10.4s, v19.4s
-	WORD $0x6ea1f92f // fsqrt v15.4s, v9.4s
-	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x4e27d54a // fadd v10.4s, v10.4s, v7.4s
-	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
-	WORD $0x6e28dd70 // fmul v16.4s, v11.4s, v8.4s
-	WORD $0x6e28dd94 // fmul v20.4s, v12.4s, v8.4s
-	WORD $0x6e2afe10 // fdiv v16.4s, v16.4s, v10.4s
-	WORD $0x6e2ffe94 // fdiv v20.4s, v20.4s, v15.4s
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
-	WORD $0x4eb0d631 // fsub v17.4s, v17.4s, v16.4s
-	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
-	FMOVQ F11, 0(R7)
-	FMOVQ F12, 16(R7)
-	FMOVQ F13, 0(R8)
-	FMOVQ F14, 16(R8)
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
+	WORD $0x4e33d56b // fadd v11.4s, v11.4s, v19.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x6e27dde9 // fmul v9.4s, v15.4s, v7.4s
+	WORD $0x6e27de0a // fmul v10.4s, v16.4s, v7.4s
+	FMOVQ F15, 0(R7)
+	FMOVQ F16, 16(R7)
+	WORD $0x6eabe5af // fcmgt v15.4s, v13.4s, v11.4s
+	WORD $0x6e6b1daf // bsl v15.16b, v13.16b, v11.16b
+	WORD $0x6eace5d0 // fcmgt v16.4s, v14.4s, v12.4s
+	WORD $0x6e6c1dd0 // bsl v16.16b, v14.16b, v12.16b
+	WORD $0x4e2de5b3 // fcmeq v19.4s, v13.4s, v13.4s
+	WORD $0x6e6d1df3 // bsl v19.16b, v15.16b, v13.16b
+	WORD $0x4e2ee5cd // fcmeq v13.4s, v14.4s, v14.4s
+	WORD $0x6e6e1e0d // bsl v13.16b, v16.16b, v14.16b
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	WORD $0x6ea1fa6b // fsqrt v11.4s, v19.4s
+	WORD $0x6ea1f9ac // fsqrt v12.4s, v13.4s
 	FMOVQ F19, 0(R9)
-	FMOVQ F9, 16(R9)
+	FMOVQ F13, 16(R9)
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x4e26d56b // fadd v11.4s, v11.4s, v6.4s
+	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
+	WORD $0x6e2bfd29 // fdiv v9.4s, v9.4s, v11.4s
+	WORD $0x6e2cfd4a // fdiv v10.4s, v10.4s, v12.4s
+	WORD $0x4ea9d631 // fsub v17.4s, v17.4s, v9.4s
+	WORD $0x4eaad652 // fsub v18.4s, v18.4s, v10.4s
 	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
 	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
 	FMOVD F17, 0(R5)
@@ -2150,28 +2956,28 @@ TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+4(SB), R3
@@ -2210,94 +3016,94 @@ loop:
 	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
 	FMOVD 8(R6), F15
 	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
-	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
-	FMOVQ 0(R7), F16
-	FMOVQ 16(R7), F17
-	FMOVQ 0(R8), F18
-	FMOVQ 16(R8), F19
-	FMOVQ 0(R9), F20
-	FMOVQ 16(R9), F21
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 0(R7), F20
+	FMOVQ 16(R7), F21
 	FMOVD 0(R5), F22
 	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
 	FMOVD 8(R5), F23
 	WORD $0x2f10a6f7 // uxtl v23.4s, v23.4h
-	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
-	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
 	FMOVD 0(R10), F24
 	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
 	FMOVD 8(R10), F25
 	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
+	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
+	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
+	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e21ddda // fmul v26.4s, v14.4s, v1.4s
+	WORD $0x6e21ddfb // fmul v27.4s, v15.4s, v1.4s
+	WORD $0x6e24dddc // fmul v28.4s, v14.4s, v4.4s
+	WORD $0x6e24ddfd // fmul v29.4s, v15.4s, v4.4s
+	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
+	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
+	WORD $0x6e2edf5a // fmul v26.4s, v26.4s, v14.4s
+	WORD $0x6e2fdf7b // fmul v27.4s, v27.4s, v15.4s
+	WORD $0x4e3cd694 // fadd v20.4s, v20.4s, v28.4s
+	WORD $0x4e3dd6b5 // fadd v21.4s, v21.4s, v29.4s
 	WORD $0x4eb886d8 // add v24.4s, v22.4s, v24.4s
 	WORD $0x4eb986f9 // add v25.4s, v23.4s, v25.4s
+	WORD $0x4e3ad610 // fadd v16.4s, v16.4s, v26.4s
+	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
+	WORD $0x6e27de8e // fmul v14.4s, v20.4s, v7.4s
+	WORD $0x6e27deaf // fmul v15.4s, v21.4s, v7.4s
 	WORD $0x4e38e71a // fcmeq v26.4s, v24.4s, v24.4s
 	WORD $0x6e761f1a // bsl v26.16b, v24.16b, v22.16b
 	WORD $0x4e39e736 // fcmeq v22.4s, v25.4s, v25.4s
 	WORD $0x6e771f36 // bsl v22.16b, v25.16b, v23.16b
-	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
-	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
-	WORD $0x6e25ddd7 // fmul v23.4s, v14.4s, v5.4s
-	WORD $0x6e25ddf8 // fmul v24.4s, v15.4s, v5.4s
-	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
-	WORD $0x6e2fdf18 // fmul v24.4s, v24.4s, v15.4s
-	WORD $0x4e37d652 // fadd v18.4s, v18.4s, v23.4s
-	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
-	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
-	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
-	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
-	WORD $0x6eb3e6af // fcmgt v15.4s, v21.4s, v19.4s
-	WORD $0x6e731eaf // bsl v15.16b, v21.16b, v19.16b
-	WORD $0x4e34e697 // fcmeq v23.4s, v20.4s, v20.4s
-	WORD $0x6e741dd7 // bsl v23.16b, v14.16b, v20.16b
-	WORD $0x4e35e6ae // fcmeq v14.4s, v21.4s, v21.4s
-	WORD $0x6e751dee // bsl v14.16b, v15.16b, v21.16b
-	WORD $0x6ea1faef // fsqrt v15.4s, v23.4s
-	WORD $0x6ea1f9d4 // fsqrt v20.4s, v14.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
-	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
-	WORD $0x6e28de15 // fmul v21.4s, v16.4s, v8.4s
-	WORD $0x6e28de38 // fmul v24.4s, v17.4s, v8.4s
-	WORD $0x6e2ffeb5 // fdiv v21.4s, v21.4s, v15.4s
-	WORD $0x6e34ff18 // fdiv v24.4s, v24.4s, v20.4s
-	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
-	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
-	WORD $0x4eb5d75a // fsub v26.4s, v26.4s, v21.4s
-	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
-	FMOVQ F16, 0(R7)
-	FMOVQ F17, 16(R7)
-	FMOVQ F18, 0(R8)
-	FMOVQ F19, 16(R8)
-	FMOVQ F23, 0(R9)
-	FMOVQ F14, 16(R9)
+	WORD $0x6eb0e657 // fcmgt v23.4s, v18.4s, v16.4s
+	WORD $0x6e701e57 // bsl v23.16b, v18.16b, v16.16b
+	WORD $0x6eb1e678 // fcmgt v24.4s, v19.4s, v17.4s
+	WORD $0x6e711e78 // bsl v24.16b, v19.16b, v17.16b
+	WORD $0x4e32e659 // fcmeq v25.4s, v18.4s, v18.4s
+	WORD $0x6e721ef9 // bsl v25.16b, v23.16b, v18.16b
+	WORD $0x4e33e672 // fcmeq v18.4s, v19.4s, v19.4s
+	WORD $0x6e731f12 // bsl v18.16b, v24.16b, v19.16b
+	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6ea1fb33 // fsqrt v19.4s, v25.4s
+	WORD $0x6ea1fa57 // fsqrt v23.4s, v18.4s
+	FMOVQ F20, 0(R7)
+	FMOVQ F21, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F25, 0(R9)
+	FMOVQ F18, 16(R9)
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
+	WORD $0x4e26d6f7 // fadd v23.4s, v23.4s, v6.4s
+	WORD $0x6e33fdce // fdiv v14.4s, v14.4s, v19.4s
+	WORD $0x6e37fdef // fdiv v15.4s, v15.4s, v23.4s
+	WORD $0x4eaed75a // fsub v26.4s, v26.4s, v14.4s
+	WORD $0x4eafd6d6 // fsub v22.4s, v22.4s, v15.4s
 	WORD $0x4e3ae74e // fcmeq v14.4s, v26.4s, v26.4s
 	WORD $0x6e691f4e // bsl v14.16b, v26.16b, v9.16b
 	WORD $0x4e36e6cf // fcmeq v15.4s, v22.4s, v22.4s
 	WORD $0x6e691ecf // bsl v15.16b, v22.16b, v9.16b
-	WORD $0x4eaa85d0 // add v16.4s, v14.4s, v10.4s
-	WORD $0x4eaa85f1 // add v17.4s, v15.4s, v10.4s
-	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
-	WORD $0x6f3005f3 // ushr v19.4s, v15.4s, #16
-	WORD $0x4e2b1e52 // and v18.16b, v18.16b, v11.16b
-	WORD $0x4e2b1e73 // and v19.16b, v19.16b, v11.16b
-	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
-	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
-	WORD $0x4e2c1e10 // and v16.16b, v16.16b, v12.16b
-	WORD $0x4e2c1e31 // and v17.16b, v17.16b, v12.16b
-	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
-	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
-	WORD $0x6eb085ce // sub v14.4s, v14.4s, v16.4s
-	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
+	WORD $0x6f3005d0 // ushr v16.4s, v14.4s, #16
+	WORD $0x6f3005f1 // ushr v17.4s, v15.4s, #16
+	WORD $0x4eaa85d2 // add v18.4s, v14.4s, v10.4s
+	WORD $0x4eaa85f3 // add v19.4s, v15.4s, v10.4s
+	WORD $0x4e2b1e10 // and v16.16b, v16.16b, v11.16b
+	WORD $0x4e2b1e31 // and v17.16b, v17.16b, v11.16b
+	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
+	WORD $0x4eb18673 // add v19.4s, v19.4s, v17.4s
+	WORD $0x4e2c1e52 // and v18.16b, v18.16b, v12.16b
+	WORD $0x4e2c1e73 // and v19.16b, v19.16b, v12.16b
+	WORD $0x6eb285ce // sub v14.4s, v14.4s, v18.4s
+	WORD $0x6eb385ef // sub v15.4s, v15.4s, v19.4s
 	WORD $0x4ead65ce // smax v14.4s, v14.4s, v13.4s
 	WORD $0x4ead65ef // smax v15.4s, v15.4s, v13.4s
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
 	WORD $0x0e612a52 // xtn v18.4h, v18.4s
 	FMOVD F18, 0(R5)
 	WORD $0x0e612a73 // xtn v19.4h, v19.4s
@@ -2338,46 +3144,46 @@ TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	MOVD n+16(FP), R2
 	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+32(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 0(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 176(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
 	MOVD $constants<>+40(SB), R3
@@ -2392,157 +3198,157 @@ TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 48(R4), F1
-	FMOVQ 16(R4), F2
-	FMOVQ 64(R4), F3
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 144(R4), F2
+	FMOVQ 192(R4), F3
 	FMOVQ 240(R4), F4
 	FMOVQ 256(R4), F5
 	FMOVQ 272(R4), F6
 	FMOVQ 0(R4), F7
-	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 144(R4), F12
-	FMOVQ 160(R4), F13
-	FMOVQ 176(R4), F14
-	FMOVQ 192(R4), F15
+	FMOVQ 16(R4), F8
+	FMOVQ 32(R4), F9
+	FMOVQ 48(R4), F10
+	FMOVQ 64(R4), F11
+	FMOVQ 80(R4), F12
 	B test
 
 loop:
-	FMOVD 0(R6), F16
-	FMOVD 8(R6), F17
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	FMOVQ 0(R7), F18
-	FMOVQ 16(R7), F19
-	FMOVQ 0(R8), F20
-	FMOVQ 16(R8), F21
-	FMOVQ 0(R9), F22
-	FMOVQ 16(R9), F23
-	FMOVD 0(R5), F24
-	FMOVD 8(R5), F25
-	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
-	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
-	FMOVD 0(R10), F26
-	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
-	FMOVD 8(R10), F27
-	WORD $0x0f10a77b // sxtl v27.4s, v27.4h
-	WORD $0x6e381f5c // eor v28.16b, v26.16b, v24.16b
-	WORD $0x6e391f7d // eor v29.16b, v27.16b, v25.16b
-	WORD $0x4f21079c // sshr v28.4s, v28.4s, #31
-	WORD $0x4f2107bd // sshr v29.4s, v29.4s, #31
-	WORD $0x4ea0fb1e // fabs v30.4s, v24.4s
-	WORD $0x4ea0fb3f // fabs v31.4s, v25.4s
-	WORD $0x4ebc87de // add v30.4s, v30.4s, v28.4s
-	WORD $0x4ebd87ff // add v31.4s, v31.4s, v29.4s
-	WORD $0x4ea767de // smax v30.4s, v30.4s, v7.4s
-	WORD $0x4ea767ff // smax v31.4s, v31.4s, v7.4s
-	WORD $0x4e221fde // and v30.16b, v30.16b, v2.16b
-	WORD $0x4e221fff // and v31.16b, v31.16b, v2.16b
-	WORD $0x6ea0e7dc // fcmgt v28.4s, v30.4s, v0.4s
-	WORD $0x6e601fdc // bsl v28.16b, v30.16b, v0.16b
-	WORD $0x6ea0e7fd // fcmgt v29.4s, v31.4s, v0.4s
-	WORD $0x6e601ffd // bsl v29.16b, v31.16b, v0.16b
-	WORD $0x6ebce43e // fcmgt v30.4s, v1.4s, v28.4s
-	WORD $0x6e611f9e // bsl v30.16b, v28.16b, v1.16b
-	WORD $0x6ebde43c // fcmgt v28.4s, v1.4s, v29.4s
-	WORD $0x6e611fbc // bsl v28.16b, v29.16b, v1.16b
-	WORD $0x6ea387de // sub v30.4s, v30.4s, v3.4s
-	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
-	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
-	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
-	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
-	WORD $0x6e3cdf7b // fmul v27.4s, v27.4s, v28.4s
-	WORD $0x4e3ad718 // fadd v24.4s, v24.4s, v26.4s
-	WORD $0x4e3bd739 // fadd v25.4s, v25.4s, v27.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
-	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
-	WORD $0x6e2dde1a // fmul v26.4s, v16.4s, v13.4s
-	WORD $0x6e2dde3b // fmul v27.4s, v17.4s, v13.4s
-	WORD $0x6e30df5a // fmul v26.4s, v26.4s, v16.4s
-	WORD $0x6e31df7b // fmul v27.4s, v27.4s, v17.4s
-	WORD $0x4e3ad694 // fadd v20.4s, v20.4s, v26.4s
-	WORD $0x4e3bd6b5 // fadd v21.4s, v21.4s, v27.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	FMOVD 0(R6), F13
+	FMOVD 8(R6), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R7), F19
+	FMOVQ 16(R7), F20
+	FMOVD 0(R5), F21
+	FMOVD 8(R5), F22
+	FMOVD 0(R10), F23
+	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
+	FMOVD 8(R10), F24
+	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
 	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
-	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
-	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
-	WORD $0x6eb4e6d0 // fcmgt v16.4s, v22.4s, v20.4s
-	WORD $0x6e741ed0 // bsl v16.16b, v22.16b, v20.16b
-	WORD $0x6eb5e6f1 // fcmgt v17.4s, v23.4s, v21.4s
-	WORD $0x6e751ef1 // bsl v17.16b, v23.16b, v21.16b
-	WORD $0x4e36e6da // fcmeq v26.4s, v22.4s, v22.4s
-	WORD $0x6e761e1a // bsl v26.16b, v16.16b, v22.16b
-	WORD $0x4e37e6f0 // fcmeq v16.4s, v23.4s, v23.4s
-	WORD $0x6e771e30 // bsl v16.16b, v17.16b, v23.16b
-	WORD $0x6ea1fb51 // fsqrt v17.4s, v26.4s
-	WORD $0x6ea1fa16 // fsqrt v22.4s, v16.4s
-	WORD $0x6e2ede31 // fmul v17.4s, v17.4s, v14.4s
-	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x4e2fd6d6 // fadd v22.4s, v22.4s, v15.4s
-	FMOVQ 208(R4), F23
-	WORD $0x6e37de5b // fmul v27.4s, v18.4s, v23.4s
-	WORD $0x6e37de77 // fmul v23.4s, v19.4s, v23.4s
-	WORD $0x6e31ff7b // fdiv v27.4s, v27.4s, v17.4s
-	WORD $0x6e36fef7 // fdiv v23.4s, v23.4s, v22.4s
-	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
-	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
-	WORD $0x4ebbd718 // fsub v24.4s, v24.4s, v27.4s
-	WORD $0x4eb7d739 // fsub v25.4s, v25.4s, v23.4s
-	FMOVQ F18, 0(R7)
-	FMOVQ F19, 16(R7)
-	FMOVQ F20, 0(R8)
-	FMOVQ F21, 16(R8)
-	FMOVQ F26, 0(R9)
-	FMOVQ F16, 16(R9)
-	WORD $0x0e216b10 // fcvtn v16.4h, v24.4s
-	WORD $0x0e216b31 // fcvtn v17.4h, v25.4s
-	WORD $0x4e221f12 // and v18.16b, v24.16b, v2.16b
-	WORD $0x4e221f33 // and v19.16b, v25.16b, v2.16b
-	WORD $0x6ea0e654 // fcmgt v20.4s, v18.4s, v0.4s
-	WORD $0x6e601e54 // bsl v20.16b, v18.16b, v0.16b
-	WORD $0x6ea0e672 // fcmgt v18.4s, v19.4s, v0.4s
-	WORD $0x6e601e72 // bsl v18.16b, v19.16b, v0.16b
-	WORD $0x6eb4e433 // fcmgt v19.4s, v1.4s, v20.4s
-	WORD $0x6e611e93 // bsl v19.16b, v20.16b, v1.16b
-	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
-	WORD $0x6e611e54 // bsl v20.16b, v18.16b, v1.16b
-	WORD $0x6ea38673 // sub v19.4s, v19.4s, v3.4s
-	WORD $0x6ea38694 // sub v20.4s, v20.4s, v3.4s
-	FMOVQ 224(R4), F18
-	WORD $0x6eb38653 // sub v19.4s, v18.4s, v19.4s
-	WORD $0x6eb48652 // sub v18.4s, v18.4s, v20.4s
-	WORD $0x0e217a14 // fcvtl v20.4s, v16.4h
-	WORD $0x0e217a35 // fcvtl v21.4s, v17.4h
-	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
-	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
-	WORD $0x6e33df18 // fmul v24.4s, v24.4s, v19.4s
-	WORD $0x6e32df39 // fmul v25.4s, v25.4s, v18.4s
-	WORD $0x6eb8e492 // fcmgt v18.4s, v4.4s, v24.4s
-	WORD $0x6e641f12 // bsl v18.16b, v24.16b, v4.16b
-	WORD $0x6eb9e493 // fcmgt v19.4s, v4.4s, v25.4s
-	WORD $0x6e641f33 // bsl v19.16b, v25.16b, v4.16b
-	WORD $0x6ea5e654 // fcmgt v20.4s, v18.4s, v5.4s
-	WORD $0x6e651e54 // bsl v20.16b, v18.16b, v5.16b
-	WORD $0x6ea5e672 // fcmgt v18.4s, v19.4s, v5.4s
-	WORD $0x6e651e72 // bsl v18.16b, v19.16b, v5.16b
-	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
-	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
-	WORD $0x6ea68694 // sub v20.4s, v20.4s, v6.4s
-	WORD $0x6ea68652 // sub v18.4s, v18.4s, v6.4s
-	FMOVD F16, 0(R5)
-	FMOVD F17, 8(R5)
-	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
-	FMOVD F20, 0(R10)
-	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
-	FMOVD F18, 8(R10)
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x4e21daf9 // scvtf v25.4s, v23.4s
+	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
+	WORD $0x6e28ddbb // fmul v27.4s, v13.4s, v8.4s
+	WORD $0x6e28dddc // fmul v28.4s, v14.4s, v8.4s
+	WORD $0x6e2bddbd // fmul v29.4s, v13.4s, v11.4s
+	WORD $0x6e2bddde // fmul v30.4s, v14.4s, v11.4s
+	WORD $0x6e351ef7 // eor v23.16b, v23.16b, v21.16b
+	WORD $0x6e361f18 // eor v24.16b, v24.16b, v22.16b
+	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
+	WORD $0x6e2edf9c // fmul v28.4s, v28.4s, v14.4s
+	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
+	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
+	WORD $0x4f2106f7 // sshr v23.4s, v23.4s, #31
+	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
+	WORD $0x4e3bd5ef // fadd v15.4s, v15.4s, v27.4s
+	WORD $0x4e3cd610 // fadd v16.4s, v16.4s, v28.4s
+	FMOVQ 112(R4), F13
+	WORD $0x6e2dde6e // fmul v14.4s, v19.4s, v13.4s
+	WORD $0x6e2dde8d // fmul v13.4s, v20.4s, v13.4s
+	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
+	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
+	WORD $0x6eafe63d // fcmgt v29.4s, v17.4s, v15.4s
+	WORD $0x6e6f1e3d // bsl v29.16b, v17.16b, v15.16b
+	WORD $0x6eb0e65e // fcmgt v30.4s, v18.4s, v16.4s
+	WORD $0x6e701e5e // bsl v30.16b, v18.16b, v16.16b
+	WORD $0x4e31e63f // fcmeq v31.4s, v17.4s, v17.4s
+	WORD $0x6e711fbf // bsl v31.16b, v29.16b, v17.16b
+	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
+	WORD $0x6e721fd1 // bsl v17.16b, v30.16b, v18.16b
+	WORD $0x4eb7877b // add v27.4s, v27.4s, v23.4s
+	WORD $0x4eb8879c // add v28.4s, v28.4s, v24.4s
+	WORD $0x6ea1fbf2 // fsqrt v18.4s, v31.4s
+	WORD $0x6ea1fa37 // fsqrt v23.4s, v17.4s
+	FMOVQ 128(R4), F24
+	WORD $0x4eb8677b // smax v27.4s, v27.4s, v24.4s
+	WORD $0x4eb8679c // smax v28.4s, v28.4s, v24.4s
+	WORD $0x4e221f7b // and v27.16b, v27.16b, v2.16b
+	WORD $0x4e221f9c // and v28.16b, v28.16b, v2.16b
+	WORD $0x6ea0e778 // fcmgt v24.4s, v27.4s, v0.4s
+	WORD $0x6e601f78 // bsl v24.16b, v27.16b, v0.16b
+	WORD $0x6ea0e79b // fcmgt v27.4s, v28.4s, v0.4s
+	WORD $0x6e601f9b // bsl v27.16b, v28.16b, v0.16b
+	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
+	WORD $0x6e611f1c // bsl v28.16b, v24.16b, v1.16b
+	WORD $0x6ebbe438 // fcmgt v24.4s, v1.4s, v27.4s
+	WORD $0x6e611f78 // bsl v24.16b, v27.16b, v1.16b
+	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
+	WORD $0x6ea38718 // sub v24.4s, v24.4s, v3.4s
+	WORD $0x6e3cdf39 // fmul v25.4s, v25.4s, v28.4s
+	WORD $0x6e38df5a // fmul v26.4s, v26.4s, v24.4s
+	FMOVQ F19, 0(R7)
+	FMOVQ F20, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	WORD $0x4e39d6b5 // fadd v21.4s, v21.4s, v25.4s
+	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
+	FMOVQ F31, 0(R9)
+	FMOVQ F17, 16(R9)
+	FMOVQ 208(R4), F15
+	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
+	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
+	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
+	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
+	FMOVQ 96(R4), F15
+	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
+	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
+	WORD $0x6e32fdce // fdiv v14.4s, v14.4s, v18.4s
+	WORD $0x6e37fdad // fdiv v13.4s, v13.4s, v23.4s
+	WORD $0x4eaed6b5 // fsub v21.4s, v21.4s, v14.4s
+	WORD $0x4eadd6d6 // fsub v22.4s, v22.4s, v13.4s
+	WORD $0x0e216aad // fcvtn v13.4h, v21.4s
+	WORD $0x0e216ace // fcvtn v14.4h, v22.4s
+	WORD $0x4e221eaf // and v15.16b, v21.16b, v2.16b
+	WORD $0x4e221ed0 // and v16.16b, v22.16b, v2.16b
+	WORD $0x6ea0e5f1 // fcmgt v17.4s, v15.4s, v0.4s
+	WORD $0x6e601df1 // bsl v17.16b, v15.16b, v0.16b
+	WORD $0x6ea0e60f // fcmgt v15.4s, v16.4s, v0.4s
+	WORD $0x6e601e0f // bsl v15.16b, v16.16b, v0.16b
+	WORD $0x6eb1e430 // fcmgt v16.4s, v1.4s, v17.4s
+	WORD $0x6e611e30 // bsl v16.16b, v17.16b, v1.16b
+	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
+	WORD $0x6e611df1 // bsl v17.16b, v15.16b, v1.16b
+	WORD $0x6ea38610 // sub v16.4s, v16.4s, v3.4s
+	WORD $0x6ea38631 // sub v17.4s, v17.4s, v3.4s
+	FMOVQ 224(R4), F15
+	WORD $0x6eb085f0 // sub v16.4s, v15.4s, v16.4s
+	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
+	WORD $0x0e2179b1 // fcvtl v17.4s, v13.4h
+	WORD $0x0e2179d2 // fcvtl v18.4s, v14.4h
+	FMOVD F13, 0(R5)
+	FMOVD F14, 8(R5)
+	WORD $0x4eb1d6b5 // fsub v21.4s, v21.4s, v17.4s
+	WORD $0x4eb2d6d6 // fsub v22.4s, v22.4s, v18.4s
+	WORD $0x6e30deb5 // fmul v21.4s, v21.4s, v16.4s
+	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
+	WORD $0x6eb5e48d // fcmgt v13.4s, v4.4s, v21.4s
+	WORD $0x6e641ead // bsl v13.16b, v21.16b, v4.16b
+	WORD $0x6eb6e48e // fcmgt v14.4s, v4.4s, v22.4s
+	WORD $0x6e641ece // bsl v14.16b, v22.16b, v4.16b
+	WORD $0x6ea5e5af // fcmgt v15.4s, v13.4s, v5.4s
+	WORD $0x6e651daf // bsl v15.16b, v13.16b, v5.16b
+	WORD $0x6ea5e5cd // fcmgt v13.4s, v14.4s, v5.4s
+	WORD $0x6e651dcd // bsl v13.16b, v14.16b, v5.16b
+	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	WORD $0x6ea685ef // sub v15.4s, v15.4s, v6.4s
+	WORD $0x6ea685ad // sub v13.4s, v13.4s, v6.4s
+	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
+	FMOVD F15, 0(R10)
+	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
+	FMOVD F13, 8(R10)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2577,192 +3383,192 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 80(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 96(R4)
 	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 112(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	FMOVQ 144(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 176(R4), F2
-	FMOVQ 192(R4), F3
-	FMOVQ 0(R4), F4
-	FMOVQ 16(R4), F5
-	FMOVQ 32(R4), F6
-	FMOVQ 48(R4), F7
-	FMOVQ 64(R4), F8
-	FMOVQ 80(R4), F9
-	FMOVQ 96(R4), F10
-	FMOVQ 112(R4), F11
-	FMOVQ 128(R4), F12
+	FMOVQ 96(R4), F0
+	FMOVQ 112(R4), F1
+	FMOVQ 192(R4), F2
+	FMOVQ 160(R4), F3
 	B test
 
 loop:
-	FMOVD 0(R6), F13
-	FMOVD 8(R6), F14
+	FMOVD 0(R6), F4
+	FMOVD 8(R6), F5
+	FMOVD 0(R8), F6
+	FMOVD 8(R8), F7
+	FMOVD 0(R9), F8
+	FMOVD 8(R9), F9
+	FMOVD 0(R7), F10
+	FMOVD 8(R7), F11
+	FMOVD 0(R5), F12
+	FMOVD 8(R5), F13
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	FMOVD 0(R7), F15
-	FMOVD 8(R7), F16
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	FMOVD 0(R8), F17
-	FMOVD 8(R8), F18
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	FMOVD 0(R9), F19
-	FMOVD 8(R9), F20
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
-	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
-	FMOVD 0(R5), F21
-	FMOVD 8(R5), F22
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	FMOVQ 0(R4), F14
+	WORD $0x6e2edc84 // fmul v4.4s, v4.4s, v14.4s
+	WORD $0x6e2edca5 // fmul v5.4s, v5.4s, v14.4s
+	FMOVQ 32(R4), F14
+	WORD $0x6e2edcc6 // fmul v6.4s, v6.4s, v14.4s
+	WORD $0x6e2edce7 // fmul v7.4s, v7.4s, v14.4s
+	FMOVQ 16(R4), F14
+	WORD $0x6e2edc8f // fmul v15.4s, v4.4s, v14.4s
+	WORD $0x6e2edcae // fmul v14.4s, v5.4s, v14.4s
+	FMOVQ 48(R4), F16
+	WORD $0x6e30dd4a // fmul v10.4s, v10.4s, v16.4s
+	WORD $0x6e30dd6b // fmul v11.4s, v11.4s, v16.4s
+	FMOVQ 64(R4), F16
+	WORD $0x6e30dc91 // fmul v17.4s, v4.4s, v16.4s
+	WORD $0x6e30dcb0 // fmul v16.4s, v5.4s, v16.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	FMOVQ 176(R4), F4
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
 	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e29ddb7 // fmul v23.4s, v13.4s, v9.4s
-	WORD $0x6e29ddd8 // fmul v24.4s, v14.4s, v9.4s
-	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
-	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
-	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
-	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6eb1e66d // fcmgt v13.4s, v19.4s, v17.4s
-	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
-	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
-	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
-	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
-	WORD $0x6e731db7 // bsl v23.16b, v13.16b, v19.16b
-	WORD $0x4e34e68d // fcmeq v13.4s, v20.4s, v20.4s
-	WORD $0x6e741dcd // bsl v13.16b, v14.16b, v20.16b
-	WORD $0x6ea1faee // fsqrt v14.4s, v23.4s
-	WORD $0x6ea1f9b3 // fsqrt v19.4s, v13.4s
-	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
-	WORD $0x4e2bd5ce // fadd v14.4s, v14.4s, v11.4s
-	WORD $0x4e2bd673 // fadd v19.4s, v19.4s, v11.4s
-	WORD $0x6e2cddf4 // fmul v20.4s, v15.4s, v12.4s
-	WORD $0x6e2cde18 // fmul v24.4s, v16.4s, v12.4s
-	WORD $0x6e2efe94 // fdiv v20.4s, v20.4s, v14.4s
-	WORD $0x6e33ff18 // fdiv v24.4s, v24.4s, v19.4s
-	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x4eb4d6b5 // fsub v21.4s, v21.4s, v20.4s
-	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
-	WORD $0x4ea0f9ee // fabs v14.4s, v15.4s
-	WORD $0x4ea0fa13 // fabs v19.4s, v16.4s
+	WORD $0x4e31d54a // fadd v10.4s, v10.4s, v17.4s
+	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
+	WORD $0x4e2fd4c6 // fadd v6.4s, v6.4s, v15.4s
+	WORD $0x4e2ed4e7 // fadd v7.4s, v7.4s, v14.4s
+	FMOVQ 144(R4), F4
+	WORD $0x6e24dd45 // fmul v5.4s, v10.4s, v4.4s
+	WORD $0x6e24dd64 // fmul v4.4s, v11.4s, v4.4s
+	WORD $0x6ea6e50e // fcmgt v14.4s, v8.4s, v6.4s
+	WORD $0x6e661d0e // bsl v14.16b, v8.16b, v6.16b
+	WORD $0x6ea7e52f // fcmgt v15.4s, v9.4s, v7.4s
+	WORD $0x6e671d2f // bsl v15.16b, v9.16b, v7.16b
+	WORD $0x4e28e510 // fcmeq v16.4s, v8.4s, v8.4s
+	WORD $0x6e681dd0 // bsl v16.16b, v14.16b, v8.16b
+	WORD $0x4e29e528 // fcmeq v8.4s, v9.4s, v9.4s
+	WORD $0x6e691de8 // bsl v8.16b, v15.16b, v9.16b
+	WORD $0x4ea0f8c9 // fabs v9.4s, v6.4s
+	WORD $0x4ea0f8ee // fabs v14.4s, v7.4s
+	WORD $0x6ea1fa0f // fsqrt v15.4s, v16.4s
+	WORD $0x6ea1f911 // fsqrt v17.4s, v8.4s
+	WORD $0x4ea0fa12 // fabs v18.4s, v16.4s
+	WORD $0x4ea0f913 // fabs v19.4s, v8.4s
+	WORD $0x6ea9e409 // fcmgt v9.4s, v0.4s, v9.4s
+	WORD $0x4e291cd4 // and v20.16b, v6.16b, v9.16b
 	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1df4 // and v20.16b, v15.16b, v14.16b
+	WORD $0x4e2e1cf5 // and v21.16b, v7.16b, v14.16b
+	WORD $0x6eb2e412 // fcmgt v18.4s, v0.4s, v18.4s
+	WORD $0x4e321e16 // and v22.16b, v16.16b, v18.16b
 	WORD $0x6eb3e413 // fcmgt v19.4s, v0.4s, v19.4s
-	WORD $0x4e331e18 // and v24.16b, v16.16b, v19.16b
+	WORD $0x4e331d17 // and v23.16b, v8.16b, v19.16b
 	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
-	WORD $0x6e21df18 // fmul v24.4s, v24.4s, v1.4s
-	WORD $0x4ea1ba94 // fcvtzs v20.4s, v20.4s
-	WORD $0x4ea1bb18 // fcvtzs v24.4s, v24.4s
-	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
-	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
-	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
-	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
-	WORD $0x6e6f1e8e // bsl v14.16b, v20.16b, v15.16b
-	WORD $0x6e701f13 // bsl v19.16b, v24.16b, v16.16b
+	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
+	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
+	WORD $0x6e21def7 // fmul v23.4s, v23.4s, v1.4s
+	WORD $0x4ea0f958 // fabs v24.4s, v10.4s
+	WORD $0x4ea0f979 // fabs v25.4s, v11.4s
+	WORD $0x6eb8e418 // fcmgt v24.4s, v0.4s, v24.4s
+	WORD $0x4e381d5a // and v26.16b, v10.16b, v24.16b
+	WORD $0x6eb9e419 // fcmgt v25.4s, v0.4s, v25.4s
+	WORD $0x4e391d7b // and v27.16b, v11.16b, v25.16b
+	WORD $0x4ea1ba9c // fcvtzs v28.4s, v20.4s
+	WORD $0x4ea1babd // fcvtzs v29.4s, v21.4s
+	WORD $0x4ea1bade // fcvtzs v30.4s, v22.4s
+	WORD $0x4ea1baff // fcvtzs v31.4s, v23.4s
+	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
+	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
+	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x4ea1bb5a // fcvtzs v26.4s, v26.4s
+	WORD $0x4ea1bb7b // fcvtzs v27.4s, v27.4s
+	WORD $0x6ebce694 // fcmgt v20.4s, v20.4s, v28.4s
+	WORD $0x4e341c74 // and v20.16b, v3.16b, v20.16b
+	WORD $0x6ebde6b5 // fcmgt v21.4s, v21.4s, v29.4s
+	WORD $0x4e351c75 // and v21.16b, v3.16b, v21.16b
+	WORD $0x6ebee6d6 // fcmgt v22.4s, v22.4s, v30.4s
+	WORD $0x4e361c76 // and v22.16b, v3.16b, v22.16b
+	WORD $0x6ebfe6f7 // fcmgt v23.4s, v23.4s, v31.4s
+	WORD $0x4e371c77 // and v23.16b, v3.16b, v23.16b
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x4e34d79c // fadd v28.4s, v28.4s, v20.4s
+	WORD $0x4e35d7bd // fadd v29.4s, v29.4s, v21.4s
+	FMOVQ 80(R4), F20
+	WORD $0x6e34ddef // fmul v15.4s, v15.4s, v20.4s
+	WORD $0x6e34de31 // fmul v17.4s, v17.4s, v20.4s
+	WORD $0x4e36d7de // fadd v30.4s, v30.4s, v22.4s
+	WORD $0x4e37d7ff // fadd v31.4s, v31.4s, v23.4s
+	WORD $0x6e22df5a // fmul v26.4s, v26.4s, v2.4s
+	WORD $0x6e22df7b // fmul v27.4s, v27.4s, v2.4s
+	FMOVQ 128(R4), F20
+	WORD $0x4e34d5ef // fadd v15.4s, v15.4s, v20.4s
+	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	WORD $0x6e22dfbd // fmul v29.4s, v29.4s, v2.4s
+	WORD $0x6e22dfde // fmul v30.4s, v30.4s, v2.4s
+	WORD $0x6e22dfff // fmul v31.4s, v31.4s, v2.4s
+	WORD $0x6e2ffca5 // fdiv v5.4s, v5.4s, v15.4s
+	WORD $0x6e31fc84 // fdiv v4.4s, v4.4s, v17.4s
+	WORD $0x6e6a1f58 // bsl v24.16b, v26.16b, v10.16b
+	WORD $0x6e6b1f79 // bsl v25.16b, v27.16b, v11.16b
+	WORD $0x6e661f89 // bsl v9.16b, v28.16b, v6.16b
+	WORD $0x6e671fae // bsl v14.16b, v29.16b, v7.16b
+	WORD $0x6e701fd2 // bsl v18.16b, v30.16b, v16.16b
+	WORD $0x6e681ff3 // bsl v19.16b, v31.16b, v8.16b
+	WORD $0x0e216b18 // fcvtn v24.4h, v24.4s
+	WORD $0x0e216b39 // fcvtn v25.4h, v25.4s
+	WORD $0x0e216929 // fcvtn v9.4h, v9.4s
 	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
 	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
-	FMOVD F14, 0(R7)
-	FMOVD F19, 8(R7)
-	WORD $0x4ea0fa2e // fabs v14.4s, v17.4s
-	WORD $0x4ea0fa4f // fabs v15.4s, v18.4s
-	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1e30 // and v16.16b, v17.16b, v14.16b
-	WORD $0x6eafe40f // fcmgt v15.4s, v0.4s, v15.4s
-	WORD $0x4e2f1e53 // and v19.16b, v18.16b, v15.16b
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
-	WORD $0x4ea1ba14 // fcvtzs v20.4s, v16.4s
-	WORD $0x4ea1ba78 // fcvtzs v24.4s, v19.4s
-	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
-	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
-	WORD $0x6eb4e610 // fcmgt v16.4s, v16.4s, v20.4s
-	WORD $0x4e301c70 // and v16.16b, v3.16b, v16.16b
-	WORD $0x6eb8e673 // fcmgt v19.4s, v19.4s, v24.4s
-	WORD $0x4e331c73 // and v19.16b, v3.16b, v19.16b
-	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
-	WORD $0x4e33d718 // fadd v24.4s, v24.4s, v19.4s
-	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
-	WORD $0x6e22df18 // fmul v24.4s, v24.4s, v2.4s
-	WORD $0x6e711e8e // bsl v14.16b, v20.16b, v17.16b
-	WORD $0x6e721f0f // bsl v15.16b, v24.16b, v18.16b
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	FMOVD F14, 0(R8)
-	FMOVD F15, 8(R8)
-	WORD $0x4ea0faee // fabs v14.4s, v23.4s
-	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
-	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1ef0 // and v16.16b, v23.16b, v14.16b
-	WORD $0x6eafe40f // fcmgt v15.4s, v0.4s, v15.4s
-	WORD $0x4e2f1db1 // and v17.16b, v13.16b, v15.16b
-	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x4ea1ba12 // fcvtzs v18.4s, v16.4s
-	WORD $0x4ea1ba33 // fcvtzs v19.4s, v17.4s
-	WORD $0x4e21da52 // scvtf v18.4s, v18.4s
-	WORD $0x4e21da73 // scvtf v19.4s, v19.4s
-	WORD $0x6eb2e610 // fcmgt v16.4s, v16.4s, v18.4s
-	WORD $0x4e301c70 // and v16.16b, v3.16b, v16.16b
-	WORD $0x6eb3e631 // fcmgt v17.4s, v17.4s, v19.4s
-	WORD $0x4e311c71 // and v17.16b, v3.16b, v17.16b
-	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
-	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
-	WORD $0x6e22de52 // fmul v18.4s, v18.4s, v2.4s
-	WORD $0x6e22de73 // fmul v19.4s, v19.4s, v2.4s
-	WORD $0x6e771e4e // bsl v14.16b, v18.16b, v23.16b
-	WORD $0x6e6d1e6f // bsl v15.16b, v19.16b, v13.16b
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	FMOVD F14, 0(R9)
-	FMOVD F15, 8(R9)
-	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
-	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
-	FMOVD F21, 0(R5)
-	FMOVD F22, 8(R5)
+	FMOVD F24, 0(R7)
+	FMOVD F25, 8(R7)
+	FMOVD F9, 0(R8)
+	FMOVD F14, 8(R8)
+	FMOVD F18, 0(R9)
+	FMOVD F19, 8(R9)
+	WORD $0x4ea5d58c // fsub v12.4s, v12.4s, v5.4s
+	WORD $0x4ea4d5ad // fsub v13.4s, v13.4s, v4.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
+	FMOVD F12, 0(R5)
+	FMOVD F13, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2799,47 +3605,47 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 112(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+0(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+8(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+12(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
-	FMOVQ 176(R4), F1
+	FMOVQ 160(R4), F1
 	FMOVQ 192(R4), F2
 	FMOVQ 208(R4), F3
-	FMOVQ 160(R4), F4
+	FMOVQ 176(R4), F4
 	FMOVQ 16(R4), F5
 	FMOVQ 32(R4), F6
 	FMOVQ 48(R4), F7
@@ -2853,122 +3659,122 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 
 loop:
 	FMOVQ 0(R6), F14
-	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
+	FMOVQ 0(R8), F15
+	FMOVQ 0(R9), F16
+	FMOVQ 0(R7), F17
+	FMOVQ 0(R5), F18
+	WORD $0x4f3055d3 // shl v19.4s, v14.4s, #16
 	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
-	FMOVQ 0(R7), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	FMOVQ 0(R8), F18
-	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
-	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	FMOVQ 0(R9), F20
-	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
-	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
-	FMOVQ 0(R5), F22
-	WORD $0x4f3056d7 // shl v23.4s, v22.4s, #16
-	WORD $0x4e201ed6 // and v22.16b, v22.16b, v0.16b
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x6e2addf8 // fmul v24.4s, v15.4s, v10.4s
-	WORD $0x6e2fdf18 // fmul v24.4s, v24.4s, v15.4s
-	WORD $0x4e38d673 // fadd v19.4s, v19.4s, v24.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	WORD $0x6eb3e6af // fcmgt v15.4s, v21.4s, v19.4s
-	WORD $0x6e731eaf // bsl v15.16b, v21.16b, v19.16b
-	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
-	WORD $0x6e751df8 // bsl v24.16b, v15.16b, v21.16b
-	WORD $0x6ea1fb0f // fsqrt v15.4s, v24.4s
-	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
-	WORD $0x4e2cd5ef // fadd v15.4s, v15.4s, v12.4s
-	WORD $0x6e2dde35 // fmul v21.4s, v17.4s, v13.4s
-	WORD $0x6e2ffeb5 // fdiv v21.4s, v21.4s, v15.4s
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x4eb5d6f7 // fsub v23.4s, v23.4s, v21.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
 	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
-	WORD $0x6e2addcf // fmul v15.4s, v14.4s, v10.4s
-	WORD $0x6e2eddef // fmul v15.4s, v15.4s, v14.4s
-	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6eb2e68e // fcmgt v14.4s, v20.4s, v18.4s
-	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
-	WORD $0x4e34e68f // fcmeq v15.4s, v20.4s, v20.4s
-	WORD $0x6e741dcf // bsl v15.16b, v14.16b, v20.16b
-	WORD $0x6ea1f9ee // fsqrt v14.4s, v15.4s
-	WORD $0x6e2bddce // fmul v14.4s, v14.4s, v11.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x6e2dde14 // fmul v20.4s, v16.4s, v13.4s
-	WORD $0x6e2efe94 // fdiv v20.4s, v20.4s, v14.4s
-	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
-	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
-	WORD $0x4ea1862e // add v14.4s, v17.4s, v1.4s
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
-	WORD $0x4eb185ce // add v14.4s, v14.4s, v17.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4ea18611 // add v17.4s, v16.4s, v1.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
-	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
+	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
+	WORD $0x6e26ddd6 // fmul v22.4s, v14.4s, v6.4s
+	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e33deb5 // fmul v21.4s, v21.4s, v19.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
+	WORD $0x4e35d694 // fadd v20.4s, v20.4s, v21.4s
+	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
+	WORD $0x4e36d5ef // fadd v15.4s, v15.4s, v22.4s
+	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
+	WORD $0x6eb4e6b6 // fcmgt v22.4s, v21.4s, v20.4s
+	WORD $0x6e741eb6 // bsl v22.16b, v21.16b, v20.16b
+	WORD $0x6eafe617 // fcmgt v23.4s, v16.4s, v15.4s
+	WORD $0x6e6f1e17 // bsl v23.16b, v16.16b, v15.16b
+	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
+	WORD $0x6e751ed8 // bsl v24.16b, v22.16b, v21.16b
+	WORD $0x4e30e615 // fcmeq v21.4s, v16.4s, v16.4s
+	WORD $0x6e701ef5 // bsl v21.16b, v23.16b, v16.16b
+	WORD $0x6ea1fb10 // fsqrt v16.4s, v24.4s
+	WORD $0x6ea1fab6 // fsqrt v22.4s, v21.4s
+	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
 	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4eb11dce // orr v14.16b, v14.16b, v17.16b
-	FMOVQ F14, 0(R7)
-	WORD $0x6eb3e46e // fcmgt v14.4s, v3.4s, v19.4s
-	WORD $0x6e731c6e // bsl v14.16b, v3.16b, v19.16b
-	WORD $0x4e24e673 // fcmeq v19.4s, v19.4s, v4.4s
-	WORD $0x4e731dce // bic v14.16b, v14.16b, v19.16b
-	WORD $0x4ea185d0 // add v16.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6eb2e46e // fcmgt v14.4s, v3.4s, v18.4s
-	WORD $0x6e721c6e // bsl v14.16b, v3.16b, v18.16b
-	WORD $0x4e24e652 // fcmeq v18.4s, v18.4s, v4.4s
-	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
-	WORD $0x4ea185d1 // add v17.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae8631 // add v17.4s, v17.4s, v14.4s
-	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4eb11e10 // orr v16.16b, v16.16b, v17.16b
-	FMOVQ F16, 0(R8)
-	WORD $0x6eb8e46e // fcmgt v14.4s, v3.4s, v24.4s
-	WORD $0x6e781c6e // bsl v14.16b, v3.16b, v24.16b
-	WORD $0x4e24e718 // fcmeq v24.4s, v24.4s, v4.4s
-	WORD $0x4e781dce // bic v14.16b, v14.16b, v24.16b
-	WORD $0x4ea185d0 // add v16.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae8610 // add v16.4s, v16.4s, v14.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6eafe46e // fcmgt v14.4s, v3.4s, v15.4s
-	WORD $0x6e6f1c6e // bsl v14.16b, v3.16b, v15.16b
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x4e33d6f7 // fadd v23.4s, v23.4s, v19.4s
+	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
+	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
+	WORD $0x6e2cdeee // fmul v14.4s, v23.4s, v12.4s
+	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
+	WORD $0x6e2cde39 // fmul v25.4s, v17.4s, v12.4s
+	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
+	WORD $0x6e2dde52 // fmul v18.4s, v18.4s, v13.4s
+	WORD $0x6eb4e43a // fcmgt v26.4s, v1.4s, v20.4s
+	WORD $0x6e741c3a // bsl v26.16b, v1.16b, v20.16b
+	WORD $0x6eafe43b // fcmgt v27.4s, v1.4s, v15.4s
+	WORD $0x6e6f1c3b // bsl v27.16b, v1.16b, v15.16b
+	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
+	WORD $0x6e781c3c // bsl v28.16b, v1.16b, v24.16b
+	WORD $0x6eb5e43d // fcmgt v29.4s, v1.4s, v21.4s
+	WORD $0x6e751c3d // bsl v29.16b, v1.16b, v21.16b
+	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
+	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
+	WORD $0x4e24e694 // fcmeq v20.4s, v20.4s, v4.4s
+	WORD $0x4e741f5a // bic v26.16b, v26.16b, v20.16b
+	WORD $0x4e2bd610 // fadd v16.4s, v16.4s, v11.4s
+	WORD $0x4e2bd6d6 // fadd v22.4s, v22.4s, v11.4s
 	WORD $0x4e24e5ef // fcmeq v15.4s, v15.4s, v4.4s
-	WORD $0x4e6f1dce // bic v14.16b, v14.16b, v15.16b
-	WORD $0x4ea185cf // add v15.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4eaf1e10 // orr v16.16b, v16.16b, v15.16b
-	FMOVQ F16, 0(R9)
-	WORD $0x4ea186ee // add v14.4s, v23.4s, v1.4s
+	WORD $0x4e6f1f7b // bic v27.16b, v27.16b, v15.16b
+	WORD $0x6e30fdce // fdiv v14.4s, v14.4s, v16.4s
+	WORD $0x6e36ff39 // fdiv v25.4s, v25.4s, v22.4s
+	WORD $0x4e24e718 // fcmeq v24.4s, v24.4s, v4.4s
+	WORD $0x4e781f9c // bic v28.16b, v28.16b, v24.16b
+	WORD $0x4e24e6b5 // fcmeq v21.4s, v21.4s, v4.4s
+	WORD $0x4e751fbd // bic v29.16b, v29.16b, v21.16b
+	WORD $0x6f3006ef // ushr v15.4s, v23.4s, #16
+	WORD $0x6f300630 // ushr v16.4s, v17.4s, #16
+	WORD $0x6f300754 // ushr v20.4s, v26.4s, #16
+	WORD $0x6f300775 // ushr v21.4s, v27.4s, #16
+	WORD $0x6f300796 // ushr v22.4s, v28.4s, #16
+	WORD $0x6f3007b8 // ushr v24.4s, v29.4s, #16
+	WORD $0x4ea286f7 // add v23.4s, v23.4s, v2.4s
+	WORD $0x4e231def // and v15.16b, v15.16b, v3.16b
+	WORD $0x4ea28631 // add v17.4s, v17.4s, v2.4s
+	WORD $0x4e231e10 // and v16.16b, v16.16b, v3.16b
+	WORD $0x4eaed673 // fsub v19.4s, v19.4s, v14.4s
+	WORD $0x4eb9d652 // fsub v18.4s, v18.4s, v25.4s
+	WORD $0x4ea2875a // add v26.4s, v26.4s, v2.4s
+	WORD $0x6f30066e // ushr v14.4s, v19.4s, #16
+	WORD $0x6f300659 // ushr v25.4s, v18.4s, #16
+	WORD $0x4e231e94 // and v20.16b, v20.16b, v3.16b
+	WORD $0x4ea2877b // add v27.4s, v27.4s, v2.4s
+	WORD $0x4e231eb5 // and v21.16b, v21.16b, v3.16b
+	WORD $0x4ea2879c // add v28.4s, v28.4s, v2.4s
+	WORD $0x4e231ed6 // and v22.16b, v22.16b, v3.16b
+	WORD $0x4ea287bd // add v29.4s, v29.4s, v2.4s
+	WORD $0x4e231f18 // and v24.16b, v24.16b, v3.16b
+	WORD $0x4ea28673 // add v19.4s, v19.4s, v2.4s
+	WORD $0x4e231dce // and v14.16b, v14.16b, v3.16b
+	WORD $0x4ea28652 // add v18.4s, v18.4s, v2.4s
+	WORD $0x4e231f39 // and v25.16b, v25.16b, v3.16b
+	WORD $0x4eaf86f7 // add v23.4s, v23.4s, v15.4s
+	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4eb4875a // add v26.4s, v26.4s, v20.4s
+	WORD $0x4eb5877b // add v27.4s, v27.4s, v21.4s
+	WORD $0x4eb6879c // add v28.4s, v28.4s, v22.4s
+	WORD $0x4eb887bd // add v29.4s, v29.4s, v24.4s
+	WORD $0x4eae8673 // add v19.4s, v19.4s, v14.4s
+	WORD $0x4eb98652 // add v18.4s, v18.4s, v25.4s
 	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4e221ef7 // and v23.16b, v23.16b, v2.16b
-	WORD $0x4eb785ce // add v14.4s, v14.4s, v23.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4ea186cf // add v15.4s, v22.4s, v1.4s
-	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
-	WORD $0x4e221ed6 // and v22.16b, v22.16b, v2.16b
-	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
-	FMOVQ F14, 0(R5)
+	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x4e201f7b // and v27.16b, v27.16b, v0.16b
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4e201fbd // and v29.16b, v29.16b, v0.16b
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
+	WORD $0x4eb11ef7 // orr v23.16b, v23.16b, v17.16b
+	WORD $0x4ebb1f5a // orr v26.16b, v26.16b, v27.16b
+	WORD $0x4ebd1f9c // orr v28.16b, v28.16b, v29.16b
+	WORD $0x4eb21e73 // orr v19.16b, v19.16b, v18.16b
+	FMOVQ F23, 0(R7)
+	FMOVQ F26, 0(R8)
+	FMOVQ F28, 0(R9)
+	FMOVQ F19, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3005,77 +3811,78 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 112(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 128(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 144(R4)
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 160(R4)
+	MOVWU 76(R1), R3
+	VDUP R3, V1.S4
 	FMOVQ F1, 176(R4)
 	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 76(R1), R3
 	VDUP R3, V2.S4
-	FMOVQ F2, 192(R4)
-	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
-	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 208(R4)
 	MOVWU 64(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 224(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 240(R4)
 	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 272(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
 	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 336(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 352(R4)
-	FMOVQ 176(R4), F0
+	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 320(R4), F2
-	FMOVQ 160(R4), F3
+	FMOVQ 336(R4), F2
+	FMOVQ 144(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -3084,139 +3891,139 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	FMOVQ 96(R4), F9
 	FMOVQ 112(R4), F10
 	FMOVQ 128(R4), F11
-	FMOVQ 144(R4), F12
-	FMOVQ 224(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 256(R4), F15
-	FMOVQ 288(R4), F16
-	FMOVQ 304(R4), F17
-	FMOVQ 336(R4), F18
-	FMOVQ 192(R4), F19
-	FMOVQ 208(R4), F20
+	FMOVQ 224(R4), F12
+	FMOVQ 240(R4), F13
 	B test
 
 loop:
-	FMOVQ 0(R6), F21
-	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	FMOVQ 0(R7), F23
-	WORD $0x4f3056f8 // shl v24.4s, v23.4s, #16
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	FMOVQ 0(R8), F25
-	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	FMOVQ 0(R9), F27
-	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	FMOVQ 0(R5), F29
-	WORD $0x4f3057be // shl v30.4s, v29.4s, #16
-	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
-	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
-	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
-	WORD $0x6e29dedf // fmul v31.4s, v22.4s, v9.4s
-	WORD $0x6e36dfff // fmul v31.4s, v31.4s, v22.4s
-	WORD $0x4e3fd75a // fadd v26.4s, v26.4s, v31.4s
-	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
-	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
-	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	WORD $0x6ebae796 // fcmgt v22.4s, v28.4s, v26.4s
-	WORD $0x6e7a1f96 // bsl v22.16b, v28.16b, v26.16b
-	WORD $0x4e3ce79f // fcmeq v31.4s, v28.4s, v28.4s
-	WORD $0x6e7c1edf // bsl v31.16b, v22.16b, v28.16b
-	WORD $0x6ea1fbf6 // fsqrt v22.4s, v31.4s
-	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
-	WORD $0x4e2bd6d6 // fadd v22.4s, v22.4s, v11.4s
-	WORD $0x6e2cdf1c // fmul v28.4s, v24.4s, v12.4s
-	WORD $0x6e36ff9c // fdiv v28.4s, v28.4s, v22.4s
-	WORD $0x6e25dfde // fmul v30.4s, v30.4s, v5.4s
-	WORD $0x4ebcd7de // fsub v30.4s, v30.4s, v28.4s
-	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
-	WORD $0x6e28df39 // fmul v25.4s, v25.4s, v8.4s
-	WORD $0x6e29deb6 // fmul v22.4s, v21.4s, v9.4s
-	WORD $0x6e35ded6 // fmul v22.4s, v22.4s, v21.4s
-	WORD $0x4e36d739 // fadd v25.4s, v25.4s, v22.4s
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
-	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
-	WORD $0x6eb9e775 // fcmgt v21.4s, v27.4s, v25.4s
-	WORD $0x6e791f75 // bsl v21.16b, v27.16b, v25.16b
-	WORD $0x4e3be776 // fcmeq v22.4s, v27.4s, v27.4s
-	WORD $0x6e7b1eb6 // bsl v22.16b, v21.16b, v27.16b
-	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
-	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
-	WORD $0x4e2bd6b5 // fadd v21.4s, v21.4s, v11.4s
-	WORD $0x6e2cdefb // fmul v27.4s, v23.4s, v12.4s
-	WORD $0x6e35ff7b // fdiv v27.4s, v27.4s, v21.4s
-	WORD $0x6e25dfbd // fmul v29.4s, v29.4s, v5.4s
-	WORD $0x4ebbd7bd // fsub v29.4s, v29.4s, v27.4s
-	WORD $0x4eb39c15 // mul v21.4s, v0.4s, v19.4s
-	WORD $0x4eb486bb // add v27.4s, v21.4s, v20.4s
-	WORD $0x6e2d1f7b // eor v27.16b, v27.16b, v13.16b
-	WORD $0x4eaf9f7b // mul v27.4s, v27.4s, v15.4s
-	WORD $0x6f31077c // ushr v28.4s, v27.4s, #15
-	WORD $0x6e3c1f7b // eor v27.16b, v27.16b, v28.16b
-	WORD $0x4eae877b // add v27.4s, v27.4s, v14.4s
-	FMOVQ 272(R4), F28
-	WORD $0x4ebc86b5 // add v21.4s, v21.4s, v28.4s
-	WORD $0x6e2d1eb5 // eor v21.16b, v21.16b, v13.16b
-	WORD $0x4eaf9eb5 // mul v21.4s, v21.4s, v15.4s
-	WORD $0x6f3106bc // ushr v28.4s, v21.4s, #15
-	WORD $0x6e3c1eb5 // eor v21.16b, v21.16b, v28.16b
-	WORD $0x4eae86b5 // add v21.4s, v21.4s, v14.4s
-	WORD $0x4eb09f7c // mul v28.4s, v27.4s, v16.4s
+	FMOVQ 0(R6), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 0(R9), F16
+	FMOVQ 0(R7), F17
+	FMOVQ 176(R4), F18
+	WORD $0x4eb29c12 // mul v18.4s, v0.4s, v18.4s
+	WORD $0x4f3055d3 // shl v19.4s, v14.4s, #16
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
+	WORD $0x6e25de75 // fmul v21.4s, v19.4s, v5.4s
+	WORD $0x6e25ddd6 // fmul v22.4s, v14.4s, v5.4s
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e33deb5 // fmul v21.4s, v21.4s, v19.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
+	WORD $0x4e35d694 // fadd v20.4s, v20.4s, v21.4s
+	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
+	WORD $0x4e36d5ef // fadd v15.4s, v15.4s, v22.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6eb4e6b6 // fcmgt v22.4s, v21.4s, v20.4s
+	WORD $0x6e741eb6 // bsl v22.16b, v21.16b, v20.16b
+	WORD $0x6eafe617 // fcmgt v23.4s, v16.4s, v15.4s
+	WORD $0x6e6f1e17 // bsl v23.16b, v16.16b, v15.16b
+	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
+	WORD $0x6e751ed8 // bsl v24.16b, v22.16b, v21.16b
+	WORD $0x4e30e615 // fcmeq v21.4s, v16.4s, v16.4s
+	WORD $0x6e701ef5 // bsl v21.16b, v23.16b, v16.16b
+	WORD $0x6ea1fb10 // fsqrt v16.4s, v24.4s
+	WORD $0x6ea1fab6 // fsqrt v22.4s, v21.4s
+	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e33d6f7 // fadd v23.4s, v23.4s, v19.4s
+	FMOVQ 0(R5), F19
+	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
+	WORD $0x6e2bdeee // fmul v14.4s, v23.4s, v11.4s
+	FMOVQ 192(R4), F25
+	WORD $0x4eb98659 // add v25.4s, v18.4s, v25.4s
+	WORD $0x6e2bde3a // fmul v26.4s, v17.4s, v11.4s
+	FMOVQ 208(R4), F27
+	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
+	WORD $0x6e2c1f39 // eor v25.16b, v25.16b, v12.16b
+	WORD $0x6e2c1e52 // eor v18.16b, v18.16b, v12.16b
+	WORD $0x4ead9f39 // mul v25.4s, v25.4s, v13.4s
+	WORD $0x4ead9e52 // mul v18.4s, v18.4s, v13.4s
+	WORD $0x4f30567b // shl v27.4s, v19.4s, #16
+	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x6f31073c // ushr v28.4s, v25.4s, #15
+	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
+	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
+	WORD $0x6f31065d // ushr v29.4s, v18.4s, #15
+	WORD $0x6e30fdce // fdiv v14.4s, v14.4s, v16.4s
+	WORD $0x6e36ff5a // fdiv v26.4s, v26.4s, v22.4s
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6e3c1f39 // eor v25.16b, v25.16b, v28.16b
+	WORD $0x6e3d1e52 // eor v18.16b, v18.16b, v29.16b
+	FMOVQ 256(R4), F16
+	WORD $0x6e30df7b // fmul v27.4s, v27.4s, v16.4s
+	WORD $0x6e30de73 // fmul v19.4s, v19.4s, v16.4s
+	FMOVQ 272(R4), F16
+	WORD $0x4eb08739 // add v25.4s, v25.4s, v16.4s
+	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
+	FMOVQ 288(R4), F16
+	WORD $0x4eb09f36 // mul v22.4s, v25.4s, v16.4s
+	WORD $0x4eb09e50 // mul v16.4s, v18.4s, v16.4s
+	FMOVQ 304(R4), F28
+	WORD $0x4ebc9f3d // mul v29.4s, v25.4s, v28.4s
+	WORD $0x4ebc9e5c // mul v28.4s, v18.4s, v28.4s
+	FMOVQ 320(R4), F30
+	WORD $0x4ebe9f39 // mul v25.4s, v25.4s, v30.4s
+	WORD $0x4ebe9e52 // mul v18.4s, v18.4s, v30.4s
+	WORD $0x4eaed77b // fsub v27.4s, v27.4s, v14.4s
+	WORD $0x4ebad673 // fsub v19.4s, v19.4s, v26.4s
+	WORD $0x6eb4e44e // fcmgt v14.4s, v2.4s, v20.4s
+	WORD $0x6e741c4e // bsl v14.16b, v2.16b, v20.16b
+	WORD $0x6eafe45a // fcmgt v26.4s, v2.4s, v15.4s
+	WORD $0x6e6f1c5a // bsl v26.16b, v2.16b, v15.16b
+	WORD $0x6eb8e45e // fcmgt v30.4s, v2.4s, v24.4s
+	WORD $0x6e781c5e // bsl v30.16b, v2.16b, v24.16b
+	WORD $0x6eb5e45f // fcmgt v31.4s, v2.4s, v21.4s
+	WORD $0x6e751c5f // bsl v31.16b, v2.16b, v21.16b
+	WORD $0x4e23e694 // fcmeq v20.4s, v20.4s, v3.4s
+	WORD $0x4e741dce // bic v14.16b, v14.16b, v20.16b
+	WORD $0x4e23e5ef // fcmeq v15.4s, v15.4s, v3.4s
+	WORD $0x4e6f1f5a // bic v26.16b, v26.16b, v15.16b
+	WORD $0x4e23e718 // fcmeq v24.4s, v24.4s, v3.4s
+	WORD $0x4e781fde // bic v30.16b, v30.16b, v24.16b
+	WORD $0x4e23e6b5 // fcmeq v21.4s, v21.4s, v3.4s
+	WORD $0x4e751fff // bic v31.16b, v31.16b, v21.16b
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eb09ebc // mul v28.4s, v21.4s, v16.4s
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4ebc86f7 // add v23.4s, v23.4s, v28.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4eb71f18 // orr v24.16b, v24.16b, v23.16b
-	FMOVQ F24, 0(R7)
-	WORD $0x4eb19f77 // mul v23.4s, v27.4s, v17.4s
-	WORD $0x6ebae458 // fcmgt v24.4s, v2.4s, v26.4s
-	WORD $0x6e7a1c58 // bsl v24.16b, v2.16b, v26.16b
-	WORD $0x4e23e75a // fcmeq v26.4s, v26.4s, v3.4s
-	WORD $0x4e7a1f18 // bic v24.16b, v24.16b, v26.16b
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x4eb686f7 // add v23.4s, v23.4s, v22.4s
+	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4ebd85ce // add v14.4s, v14.4s, v29.4s
+	WORD $0x4ebc875a // add v26.4s, v26.4s, v28.4s
+	WORD $0x4ebd87de // add v30.4s, v30.4s, v29.4s
+	WORD $0x4ebc87ff // add v31.4s, v31.4s, v28.4s
+	WORD $0x4eb9877b // add v27.4s, v27.4s, v25.4s
+	WORD $0x4eb28673 // add v19.4s, v19.4s, v18.4s
 	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4eb78718 // add v24.4s, v24.4s, v23.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eb19eba // mul v26.4s, v21.4s, v17.4s
-	WORD $0x6eb9e45c // fcmgt v28.4s, v2.4s, v25.4s
-	WORD $0x6e791c5c // bsl v28.16b, v2.16b, v25.16b
-	WORD $0x4e23e739 // fcmeq v25.4s, v25.4s, v3.4s
-	WORD $0x4e791f9c // bic v28.16b, v28.16b, v25.16b
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
-	WORD $0x4e211f9c // and v28.16b, v28.16b, v1.16b
-	WORD $0x4ebc1f18 // orr v24.16b, v24.16b, v28.16b
-	FMOVQ F24, 0(R8)
-	WORD $0x6ebfe458 // fcmgt v24.4s, v2.4s, v31.4s
-	WORD $0x6e7f1c58 // bsl v24.16b, v2.16b, v31.16b
-	WORD $0x4e23e7ff // fcmeq v31.4s, v31.4s, v3.4s
-	WORD $0x4e7f1f18 // bic v24.16b, v24.16b, v31.16b
-	WORD $0x4eb78718 // add v24.4s, v24.4s, v23.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x6eb6e457 // fcmgt v23.4s, v2.4s, v22.4s
-	WORD $0x6e761c57 // bsl v23.16b, v2.16b, v22.16b
-	WORD $0x4e23e6d6 // fcmeq v22.4s, v22.4s, v3.4s
-	WORD $0x4e761ef7 // bic v23.16b, v23.16b, v22.16b
-	WORD $0x4eba86f7 // add v23.4s, v23.4s, v26.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4eb71f18 // orr v24.16b, v24.16b, v23.16b
-	FMOVQ F24, 0(R9)
-	WORD $0x4eb29f7b // mul v27.4s, v27.4s, v18.4s
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x4ebb87de // add v30.4s, v30.4s, v27.4s
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
 	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4eb29eb5 // mul v21.4s, v21.4s, v18.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4eb587bd // add v29.4s, v29.4s, v21.4s
-	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
-	WORD $0x4ebd1fde // orr v30.16b, v30.16b, v29.16b
-	FMOVQ F30, 0(R5)
-	FMOVQ 352(R4), F21
-	WORD $0x4eb58400 // add v0.4s, v0.4s, v21.4s
+	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x4eb11ef7 // orr v23.16b, v23.16b, v17.16b
+	WORD $0x4eba1dce // orr v14.16b, v14.16b, v26.16b
+	WORD $0x4ebf1fde // orr v30.16b, v30.16b, v31.16b
+	WORD $0x4eb31f7b // orr v27.16b, v27.16b, v19.16b
+	FMOVQ F23, 0(R7)
+	FMOVQ F14, 0(R8)
+	FMOVQ F30, 0(R9)
+	FMOVQ F27, 0(R5)
+	FMOVQ 352(R4), F14
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3371,22 +4178,22 @@ TEXT ·neonAdamaxBFloat16Float32Nearest(SB), 0, $192-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
@@ -3419,8 +4226,6 @@ loop:
 	WORD $0x2f10a56b // uxtl v11.4s, v11.4h
 	FMOVD 8(R6), F12
 	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
-	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
 	FMOVQ 0(R7), F13
 	FMOVQ 16(R7), F14
 	FMOVQ 0(R8), F15
@@ -3429,64 +4234,66 @@ loop:
 	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
 	FMOVD 8(R5), F18
 	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	WORD $0x4f305631 // shl v17.4s, v17.4s, #16
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
+	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
+	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x4ea0f973 // fabs v19.4s, v11.4s
-	WORD $0x4ea0f994 // fabs v20.4s, v12.4s
-	WORD $0x4e25d673 // fadd v19.4s, v19.4s, v5.4s
-	WORD $0x4e25d694 // fadd v20.4s, v20.4s, v5.4s
-	WORD $0x6eb3e5f5 // fcmgt v21.4s, v15.4s, v19.4s
-	WORD $0x6e731df5 // bsl v21.16b, v15.16b, v19.16b
-	WORD $0x6eb4e613 // fcmgt v19.4s, v16.4s, v20.4s
-	WORD $0x6e741e13 // bsl v19.16b, v16.16b, v20.16b
-	WORD $0x4e2fe5f4 // fcmeq v20.4s, v15.4s, v15.4s
-	WORD $0x6e6f1eb4 // bsl v20.16b, v21.16b, v15.16b
+	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x6e22dd73 // fmul v19.4s, v11.4s, v2.4s
+	WORD $0x6e22dd94 // fmul v20.4s, v12.4s, v2.4s
+	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x4e24d56b // fadd v11.4s, v11.4s, v4.4s
+	WORD $0x4e24d58c // fadd v12.4s, v12.4s, v4.4s
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4f305631 // shl v17.4s, v17.4s, #16
+	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
+	WORD $0x6eabe5f3 // fcmgt v19.4s, v15.4s, v11.4s
+	WORD $0x6e6b1df3 // bsl v19.16b, v15.16b, v11.16b
+	WORD $0x6eace60b // fcmgt v11.4s, v16.4s, v12.4s
+	WORD $0x6e6c1e0b // bsl v11.16b, v16.16b, v12.16b
+	WORD $0x6e25ddac // fmul v12.4s, v13.4s, v5.4s
+	WORD $0x6e25ddd4 // fmul v20.4s, v14.4s, v5.4s
+	WORD $0x4e2fe5f5 // fcmeq v21.4s, v15.4s, v15.4s
+	WORD $0x6e6f1e75 // bsl v21.16b, v19.16b, v15.16b
 	WORD $0x4e30e60f // fcmeq v15.4s, v16.4s, v16.4s
-	WORD $0x6e701e6f // bsl v15.16b, v19.16b, v16.16b
-	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
-	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
-	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x6e26ddab // fmul v11.4s, v13.4s, v6.4s
-	WORD $0x6e26ddcc // fmul v12.4s, v14.4s, v6.4s
-	WORD $0x6e34fd6b // fdiv v11.4s, v11.4s, v20.4s
-	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
-	WORD $0x4e27e690 // fcmeq v16.4s, v20.4s, v7.4s
-	WORD $0x4e701d6b // bic v11.16b, v11.16b, v16.16b
-	WORD $0x4e27e5f0 // fcmeq v16.4s, v15.4s, v7.4s
-	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
-	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
-	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
+	WORD $0x6e701d6f // bsl v15.16b, v11.16b, v16.16b
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e35fd8c // fdiv v12.4s, v12.4s, v21.4s
+	WORD $0x6e2ffe94 // fdiv v20.4s, v20.4s, v15.4s
 	FMOVQ F13, 0(R7)
 	FMOVQ F14, 16(R7)
-	FMOVQ F20, 0(R8)
+	FMOVQ F21, 0(R8)
 	FMOVQ F15, 16(R8)
+	WORD $0x4e27e6b5 // fcmeq v21.4s, v21.4s, v7.4s
+	WORD $0x4e751d8c // bic v12.16b, v12.16b, v21.16b
+	WORD $0x4e27e5ef // fcmeq v15.4s, v15.4s, v7.4s
+	WORD $0x4e6f1e94 // bic v20.16b, v20.16b, v15.16b
+	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
 	WORD $0x4e31e62b // fcmeq v11.4s, v17.4s, v17.4s
 	WORD $0x6e681e2b // bsl v11.16b, v17.16b, v8.16b
 	WORD $0x4e32e64c // fcmeq v12.4s, v18.4s, v18.4s
 	WORD $0x6e681e4c // bsl v12.16b, v18.16b, v8.16b
-	WORD $0x4ea9856d // add v13.4s, v11.4s, v9.4s
-	WORD $0x4ea9858e // add v14.4s, v12.4s, v9.4s
+	WORD $0x6f30056d // ushr v13.4s, v11.4s, #16
+	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
+	WORD $0x4ea9856b // add v11.4s, v11.4s, v9.4s
+	WORD $0x4ea9858c // add v12.4s, v12.4s, v9.4s
+	WORD $0x4e2a1dad // and v13.16b, v13.16b, v10.16b
+	WORD $0x4e2a1dce // and v14.16b, v14.16b, v10.16b
+	WORD $0x4ead856b // add v11.4s, v11.4s, v13.4s
+	WORD $0x4eae858c // add v12.4s, v12.4s, v14.4s
 	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4e2a1d6b // and v11.16b, v11.16b, v10.16b
-	WORD $0x4e2a1d8c // and v12.16b, v12.16b, v10.16b
-	WORD $0x4eab85ad // add v13.4s, v13.4s, v11.4s
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x0e6129ad // xtn v13.4h, v13.4s
-	FMOVD F13, 0(R5)
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	FMOVD F14, 8(R5)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	FMOVD F11, 0(R5)
+	WORD $0x0e61298c // xtn v12.4h, v12.4s
+	FMOVD F12, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3516,22 +4323,22 @@ TEXT ·neonAdamaxFloat16Float32Nearest(SB), 0, $144-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
@@ -3550,54 +4357,54 @@ TEXT ·neonAdamaxFloat16Float32Nearest(SB), 0, $144-24
 loop:
 	FMOVD 0(R6), F8
 	FMOVD 8(R6), F9
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
 	FMOVQ 0(R7), F10
 	FMOVQ 16(R7), F11
 	FMOVQ 0(R8), F12
 	FMOVQ 16(R8), F13
 	FMOVD 0(R5), F14
 	FMOVD 8(R5), F15
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
 	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
 	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x4ea0f910 // fabs v16.4s, v8.4s
-	WORD $0x4ea0f931 // fabs v17.4s, v9.4s
-	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
-	WORD $0x4e25d631 // fadd v17.4s, v17.4s, v5.4s
-	WORD $0x6eb0e592 // fcmgt v18.4s, v12.4s, v16.4s
-	WORD $0x6e701d92 // bsl v18.16b, v12.16b, v16.16b
-	WORD $0x6eb1e5b0 // fcmgt v16.4s, v13.4s, v17.4s
-	WORD $0x6e711db0 // bsl v16.16b, v13.16b, v17.16b
-	WORD $0x4e2ce591 // fcmeq v17.4s, v12.4s, v12.4s
-	WORD $0x6e6c1e51 // bsl v17.16b, v18.16b, v12.16b
+	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
+	WORD $0x4ea0f929 // fabs v9.4s, v9.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d529 // fadd v9.4s, v9.4s, v4.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6ea8e590 // fcmgt v16.4s, v12.4s, v8.4s
+	WORD $0x6e681d90 // bsl v16.16b, v12.16b, v8.16b
+	WORD $0x6ea9e5a8 // fcmgt v8.4s, v13.4s, v9.4s
+	WORD $0x6e691da8 // bsl v8.16b, v13.16b, v9.16b
+	WORD $0x6e25dd49 // fmul v9.4s, v10.4s, v5.4s
+	WORD $0x6e25dd71 // fmul v17.4s, v11.4s, v5.4s
+	WORD $0x4e2ce592 // fcmeq v18.4s, v12.4s, v12.4s
+	WORD $0x6e6c1e12 // bsl v18.16b, v16.16b, v12.16b
 	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
-	WORD $0x6e6d1e0c // bsl v12.16b, v16.16b, v13.16b
-	WORD $0x6e22dd4a // fmul v10.4s, v10.4s, v2.4s
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
-	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
-	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
-	WORD $0x6e26dd48 // fmul v8.4s, v10.4s, v6.4s
-	WORD $0x6e26dd69 // fmul v9.4s, v11.4s, v6.4s
-	WORD $0x6e31fd08 // fdiv v8.4s, v8.4s, v17.4s
-	WORD $0x6e2cfd29 // fdiv v9.4s, v9.4s, v12.4s
-	WORD $0x4e27e62d // fcmeq v13.4s, v17.4s, v7.4s
-	WORD $0x4e6d1d08 // bic v8.16b, v8.16b, v13.16b
-	WORD $0x4e27e58d // fcmeq v13.4s, v12.4s, v7.4s
-	WORD $0x4e6d1d29 // bic v9.16b, v9.16b, v13.16b
-	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
-	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
-	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x6e6d1d0c // bsl v12.16b, v8.16b, v13.16b
 	FMOVQ F10, 0(R7)
 	FMOVQ F11, 16(R7)
-	FMOVQ F17, 0(R8)
+	WORD $0x6e32fd29 // fdiv v9.4s, v9.4s, v18.4s
+	WORD $0x6e2cfe31 // fdiv v17.4s, v17.4s, v12.4s
+	FMOVQ F18, 0(R8)
 	FMOVQ F12, 16(R8)
+	WORD $0x4e27e652 // fcmeq v18.4s, v18.4s, v7.4s
+	WORD $0x4e721d29 // bic v9.16b, v9.16b, v18.16b
+	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
+	WORD $0x4e6c1e31 // bic v17.16b, v17.16b, v12.16b
+	WORD $0x4ea9d5ce // fsub v14.4s, v14.4s, v9.4s
+	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
 	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
 	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
 	FMOVD F14, 0(R5)
@@ -3629,29 +4436,29 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	MOVD n+16(FP), R2
 	MOVD $slots-224(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
+	FMOVQ F0, 0(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -3688,8 +4495,6 @@ loop:
 	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
 	FMOVD 8(R6), F14
 	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
 	FMOVQ 0(R7), F15
 	FMOVQ 16(R7), F16
 	FMOVQ 0(R8), F17
@@ -3698,84 +4503,86 @@ loop:
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
 	FMOVD 8(R5), F20
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
 	FMOVD 0(R9), F21
 	WORD $0x0f10a6b5 // sxtl v21.4s, v21.4h
 	FMOVD 8(R9), F22
 	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
+	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
+	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
+	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
+	WORD $0x6e22ddb7 // fmul v23.4s, v13.4s, v2.4s
+	WORD $0x6e22ddd8 // fmul v24.4s, v14.4s, v2.4s
+	WORD $0x4ea0f9ad // fabs v13.4s, v13.4s
+	WORD $0x4ea0f9ce // fabs v14.4s, v14.4s
+	WORD $0x4e24d5ad // fadd v13.4s, v13.4s, v4.4s
+	WORD $0x4e24d5ce // fadd v14.4s, v14.4s, v4.4s
+	WORD $0x4e37d5ef // fadd v15.4s, v15.4s, v23.4s
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
+	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
+	WORD $0x6eade637 // fcmgt v23.4s, v17.4s, v13.4s
+	WORD $0x6e6d1e37 // bsl v23.16b, v17.16b, v13.16b
+	WORD $0x6eaee64d // fcmgt v13.4s, v18.4s, v14.4s
+	WORD $0x6e6e1e4d // bsl v13.16b, v18.16b, v14.16b
+	WORD $0x6e25ddee // fmul v14.4s, v15.4s, v5.4s
+	WORD $0x6e25de18 // fmul v24.4s, v16.4s, v5.4s
+	WORD $0x4e31e639 // fcmeq v25.4s, v17.4s, v17.4s
+	WORD $0x6e711ef9 // bsl v25.16b, v23.16b, v17.16b
+	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
+	WORD $0x6e721db1 // bsl v17.16b, v13.16b, v18.16b
 	WORD $0x4eb58675 // add v21.4s, v19.4s, v21.4s
 	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
-	WORD $0x4e35e6b7 // fcmeq v23.4s, v21.4s, v21.4s
-	WORD $0x6e731eb7 // bsl v23.16b, v21.16b, v19.16b
-	WORD $0x4e36e6d3 // fcmeq v19.4s, v22.4s, v22.4s
-	WORD $0x6e741ed3 // bsl v19.16b, v22.16b, v20.16b
-	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
-	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4ea0f9b4 // fabs v20.4s, v13.4s
-	WORD $0x4ea0f9d5 // fabs v21.4s, v14.4s
-	WORD $0x4e26d694 // fadd v20.4s, v20.4s, v6.4s
-	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
-	WORD $0x6eb4e636 // fcmgt v22.4s, v17.4s, v20.4s
-	WORD $0x6e741e36 // bsl v22.16b, v17.16b, v20.16b
-	WORD $0x6eb5e654 // fcmgt v20.4s, v18.4s, v21.4s
-	WORD $0x6e751e54 // bsl v20.16b, v18.16b, v21.16b
-	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
-	WORD $0x6e711ed5 // bsl v21.16b, v22.16b, v17.16b
-	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
-	WORD $0x6e721e91 // bsl v17.16b, v20.16b, v18.16b
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
-	WORD $0x6e27dded // fmul v13.4s, v15.4s, v7.4s
-	WORD $0x6e27de0e // fmul v14.4s, v16.4s, v7.4s
-	WORD $0x6e35fdad // fdiv v13.4s, v13.4s, v21.4s
-	WORD $0x6e31fdce // fdiv v14.4s, v14.4s, v17.4s
-	WORD $0x4e20e6b2 // fcmeq v18.4s, v21.4s, v0.4s
-	WORD $0x4e721dad // bic v13.16b, v13.16b, v18.16b
-	WORD $0x4e20e632 // fcmeq v18.4s, v17.4s, v0.4s
-	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
-	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
-	WORD $0x6e22de73 // fmul v19.4s, v19.4s, v2.4s
-	WORD $0x4eadd6f7 // fsub v23.4s, v23.4s, v13.4s
-	WORD $0x4eaed673 // fsub v19.4s, v19.4s, v14.4s
+	WORD $0x6e39fdce // fdiv v14.4s, v14.4s, v25.4s
+	WORD $0x6e31ff18 // fdiv v24.4s, v24.4s, v17.4s
+	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
+	WORD $0x6e731ead // bsl v13.16b, v21.16b, v19.16b
+	WORD $0x4e36e6d2 // fcmeq v18.4s, v22.4s, v22.4s
+	WORD $0x6e741ed2 // bsl v18.16b, v22.16b, v20.16b
 	FMOVQ F15, 0(R7)
 	FMOVQ F16, 16(R7)
-	FMOVQ F21, 0(R8)
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	FMOVQ F25, 0(R8)
 	FMOVQ F17, 16(R8)
-	WORD $0x4e37e6ed // fcmeq v13.4s, v23.4s, v23.4s
-	WORD $0x6e681eed // bsl v13.16b, v23.16b, v8.16b
-	WORD $0x4e33e66e // fcmeq v14.4s, v19.4s, v19.4s
-	WORD $0x6e681e6e // bsl v14.16b, v19.16b, v8.16b
-	WORD $0x4ea985af // add v15.4s, v13.4s, v9.4s
-	WORD $0x4ea985d0 // add v16.4s, v14.4s, v9.4s
-	WORD $0x6f3005b1 // ushr v17.4s, v13.4s, #16
-	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
-	WORD $0x4e2a1e31 // and v17.16b, v17.16b, v10.16b
-	WORD $0x4e2a1e52 // and v18.16b, v18.16b, v10.16b
-	WORD $0x4eb185ef // add v15.4s, v15.4s, v17.4s
-	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
-	WORD $0x4e2b1def // and v15.16b, v15.16b, v11.16b
-	WORD $0x4e2b1e10 // and v16.16b, v16.16b, v11.16b
-	WORD $0x6f3005f1 // ushr v17.4s, v15.4s, #16
-	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
-	WORD $0x6eaf85ad // sub v13.4s, v13.4s, v15.4s
-	WORD $0x6eb085ce // sub v14.4s, v14.4s, v16.4s
-	WORD $0x4eac65ad // smax v13.4s, v13.4s, v12.4s
+	WORD $0x4e27e739 // fcmeq v25.4s, v25.4s, v7.4s
+	WORD $0x4e791dce // bic v14.16b, v14.16b, v25.16b
+	WORD $0x4e27e631 // fcmeq v17.4s, v17.4s, v7.4s
+	WORD $0x4e711f18 // bic v24.16b, v24.16b, v17.16b
+	WORD $0x4eaed5ad // fsub v13.4s, v13.4s, v14.4s
+	WORD $0x4eb8d652 // fsub v18.4s, v18.4s, v24.4s
+	WORD $0x4e2de5ae // fcmeq v14.4s, v13.4s, v13.4s
+	WORD $0x6e681dae // bsl v14.16b, v13.16b, v8.16b
+	WORD $0x4e32e64d // fcmeq v13.4s, v18.4s, v18.4s
+	WORD $0x6e681e4d // bsl v13.16b, v18.16b, v8.16b
+	WORD $0x6f3005cf // ushr v15.4s, v14.4s, #16
+	WORD $0x6f3005b0 // ushr v16.4s, v13.4s, #16
+	WORD $0x4ea985d1 // add v17.4s, v14.4s, v9.4s
+	WORD $0x4ea985b2 // add v18.4s, v13.4s, v9.4s
+	WORD $0x4e2a1def // and v15.16b, v15.16b, v10.16b
+	WORD $0x4e2a1e10 // and v16.16b, v16.16b, v10.16b
+	WORD $0x4eaf8631 // add v17.4s, v17.4s, v15.4s
+	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
+	WORD $0x4e2b1e31 // and v17.16b, v17.16b, v11.16b
+	WORD $0x4e2b1e52 // and v18.16b, v18.16b, v11.16b
+	WORD $0x6eb185ce // sub v14.4s, v14.4s, v17.4s
+	WORD $0x6eb285ad // sub v13.4s, v13.4s, v18.4s
 	WORD $0x4eac65ce // smax v14.4s, v14.4s, v12.4s
+	WORD $0x4eac65ad // smax v13.4s, v13.4s, v12.4s
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
 	WORD $0x0e612a31 // xtn v17.4h, v17.4s
 	FMOVD F17, 0(R5)
 	WORD $0x0e612a52 // xtn v18.4h, v18.4s
 	FMOVD F18, 8(R5)
-	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
-	FMOVD F13, 0(R9)
 	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
-	FMOVD F14, 8(R9)
+	FMOVD F14, 0(R9)
+	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
+	FMOVD F13, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3805,40 +4612,40 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 	MOVD n+16(FP), R2
 	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+32(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 0(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+40(SB), R3
@@ -3853,20 +4660,20 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 48(R4), F1
-	FMOVQ 0(R4), F2
-	FMOVQ 16(R4), F3
-	FMOVQ 64(R4), F4
+	FMOVQ 128(R4), F0
+	FMOVQ 144(R4), F1
+	FMOVQ 96(R4), F2
+	FMOVQ 112(R4), F3
+	FMOVQ 160(R4), F4
 	FMOVQ 208(R4), F5
 	FMOVQ 224(R4), F6
 	FMOVQ 240(R4), F7
-	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 144(R4), F12
-	FMOVQ 160(R4), F13
+	FMOVQ 0(R4), F8
+	FMOVQ 16(R4), F9
+	FMOVQ 32(R4), F10
+	FMOVQ 48(R4), F11
+	FMOVQ 64(R4), F12
+	FMOVQ 80(R4), F13
 	FMOVQ 176(R4), F14
 	FMOVQ 192(R4), F15
 	B test
@@ -3874,126 +4681,126 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 loop:
 	FMOVD 0(R6), F16
 	FMOVD 8(R6), F17
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	FMOVQ 0(R7), F18
 	FMOVQ 16(R7), F19
-	FMOVQ 0(R8), F20
-	FMOVQ 16(R8), F21
-	FMOVD 0(R5), F22
-	FMOVD 8(R5), F23
-	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
-	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	FMOVD 0(R5), F20
+	FMOVD 8(R5), F21
+	FMOVQ 0(R8), F22
+	FMOVQ 16(R8), F23
 	FMOVD 0(R9), F24
 	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
 	FMOVD 8(R9), F25
 	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
-	WORD $0x6e361f1a // eor v26.16b, v24.16b, v22.16b
-	WORD $0x6e371f3b // eor v27.16b, v25.16b, v23.16b
-	WORD $0x4f21075a // sshr v26.4s, v26.4s, #31
-	WORD $0x4f21077b // sshr v27.4s, v27.4s, #31
-	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
-	WORD $0x4ea0fafd // fabs v29.4s, v23.4s
-	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
-	WORD $0x4ebb87bd // add v29.4s, v29.4s, v27.4s
-	WORD $0x4ea2679c // smax v28.4s, v28.4s, v2.4s
-	WORD $0x4ea267bd // smax v29.4s, v29.4s, v2.4s
-	WORD $0x4e231f9c // and v28.16b, v28.16b, v3.16b
-	WORD $0x4e231fbd // and v29.16b, v29.16b, v3.16b
-	WORD $0x6ea0e79a // fcmgt v26.4s, v28.4s, v0.4s
-	WORD $0x6e601f9a // bsl v26.16b, v28.16b, v0.16b
-	WORD $0x6ea0e7bb // fcmgt v27.4s, v29.4s, v0.4s
-	WORD $0x6e601fbb // bsl v27.16b, v29.16b, v0.16b
-	WORD $0x6ebae43c // fcmgt v28.4s, v1.4s, v26.4s
-	WORD $0x6e611f5c // bsl v28.16b, v26.16b, v1.16b
-	WORD $0x6ebbe43a // fcmgt v26.4s, v1.4s, v27.4s
-	WORD $0x6e611f7a // bsl v26.16b, v27.16b, v1.16b
-	WORD $0x6ea4879c // sub v28.4s, v28.4s, v4.4s
-	WORD $0x6ea4875a // sub v26.4s, v26.4s, v4.4s
-	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
-	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
-	WORD $0x6e3cdf18 // fmul v24.4s, v24.4s, v28.4s
-	WORD $0x6e3adf39 // fmul v25.4s, v25.4s, v26.4s
-	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
-	WORD $0x4e39d6f7 // fadd v23.4s, v23.4s, v25.4s
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
+	WORD $0x6e2bdef7 // fmul v23.4s, v23.4s, v11.4s
+	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
+	WORD $0x4e21db3b // scvtf v27.4s, v25.4s
 	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
-	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
-	WORD $0x4ea0fa18 // fabs v24.4s, v16.4s
-	WORD $0x4ea0fa39 // fabs v25.4s, v17.4s
-	WORD $0x4e2dd718 // fadd v24.4s, v24.4s, v13.4s
-	WORD $0x4e2dd739 // fadd v25.4s, v25.4s, v13.4s
-	WORD $0x6eb8e69a // fcmgt v26.4s, v20.4s, v24.4s
-	WORD $0x6e781e9a // bsl v26.16b, v20.16b, v24.16b
-	WORD $0x6eb9e6b8 // fcmgt v24.4s, v21.4s, v25.4s
-	WORD $0x6e791eb8 // bsl v24.16b, v21.16b, v25.16b
-	WORD $0x4e34e699 // fcmeq v25.4s, v20.4s, v20.4s
-	WORD $0x6e741f59 // bsl v25.16b, v26.16b, v20.16b
-	WORD $0x4e35e6b4 // fcmeq v20.4s, v21.4s, v21.4s
-	WORD $0x6e751f14 // bsl v20.16b, v24.16b, v21.16b
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
-	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
-	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
-	WORD $0x6e2ede50 // fmul v16.4s, v18.4s, v14.4s
-	WORD $0x6e2ede71 // fmul v17.4s, v19.4s, v14.4s
-	WORD $0x6e39fe10 // fdiv v16.4s, v16.4s, v25.4s
-	WORD $0x6e34fe31 // fdiv v17.4s, v17.4s, v20.4s
-	WORD $0x4e22e735 // fcmeq v21.4s, v25.4s, v2.4s
-	WORD $0x4e751e10 // bic v16.16b, v16.16b, v21.16b
-	WORD $0x4e22e695 // fcmeq v21.4s, v20.4s, v2.4s
-	WORD $0x4e751e31 // bic v17.16b, v17.16b, v21.16b
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
-	WORD $0x4eb1d6f7 // fsub v23.4s, v23.4s, v17.4s
+	WORD $0x6e341f18 // eor v24.16b, v24.16b, v20.16b
+	WORD $0x6e351f39 // eor v25.16b, v25.16b, v21.16b
+	WORD $0x6e2ade1c // fmul v28.4s, v16.4s, v10.4s
+	WORD $0x6e2ade3d // fmul v29.4s, v17.4s, v10.4s
+	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
+	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
+	WORD $0x4e2cd610 // fadd v16.4s, v16.4s, v12.4s
+	WORD $0x4e2cd631 // fadd v17.4s, v17.4s, v12.4s
+	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
+	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
+	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
+	WORD $0x4f210739 // sshr v25.4s, v25.4s, #31
+	WORD $0x6eb0e6dc // fcmgt v28.4s, v22.4s, v16.4s
+	WORD $0x6e701edc // bsl v28.16b, v22.16b, v16.16b
+	WORD $0x6eb1e6f0 // fcmgt v16.4s, v23.4s, v17.4s
+	WORD $0x6e711ef0 // bsl v16.16b, v23.16b, v17.16b
+	WORD $0x6e2dde51 // fmul v17.4s, v18.4s, v13.4s
+	WORD $0x6e2dde7d // fmul v29.4s, v19.4s, v13.4s
+	WORD $0x4e36e6de // fcmeq v30.4s, v22.4s, v22.4s
+	WORD $0x6e761f9e // bsl v30.16b, v28.16b, v22.16b
+	WORD $0x4e37e6f6 // fcmeq v22.4s, v23.4s, v23.4s
+	WORD $0x6e771e16 // bsl v22.16b, v16.16b, v23.16b
+	WORD $0x4ea0fa90 // fabs v16.4s, v20.4s
+	WORD $0x4ea0fab7 // fabs v23.4s, v21.4s
+	WORD $0x6e3efe31 // fdiv v17.4s, v17.4s, v30.4s
+	WORD $0x6e36ffbd // fdiv v29.4s, v29.4s, v22.4s
+	WORD $0x4eb88610 // add v16.4s, v16.4s, v24.4s
+	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
+	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
+	WORD $0x4ea266f7 // smax v23.4s, v23.4s, v2.4s
+	WORD $0x4e231e10 // and v16.16b, v16.16b, v3.16b
+	WORD $0x4e231ef7 // and v23.16b, v23.16b, v3.16b
+	WORD $0x6ea0e618 // fcmgt v24.4s, v16.4s, v0.4s
+	WORD $0x6e601e18 // bsl v24.16b, v16.16b, v0.16b
+	WORD $0x6ea0e6f0 // fcmgt v16.4s, v23.4s, v0.4s
+	WORD $0x6e601ef0 // bsl v16.16b, v23.16b, v0.16b
+	WORD $0x6eb8e437 // fcmgt v23.4s, v1.4s, v24.4s
+	WORD $0x6e611f17 // bsl v23.16b, v24.16b, v1.16b
+	WORD $0x6eb0e438 // fcmgt v24.4s, v1.4s, v16.4s
+	WORD $0x6e611e18 // bsl v24.16b, v16.16b, v1.16b
+	WORD $0x6ea486f7 // sub v23.4s, v23.4s, v4.4s
+	WORD $0x6ea48718 // sub v24.4s, v24.4s, v4.4s
+	WORD $0x6e37df5a // fmul v26.4s, v26.4s, v23.4s
+	WORD $0x6e38df7b // fmul v27.4s, v27.4s, v24.4s
 	FMOVQ F18, 0(R7)
 	FMOVQ F19, 16(R7)
-	FMOVQ F25, 0(R8)
-	FMOVQ F20, 16(R8)
-	WORD $0x0e216ad0 // fcvtn v16.4h, v22.4s
-	WORD $0x0e216af1 // fcvtn v17.4h, v23.4s
-	WORD $0x4e231ed2 // and v18.16b, v22.16b, v3.16b
-	WORD $0x4e231ef3 // and v19.16b, v23.16b, v3.16b
-	WORD $0x6ea0e654 // fcmgt v20.4s, v18.4s, v0.4s
-	WORD $0x6e601e54 // bsl v20.16b, v18.16b, v0.16b
+	FMOVQ F30, 0(R8)
+	FMOVQ F22, 16(R8)
+	WORD $0x4e3ad694 // fadd v20.4s, v20.4s, v26.4s
+	WORD $0x4e3bd6b5 // fadd v21.4s, v21.4s, v27.4s
+	WORD $0x6e2ede94 // fmul v20.4s, v20.4s, v14.4s
+	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
+	WORD $0x4e22e7de // fcmeq v30.4s, v30.4s, v2.4s
+	WORD $0x4e7e1e31 // bic v17.16b, v17.16b, v30.16b
+	WORD $0x4e22e6d6 // fcmeq v22.4s, v22.4s, v2.4s
+	WORD $0x4e761fbd // bic v29.16b, v29.16b, v22.16b
+	WORD $0x4eb1d694 // fsub v20.4s, v20.4s, v17.4s
+	WORD $0x4ebdd6b5 // fsub v21.4s, v21.4s, v29.4s
+	WORD $0x0e216a90 // fcvtn v16.4h, v20.4s
+	WORD $0x0e216ab1 // fcvtn v17.4h, v21.4s
+	WORD $0x4e231e92 // and v18.16b, v20.16b, v3.16b
+	WORD $0x4e231eb3 // and v19.16b, v21.16b, v3.16b
+	WORD $0x6ea0e656 // fcmgt v22.4s, v18.4s, v0.4s
+	WORD $0x6e601e56 // bsl v22.16b, v18.16b, v0.16b
 	WORD $0x6ea0e672 // fcmgt v18.4s, v19.4s, v0.4s
 	WORD $0x6e601e72 // bsl v18.16b, v19.16b, v0.16b
-	WORD $0x6eb4e433 // fcmgt v19.4s, v1.4s, v20.4s
-	WORD $0x6e611e93 // bsl v19.16b, v20.16b, v1.16b
-	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
-	WORD $0x6e611e54 // bsl v20.16b, v18.16b, v1.16b
+	WORD $0x6eb6e433 // fcmgt v19.4s, v1.4s, v22.4s
+	WORD $0x6e611ed3 // bsl v19.16b, v22.16b, v1.16b
+	WORD $0x6eb2e436 // fcmgt v22.4s, v1.4s, v18.4s
+	WORD $0x6e611e56 // bsl v22.16b, v18.16b, v1.16b
 	WORD $0x6ea48673 // sub v19.4s, v19.4s, v4.4s
-	WORD $0x6ea48694 // sub v20.4s, v20.4s, v4.4s
+	WORD $0x6ea486d6 // sub v22.4s, v22.4s, v4.4s
 	WORD $0x6eb385f3 // sub v19.4s, v15.4s, v19.4s
-	WORD $0x6eb485f4 // sub v20.4s, v15.4s, v20.4s
+	WORD $0x6eb685f6 // sub v22.4s, v15.4s, v22.4s
 	WORD $0x0e217a12 // fcvtl v18.4s, v16.4h
-	WORD $0x0e217a35 // fcvtl v21.4s, v17.4h
-	WORD $0x4eb2d6d6 // fsub v22.4s, v22.4s, v18.4s
-	WORD $0x4eb5d6f7 // fsub v23.4s, v23.4s, v21.4s
-	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
-	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
-	WORD $0x6eb6e4b2 // fcmgt v18.4s, v5.4s, v22.4s
-	WORD $0x6e651ed2 // bsl v18.16b, v22.16b, v5.16b
-	WORD $0x6eb7e4b3 // fcmgt v19.4s, v5.4s, v23.4s
-	WORD $0x6e651ef3 // bsl v19.16b, v23.16b, v5.16b
-	WORD $0x6ea6e654 // fcmgt v20.4s, v18.4s, v6.4s
-	WORD $0x6e661e54 // bsl v20.16b, v18.16b, v6.16b
-	WORD $0x6ea6e672 // fcmgt v18.4s, v19.4s, v6.4s
-	WORD $0x6e661e72 // bsl v18.16b, v19.16b, v6.16b
-	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
-	WORD $0x4e27d652 // fadd v18.4s, v18.4s, v7.4s
-	WORD $0x6ea78694 // sub v20.4s, v20.4s, v7.4s
-	WORD $0x6ea78652 // sub v18.4s, v18.4s, v7.4s
+	WORD $0x0e217a37 // fcvtl v23.4s, v17.4h
 	FMOVD F16, 0(R5)
 	FMOVD F17, 8(R5)
-	WORD $0x0e614a94 // sqxtn v20.4h, v20.4s
-	FMOVD F20, 0(R9)
+	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
+	WORD $0x4eb7d6b5 // fsub v21.4s, v21.4s, v23.4s
+	WORD $0x6e33de94 // fmul v20.4s, v20.4s, v19.4s
+	WORD $0x6e36deb5 // fmul v21.4s, v21.4s, v22.4s
+	WORD $0x6eb4e4b0 // fcmgt v16.4s, v5.4s, v20.4s
+	WORD $0x6e651e90 // bsl v16.16b, v20.16b, v5.16b
+	WORD $0x6eb5e4b1 // fcmgt v17.4s, v5.4s, v21.4s
+	WORD $0x6e651eb1 // bsl v17.16b, v21.16b, v5.16b
+	WORD $0x6ea6e612 // fcmgt v18.4s, v16.4s, v6.4s
+	WORD $0x6e661e12 // bsl v18.16b, v16.16b, v6.16b
+	WORD $0x6ea6e630 // fcmgt v16.4s, v17.4s, v6.4s
+	WORD $0x6e661e30 // bsl v16.16b, v17.16b, v6.16b
+	WORD $0x4e27d652 // fadd v18.4s, v18.4s, v7.4s
+	WORD $0x4e27d610 // fadd v16.4s, v16.4s, v7.4s
+	WORD $0x6ea78652 // sub v18.4s, v18.4s, v7.4s
+	WORD $0x6ea78610 // sub v16.4s, v16.4s, v7.4s
 	WORD $0x0e614a52 // sqxtn v18.4h, v18.4s
-	FMOVD F18, 8(R9)
+	FMOVD F18, 0(R9)
+	WORD $0x0e614a10 // sqxtn v16.4h, v16.4s
+	FMOVD F16, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4025,152 +4832,152 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 16(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 36(R1), R3
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
 	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
+	FMOVQ F0, 128(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
 	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	FMOVQ 128(R4), F0
-	FMOVQ 144(R4), F1
-	FMOVQ 160(R4), F2
+	FMOVQ 80(R4), F0
+	FMOVQ 128(R4), F1
+	FMOVQ 176(R4), F2
 	FMOVQ 0(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
 	FMOVQ 64(R4), F7
-	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 176(R4), F11
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 144(R4), F10
+	FMOVQ 160(R4), F11
 	B test
 
 loop:
 	FMOVD 0(R6), F12
 	FMOVD 8(R6), F13
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	FMOVD 0(R7), F14
-	FMOVD 8(R7), F15
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	FMOVD 0(R8), F16
-	FMOVD 8(R8), F17
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	FMOVD 0(R8), F14
+	FMOVD 8(R8), F15
+	FMOVD 0(R7), F16
+	FMOVD 8(R7), F17
 	FMOVD 0(R5), F18
 	FMOVD 8(R5), F19
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
 	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
 	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
 	WORD $0x4ea0f994 // fabs v20.4s, v12.4s
 	WORD $0x4ea0f9b5 // fabs v21.4s, v13.4s
-	WORD $0x4e28d694 // fadd v20.4s, v20.4s, v8.4s
-	WORD $0x4e28d6b5 // fadd v21.4s, v21.4s, v8.4s
-	WORD $0x6eb4e616 // fcmgt v22.4s, v16.4s, v20.4s
-	WORD $0x6e741e16 // bsl v22.16b, v16.16b, v20.16b
-	WORD $0x6eb5e634 // fcmgt v20.4s, v17.4s, v21.4s
-	WORD $0x6e751e34 // bsl v20.16b, v17.16b, v21.16b
-	WORD $0x4e30e615 // fcmeq v21.4s, v16.4s, v16.4s
-	WORD $0x6e701ed5 // bsl v21.16b, v22.16b, v16.16b
-	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
-	WORD $0x6e711e90 // bsl v16.16b, v20.16b, v17.16b
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x6e29ddcc // fmul v12.4s, v14.4s, v9.4s
-	WORD $0x6e29dded // fmul v13.4s, v15.4s, v9.4s
-	WORD $0x6e35fd8c // fdiv v12.4s, v12.4s, v21.4s
-	WORD $0x6e30fdad // fdiv v13.4s, v13.4s, v16.4s
-	WORD $0x4e2ae6b1 // fcmeq v17.4s, v21.4s, v10.4s
-	WORD $0x4e711d8c // bic v12.16b, v12.16b, v17.16b
-	WORD $0x4e2ae611 // fcmeq v17.4s, v16.4s, v10.4s
-	WORD $0x4e711dad // bic v13.16b, v13.16b, v17.16b
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
-	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
-	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
-	WORD $0x4ea0f9cc // fabs v12.4s, v14.4s
-	WORD $0x4ea0f9ed // fabs v13.4s, v15.4s
-	WORD $0x6eace40c // fcmgt v12.4s, v0.4s, v12.4s
-	WORD $0x4e2c1dd1 // and v17.16b, v14.16b, v12.16b
-	WORD $0x6eade40d // fcmgt v13.4s, v0.4s, v13.4s
-	WORD $0x4e2d1df4 // and v20.16b, v15.16b, v13.16b
-	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
-	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
-	WORD $0x4ea1ba31 // fcvtzs v17.4s, v17.4s
-	WORD $0x4ea1ba94 // fcvtzs v20.4s, v20.4s
-	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
-	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
-	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
-	WORD $0x6e6e1e2c // bsl v12.16b, v17.16b, v14.16b
-	WORD $0x6e6f1e8d // bsl v13.16b, v20.16b, v15.16b
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	FMOVD F12, 0(R7)
-	FMOVD F13, 8(R7)
+	WORD $0x4e25d694 // fadd v20.4s, v20.4s, v5.4s
+	WORD $0x4e25d6b5 // fadd v21.4s, v21.4s, v5.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6eb4e5d6 // fcmgt v22.4s, v14.4s, v20.4s
+	WORD $0x6e741dd6 // bsl v22.16b, v14.16b, v20.16b
+	WORD $0x6eb5e5f4 // fcmgt v20.4s, v15.4s, v21.4s
+	WORD $0x6e751df4 // bsl v20.16b, v15.16b, v21.16b
+	WORD $0x4e2ee5d5 // fcmeq v21.4s, v14.4s, v14.4s
+	WORD $0x6e6e1ed5 // bsl v21.16b, v22.16b, v14.16b
+	WORD $0x4e2fe5ee // fcmeq v14.4s, v15.4s, v15.4s
+	WORD $0x6e6f1e8e // bsl v14.16b, v20.16b, v15.16b
+	WORD $0x4e2cd610 // fadd v16.4s, v16.4s, v12.4s
+	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
 	WORD $0x4ea0faac // fabs v12.4s, v21.4s
-	WORD $0x4ea0fa0d // fabs v13.4s, v16.4s
+	WORD $0x4ea0f9cd // fabs v13.4s, v14.4s
 	WORD $0x6eace40c // fcmgt v12.4s, v0.4s, v12.4s
-	WORD $0x4e2c1eae // and v14.16b, v21.16b, v12.16b
+	WORD $0x4e2c1eaf // and v15.16b, v21.16b, v12.16b
 	WORD $0x6eade40d // fcmgt v13.4s, v0.4s, v13.4s
-	WORD $0x4e2d1e0f // and v15.16b, v16.16b, v13.16b
-	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x4e2d1dd4 // and v20.16b, v14.16b, v13.16b
+	WORD $0x6e29de16 // fmul v22.4s, v16.4s, v9.4s
+	WORD $0x6e29de37 // fmul v23.4s, v17.4s, v9.4s
 	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
-	WORD $0x4ea1b9d1 // fcvtzs v17.4s, v14.4s
-	WORD $0x4ea1b9f4 // fcvtzs v20.4s, v15.4s
-	WORD $0x4e21da31 // scvtf v17.4s, v17.4s
-	WORD $0x4e21da94 // scvtf v20.4s, v20.4s
-	WORD $0x6eb1e5ce // fcmgt v14.4s, v14.4s, v17.4s
-	WORD $0x4e2e1d6e // and v14.16b, v11.16b, v14.16b
-	WORD $0x6eb4e5ef // fcmgt v15.4s, v15.4s, v20.4s
-	WORD $0x4e2f1d6f // and v15.16b, v11.16b, v15.16b
-	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
-	WORD $0x4e2fd694 // fadd v20.4s, v20.4s, v15.4s
-	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e22de94 // fmul v20.4s, v20.4s, v2.4s
-	WORD $0x6e751e2c // bsl v12.16b, v17.16b, v21.16b
-	WORD $0x6e701e8d // bsl v13.16b, v20.16b, v16.16b
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
+	WORD $0x4ea0fa18 // fabs v24.4s, v16.4s
+	WORD $0x4ea0fa39 // fabs v25.4s, v17.4s
+	WORD $0x6e35fed6 // fdiv v22.4s, v22.4s, v21.4s
+	WORD $0x6e2efef7 // fdiv v23.4s, v23.4s, v14.4s
+	WORD $0x6eb8e418 // fcmgt v24.4s, v0.4s, v24.4s
+	WORD $0x4e381e1a // and v26.16b, v16.16b, v24.16b
+	WORD $0x6eb9e419 // fcmgt v25.4s, v0.4s, v25.4s
+	WORD $0x4e391e3b // and v27.16b, v17.16b, v25.16b
+	WORD $0x4ea1b9fc // fcvtzs v28.4s, v15.4s
+	WORD $0x4ea1ba9d // fcvtzs v29.4s, v20.4s
+	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
+	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x4ea1bb5a // fcvtzs v26.4s, v26.4s
+	WORD $0x4ea1bb7b // fcvtzs v27.4s, v27.4s
+	WORD $0x6ebce5ef // fcmgt v15.4s, v15.4s, v28.4s
+	WORD $0x4e2f1d4f // and v15.16b, v10.16b, v15.16b
+	WORD $0x6ebde694 // fcmgt v20.4s, v20.4s, v29.4s
+	WORD $0x4e341d54 // and v20.16b, v10.16b, v20.16b
+	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
+	WORD $0x4e2fd79c // fadd v28.4s, v28.4s, v15.4s
+	WORD $0x4e34d7bd // fadd v29.4s, v29.4s, v20.4s
+	WORD $0x4e28e6af // fcmeq v15.4s, v21.4s, v8.4s
+	WORD $0x4e6f1ed6 // bic v22.16b, v22.16b, v15.16b
+	WORD $0x4e28e5cf // fcmeq v15.4s, v14.4s, v8.4s
+	WORD $0x4e6f1ef7 // bic v23.16b, v23.16b, v15.16b
+	WORD $0x6e22df5a // fmul v26.4s, v26.4s, v2.4s
+	WORD $0x6e22df7b // fmul v27.4s, v27.4s, v2.4s
+	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	WORD $0x6e22dfbd // fmul v29.4s, v29.4s, v2.4s
+	WORD $0x4eb6d652 // fsub v18.4s, v18.4s, v22.4s
+	WORD $0x4eb7d673 // fsub v19.4s, v19.4s, v23.4s
+	WORD $0x6e701f58 // bsl v24.16b, v26.16b, v16.16b
+	WORD $0x6e711f79 // bsl v25.16b, v27.16b, v17.16b
+	WORD $0x6e751f8c // bsl v12.16b, v28.16b, v21.16b
+	WORD $0x6e6e1fad // bsl v13.16b, v29.16b, v14.16b
+	WORD $0x0e216b18 // fcvtn v24.4h, v24.4s
+	WORD $0x0e216b39 // fcvtn v25.4h, v25.4s
 	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
 	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	FMOVD F12, 0(R8)
-	FMOVD F13, 8(R8)
 	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
 	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
+	FMOVD F24, 0(R7)
+	FMOVD F25, 8(R7)
+	FMOVD F12, 0(R8)
+	FMOVD F13, 8(R8)
 	FMOVD F18, 0(R5)
 	FMOVD F19, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
@@ -4206,40 +5013,40 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+8(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+12(SB), R3
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 0(R4), F0
-	FMOVQ 144(R4), F1
-	FMOVQ 160(R4), F2
-	FMOVQ 176(R4), F3
+	FMOVQ 160(R4), F1
+	FMOVQ 176(R4), F2
+	FMOVQ 144(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -4252,93 +5059,93 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 
 loop:
 	FMOVQ 0(R6), F12
-	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	FMOVQ 0(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 0(R5), F15
+	WORD $0x4f305590 // shl v16.4s, v12.4s, #16
 	WORD $0x4e201d8c // and v12.16b, v12.16b, v0.16b
-	FMOVQ 0(R7), F14
-	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
-	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
-	FMOVQ 0(R8), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	FMOVQ 0(R5), F18
-	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
-	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x4ea0f9b4 // fabs v20.4s, v13.4s
-	WORD $0x4e29d694 // fadd v20.4s, v20.4s, v9.4s
-	WORD $0x6eb4e635 // fcmgt v21.4s, v17.4s, v20.4s
-	WORD $0x6e741e35 // bsl v21.16b, v17.16b, v20.16b
-	WORD $0x4e31e634 // fcmeq v20.4s, v17.4s, v17.4s
-	WORD $0x6e711eb4 // bsl v20.16b, v21.16b, v17.16b
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
-	WORD $0x6e2added // fmul v13.4s, v15.4s, v10.4s
-	WORD $0x6e34fdad // fdiv v13.4s, v13.4s, v20.4s
-	WORD $0x4e2be691 // fcmeq v17.4s, v20.4s, v11.4s
-	WORD $0x4e711dad // bic v13.16b, v13.16b, v17.16b
-	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
-	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
 	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x4ea0f98d // fabs v13.4s, v12.4s
-	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
-	WORD $0x6eade615 // fcmgt v21.4s, v16.4s, v13.4s
-	WORD $0x6e6d1e15 // bsl v21.16b, v16.16b, v13.16b
-	WORD $0x4e30e60d // fcmeq v13.4s, v16.4s, v16.4s
-	WORD $0x6e701ead // bsl v13.16b, v21.16b, v16.16b
-	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
-	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
-	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
-	WORD $0x6e2addcc // fmul v12.4s, v14.4s, v10.4s
-	WORD $0x6e2dfd8c // fdiv v12.4s, v12.4s, v13.4s
-	WORD $0x4e2be5b0 // fcmeq v16.4s, v13.4s, v11.4s
-	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
-	WORD $0x4ea185ec // add v12.4s, v15.4s, v1.4s
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
-	WORD $0x4eaf858c // add v12.4s, v12.4s, v15.4s
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4ea185cf // add v15.4s, v14.4s, v1.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4f3055b1 // shl v17.4s, v13.4s, #16
+	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e26de12 // fmul v18.4s, v16.4s, v6.4s
+	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
+	WORD $0x6e26dd93 // fmul v19.4s, v12.4s, v6.4s
+	WORD $0x4f3055d4 // shl v20.4s, v14.4s, #16
+	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
+	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x4e28d610 // fadd v16.4s, v16.4s, v8.4s
+	WORD $0x4e32d631 // fadd v17.4s, v17.4s, v18.4s
+	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
+	WORD $0x6eb0e692 // fcmgt v18.4s, v20.4s, v16.4s
+	WORD $0x6e701e92 // bsl v18.16b, v20.16b, v16.16b
+	WORD $0x6e29de30 // fmul v16.4s, v17.4s, v9.4s
+	WORD $0x6eace5d3 // fcmgt v19.4s, v14.4s, v12.4s
+	WORD $0x6e6c1dd3 // bsl v19.16b, v14.16b, v12.16b
+	WORD $0x6e29ddac // fmul v12.4s, v13.4s, v9.4s
+	WORD $0x4e34e695 // fcmeq v21.4s, v20.4s, v20.4s
+	WORD $0x6e741e55 // bsl v21.16b, v18.16b, v20.16b
+	WORD $0x4e2ee5d2 // fcmeq v18.4s, v14.4s, v14.4s
+	WORD $0x6e6e1e72 // bsl v18.16b, v19.16b, v14.16b
+	WORD $0x6e35fe10 // fdiv v16.4s, v16.4s, v21.4s
+	WORD $0x6e32fd8c // fdiv v12.4s, v12.4s, v18.4s
+	WORD $0x4f3055ee // shl v14.4s, v15.4s, #16
 	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4eaf1d8c // orr v12.16b, v12.16b, v15.16b
-	FMOVQ F12, 0(R7)
-	WORD $0x6eb4e46c // fcmgt v12.4s, v3.4s, v20.4s
-	WORD $0x6e741c6c // bsl v12.16b, v3.16b, v20.16b
-	WORD $0x4e711d8c // bic v12.16b, v12.16b, v17.16b
-	WORD $0x4ea1858e // add v14.4s, v12.4s, v1.4s
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
+	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
+	WORD $0x6eb5e473 // fcmgt v19.4s, v3.4s, v21.4s
+	WORD $0x6e751c73 // bsl v19.16b, v3.16b, v21.16b
+	WORD $0x6eb2e474 // fcmgt v20.4s, v3.4s, v18.4s
+	WORD $0x6e721c74 // bsl v20.16b, v3.16b, v18.16b
+	WORD $0x4e2be6b5 // fcmeq v21.4s, v21.4s, v11.4s
+	WORD $0x4e751e73 // bic v19.16b, v19.16b, v21.16b
+	WORD $0x4e2be652 // fcmeq v18.4s, v18.4s, v11.4s
+	WORD $0x4e721e94 // bic v20.16b, v20.16b, v18.16b
+	WORD $0x6f300636 // ushr v22.4s, v17.4s, #16
+	WORD $0x6f3005b7 // ushr v23.4s, v13.4s, #16
+	WORD $0x6f300678 // ushr v24.4s, v19.4s, #16
+	WORD $0x6f300699 // ushr v25.4s, v20.4s, #16
+	WORD $0x4e751e10 // bic v16.16b, v16.16b, v21.16b
+	WORD $0x4e721d8c // bic v12.16b, v12.16b, v18.16b
+	WORD $0x4eb0d5ce // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x4eacd5ef // fsub v15.4s, v15.4s, v12.4s
+	WORD $0x4ea18631 // add v17.4s, v17.4s, v1.4s
+	WORD $0x6f3005cc // ushr v12.4s, v14.4s, #16
+	WORD $0x6f3005f0 // ushr v16.4s, v15.4s, #16
+	WORD $0x4e221ed6 // and v22.16b, v22.16b, v2.16b
+	WORD $0x4ea185ad // add v13.4s, v13.4s, v1.4s
+	WORD $0x4e221ef7 // and v23.16b, v23.16b, v2.16b
+	WORD $0x4ea18673 // add v19.4s, v19.4s, v1.4s
+	WORD $0x4e221f18 // and v24.16b, v24.16b, v2.16b
+	WORD $0x4ea18694 // add v20.4s, v20.4s, v1.4s
+	WORD $0x4e221f39 // and v25.16b, v25.16b, v2.16b
+	WORD $0x4ea185ce // add v14.4s, v14.4s, v1.4s
 	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x4ea185ef // add v15.4s, v15.4s, v1.4s
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
+	WORD $0x4eb68631 // add v17.4s, v17.4s, v22.4s
+	WORD $0x4eb785ad // add v13.4s, v13.4s, v23.4s
+	WORD $0x4eb88673 // add v19.4s, v19.4s, v24.4s
+	WORD $0x4eb98694 // add v20.4s, v20.4s, v25.4s
 	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6eade46c // fcmgt v12.4s, v3.4s, v13.4s
-	WORD $0x6e6d1c6c // bsl v12.16b, v3.16b, v13.16b
-	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
-	WORD $0x4ea1858d // add v13.4s, v12.4s, v1.4s
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
-	WORD $0x4eac85ad // add v13.4s, v13.4s, v12.4s
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
 	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
-	WORD $0x4ead1dce // orr v14.16b, v14.16b, v13.16b
-	FMOVQ F14, 0(R8)
-	WORD $0x4ea1866c // add v12.4s, v19.4s, v1.4s
 	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
-	WORD $0x4eb3858c // add v12.4s, v12.4s, v19.4s
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4ea1864d // add v13.4s, v18.4s, v1.4s
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x4e221e52 // and v18.16b, v18.16b, v2.16b
-	WORD $0x4eb285ad // add v13.4s, v13.4s, v18.4s
-	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
-	WORD $0x4ead1d8c // orr v12.16b, v12.16b, v13.16b
-	FMOVQ F12, 0(R5)
+	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
+	WORD $0x4ead1e31 // orr v17.16b, v17.16b, v13.16b
+	WORD $0x4eb41e73 // orr v19.16b, v19.16b, v20.16b
+	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
+	FMOVQ F17, 0(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F14, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4372,70 +5179,71 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 48(R4)
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 64(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 112(R4)
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 128(R4)
+	MOVWU 76(R1), R3
+	VDUP R3, V1.S4
 	FMOVQ F1, 144(R4)
 	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 76(R1), R3
 	VDUP R3, V2.S4
-	FMOVQ F2, 160(R4)
-	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
-	WORD $0x4ea08420 // add v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 176(R4)
 	MOVWU 64(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 192(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 208(R4)
 	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 240(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
 	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 304(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	FMOVQ 144(R4), F0
+	FMOVQ 128(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 288(R4), F2
+	FMOVQ 304(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -4443,116 +5251,116 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	FMOVQ 80(R4), F7
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	FMOVQ 192(R4), F11
-	FMOVQ 208(R4), F12
-	FMOVQ 224(R4), F13
+	FMOVQ 192(R4), F10
+	FMOVQ 208(R4), F11
+	FMOVQ 224(R4), F12
+	FMOVQ 240(R4), F13
 	FMOVQ 256(R4), F14
-	FMOVQ 272(R4), F15
-	FMOVQ 304(R4), F16
-	FMOVQ 160(R4), F17
-	FMOVQ 176(R4), F18
-	FMOVQ 240(R4), F19
-	FMOVQ 320(R4), F20
 	B test
 
 loop:
-	FMOVQ 0(R6), F21
-	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	FMOVQ 0(R7), F23
-	WORD $0x4f3056f8 // shl v24.4s, v23.4s, #16
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	FMOVQ 0(R8), F25
-	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	FMOVQ 0(R5), F27
-	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	WORD $0x6e23ded6 // fmul v22.4s, v22.4s, v3.4s
-	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
-	WORD $0x4ea0fadd // fabs v29.4s, v22.4s
-	WORD $0x4e28d7bd // fadd v29.4s, v29.4s, v8.4s
-	WORD $0x6ebde75e // fcmgt v30.4s, v26.4s, v29.4s
-	WORD $0x6e7d1f5e // bsl v30.16b, v26.16b, v29.16b
-	WORD $0x4e3ae75d // fcmeq v29.4s, v26.4s, v26.4s
-	WORD $0x6e7a1fdd // bsl v29.16b, v30.16b, v26.16b
-	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
-	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
-	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	WORD $0x6e29df16 // fmul v22.4s, v24.4s, v9.4s
-	WORD $0x6e3dfed6 // fdiv v22.4s, v22.4s, v29.4s
-	WORD $0x4e2ae7ba // fcmeq v26.4s, v29.4s, v10.4s
-	WORD $0x4e7a1ed6 // bic v22.16b, v22.16b, v26.16b
-	WORD $0x6e24df9c // fmul v28.4s, v28.4s, v4.4s
-	WORD $0x4eb6d79c // fsub v28.4s, v28.4s, v22.4s
-	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
-	WORD $0x6e27df39 // fmul v25.4s, v25.4s, v7.4s
-	WORD $0x4ea0fab6 // fabs v22.4s, v21.4s
-	WORD $0x4e28d6d6 // fadd v22.4s, v22.4s, v8.4s
-	WORD $0x6eb6e73e // fcmgt v30.4s, v25.4s, v22.4s
-	WORD $0x6e761f3e // bsl v30.16b, v25.16b, v22.16b
-	WORD $0x4e39e736 // fcmeq v22.4s, v25.4s, v25.4s
-	WORD $0x6e791fd6 // bsl v22.16b, v30.16b, v25.16b
-	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
-	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
-	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
-	WORD $0x6e29def5 // fmul v21.4s, v23.4s, v9.4s
-	WORD $0x6e36feb5 // fdiv v21.4s, v21.4s, v22.4s
-	WORD $0x4e2ae6d9 // fcmeq v25.4s, v22.4s, v10.4s
-	WORD $0x4e791eb5 // bic v21.16b, v21.16b, v25.16b
-	WORD $0x6e24df7b // fmul v27.4s, v27.4s, v4.4s
-	WORD $0x4eb5d77b // fsub v27.4s, v27.4s, v21.4s
-	WORD $0x4eb19c15 // mul v21.4s, v0.4s, v17.4s
-	WORD $0x4eb286be // add v30.4s, v21.4s, v18.4s
-	WORD $0x6e2b1fde // eor v30.16b, v30.16b, v11.16b
-	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
-	WORD $0x6f3107df // ushr v31.4s, v30.4s, #15
-	WORD $0x6e3f1fde // eor v30.16b, v30.16b, v31.16b
-	WORD $0x4eac87de // add v30.4s, v30.4s, v12.4s
-	WORD $0x4eb386b5 // add v21.4s, v21.4s, v19.4s
-	WORD $0x6e2b1eb5 // eor v21.16b, v21.16b, v11.16b
-	WORD $0x4ead9eb5 // mul v21.4s, v21.4s, v13.4s
-	WORD $0x6f3106bf // ushr v31.4s, v21.4s, #15
-	WORD $0x6e3f1eb5 // eor v21.16b, v21.16b, v31.16b
-	WORD $0x4eac86b5 // add v21.4s, v21.4s, v12.4s
-	WORD $0x4eae9fdf // mul v31.4s, v30.4s, v14.4s
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x4ebf8718 // add v24.4s, v24.4s, v31.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eae9ebf // mul v31.4s, v21.4s, v14.4s
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x4ebf86f7 // add v23.4s, v23.4s, v31.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4eb71f18 // orr v24.16b, v24.16b, v23.16b
-	FMOVQ F24, 0(R7)
-	WORD $0x4eaf9fd7 // mul v23.4s, v30.4s, v15.4s
-	WORD $0x6ebde458 // fcmgt v24.4s, v2.4s, v29.4s
-	WORD $0x6e7d1c58 // bsl v24.16b, v2.16b, v29.16b
-	WORD $0x4e7a1f18 // bic v24.16b, v24.16b, v26.16b
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4eb78718 // add v24.4s, v24.4s, v23.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eaf9eb7 // mul v23.4s, v21.4s, v15.4s
-	WORD $0x6eb6e45a // fcmgt v26.4s, v2.4s, v22.4s
-	WORD $0x6e761c5a // bsl v26.16b, v2.16b, v22.16b
-	WORD $0x4e791f5a // bic v26.16b, v26.16b, v25.16b
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4eb7875a // add v26.4s, v26.4s, v23.4s
-	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
-	WORD $0x4eba1f18 // orr v24.16b, v24.16b, v26.16b
-	FMOVQ F24, 0(R8)
-	WORD $0x4eb09fde // mul v30.4s, v30.4s, v16.4s
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4ebe879c // add v28.4s, v28.4s, v30.4s
+	FMOVQ 0(R6), F15
+	FMOVQ 0(R7), F16
+	FMOVQ 0(R8), F17
+	FMOVQ 144(R4), F18
+	WORD $0x4eb29c12 // mul v18.4s, v0.4s, v18.4s
+	FMOVQ 0(R5), F19
+	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
+	WORD $0x6e25de96 // fmul v22.4s, v20.4s, v5.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25ddf7 // fmul v23.4s, v15.4s, v5.4s
+	WORD $0x4f305638 // shl v24.4s, v17.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
+	WORD $0x4ea0f9ef // fabs v15.4s, v15.4s
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
+	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
+	WORD $0x4e37d610 // fadd v16.4s, v16.4s, v23.4s
+	WORD $0x6eb4e716 // fcmgt v22.4s, v24.4s, v20.4s
+	WORD $0x6e741f16 // bsl v22.16b, v24.16b, v20.16b
+	WORD $0x6e28deb4 // fmul v20.4s, v21.4s, v8.4s
+	WORD $0x6eafe637 // fcmgt v23.4s, v17.4s, v15.4s
+	WORD $0x6e6f1e37 // bsl v23.16b, v17.16b, v15.16b
+	WORD $0x6e28de0f // fmul v15.4s, v16.4s, v8.4s
+	WORD $0x4e38e719 // fcmeq v25.4s, v24.4s, v24.4s
+	WORD $0x6e781ed9 // bsl v25.16b, v22.16b, v24.16b
+	WORD $0x4e31e636 // fcmeq v22.4s, v17.4s, v17.4s
+	WORD $0x6e711ef6 // bsl v22.16b, v23.16b, v17.16b
+	WORD $0x6e39fe94 // fdiv v20.4s, v20.4s, v25.4s
+	WORD $0x6e36fdef // fdiv v15.4s, v15.4s, v22.4s
+	FMOVQ 160(R4), F17
+	WORD $0x4eb18651 // add v17.4s, v18.4s, v17.4s
+	FMOVQ 176(R4), F23
+	WORD $0x4eb78652 // add v18.4s, v18.4s, v23.4s
+	WORD $0x6e2a1e31 // eor v17.16b, v17.16b, v10.16b
+	WORD $0x6e2a1e52 // eor v18.16b, v18.16b, v10.16b
+	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
+	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
+	WORD $0x4f305677 // shl v23.4s, v19.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6f310638 // ushr v24.4s, v17.4s, #15
+	WORD $0x6f31065a // ushr v26.4s, v18.4s, #15
+	WORD $0x6e381e31 // eor v17.16b, v17.16b, v24.16b
+	WORD $0x6e3a1e52 // eor v18.16b, v18.16b, v26.16b
+	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
+	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
+	WORD $0x4ead8631 // add v17.4s, v17.4s, v13.4s
+	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
+	WORD $0x4e29e738 // fcmeq v24.4s, v25.4s, v9.4s
+	WORD $0x4e781e94 // bic v20.16b, v20.16b, v24.16b
+	WORD $0x4e29e6da // fcmeq v26.4s, v22.4s, v9.4s
+	WORD $0x4e7a1def // bic v15.16b, v15.16b, v26.16b
+	WORD $0x4eae9e3b // mul v27.4s, v17.4s, v14.4s
+	WORD $0x4eae9e5c // mul v28.4s, v18.4s, v14.4s
+	FMOVQ 272(R4), F29
+	WORD $0x4ebd9e3e // mul v30.4s, v17.4s, v29.4s
+	WORD $0x4ebd9e5d // mul v29.4s, v18.4s, v29.4s
+	FMOVQ 288(R4), F31
+	WORD $0x4ebf9e31 // mul v17.4s, v17.4s, v31.4s
+	WORD $0x4ebf9e52 // mul v18.4s, v18.4s, v31.4s
+	WORD $0x4eb4d6f7 // fsub v23.4s, v23.4s, v20.4s
+	WORD $0x4eafd673 // fsub v19.4s, v19.4s, v15.4s
+	WORD $0x6eb9e44f // fcmgt v15.4s, v2.4s, v25.4s
+	WORD $0x6e791c4f // bsl v15.16b, v2.16b, v25.16b
+	WORD $0x6eb6e454 // fcmgt v20.4s, v2.4s, v22.4s
+	WORD $0x6e761c54 // bsl v20.16b, v2.16b, v22.16b
+	WORD $0x4e781def // bic v15.16b, v15.16b, v24.16b
+	WORD $0x4e7a1e94 // bic v20.16b, v20.16b, v26.16b
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4eb09eb5 // mul v21.4s, v21.4s, v16.4s
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
+	WORD $0x4ebc8610 // add v16.4s, v16.4s, v28.4s
+	WORD $0x4ebe85ef // add v15.4s, v15.4s, v30.4s
+	WORD $0x4ebd8694 // add v20.4s, v20.4s, v29.4s
+	WORD $0x4eb186f7 // add v23.4s, v23.4s, v17.4s
+	WORD $0x4eb28673 // add v19.4s, v19.4s, v18.4s
 	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4eb5877b // add v27.4s, v27.4s, v21.4s
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	WORD $0x4ebb1f9c // orr v28.16b, v28.16b, v27.16b
-	FMOVQ F28, 0(R5)
-	WORD $0x4eb48400 // add v0.4s, v0.4s, v20.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x4eb01eb5 // orr v21.16b, v21.16b, v16.16b
+	WORD $0x4eb41def // orr v15.16b, v15.16b, v20.16b
+	WORD $0x4eb31ef7 // orr v23.16b, v23.16b, v19.16b
+	FMOVQ F21, 0(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F23, 0(R5)
+	FMOVQ 320(R4), F15
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4568,7 +5376,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $240-24
+TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $256-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -4580,25 +5388,25 @@ TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $240-24
 	MOVD 88(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-240(SP), R4
+	MOVD $slots-256(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
 	MOVD $constants<>+100(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
+	FMOVQ F0, 32(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -4615,136 +5423,140 @@ TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $240-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V0.S4]
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
+	MOVD $constants<>+108(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 16(R4), F2
-	FMOVQ 176(R4), F3
+	FMOVQ 192(R4), F3
 	FMOVQ 0(R4), F4
-	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
 	FMOVQ 96(R4), F7
 	FMOVQ 112(R4), F8
 	FMOVQ 128(R4), F9
 	FMOVQ 144(R4), F10
 	FMOVQ 160(R4), F11
-	FMOVQ 32(R4), F12
-	FMOVQ 48(R4), F13
+	FMOVQ 176(R4), F12
+	FMOVQ 32(R4), F13
+	FMOVQ 80(R4), F14
 	B test
 
 block:
-	VLD1R (R9), [V14.S4]
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
-	FMOVQ F14, 192(R4)
-	VLD1R (R10), [V14.S4]
-	WORD $0x4ead85ce // add v14.4s, v14.4s, v13.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
-	FMOVQ F14, 208(R4)
+	VLD1R (R9), [V15.S4]
+	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea265ef // smax v15.4s, v15.4s, v2.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 208(R4)
+	VLD1R (R10), [V15.S4]
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea265ef // smax v15.4s, v15.4s, v2.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 224(R4)
 
 loop:
-	FMOVQ 0(R6), F14
-	FMOVQ 16(R6), F15
-	FMOVS 0(R7), F16
+	FMOVS 0(R7), F15
+	WORD $0x2f08a5ef // uxtl v15.8h, v15.8b
+	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
+	FMOVS 4(R7), F16
 	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
 	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
-	FMOVS 4(R7), F17
-	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	WORD $0x4e241e12 // and v18.16b, v16.16b, v4.16b
-	WORD $0x4e241e33 // and v19.16b, v17.16b, v4.16b
-	FMOVQ 192(R4), F20
-	WORD $0x4eb48655 // add v21.4s, v18.4s, v20.4s
-	WORD $0x4eb48674 // add v20.4s, v19.4s, v20.4s
-	WORD $0x4f3456b5 // shl v21.4s, v21.4s, #20
-	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x6ea28e56 // cmeq v22.4s, v18.4s, v2.4s
-	WORD $0x4e761eb5 // bic v21.16b, v21.16b, v22.16b
-	WORD $0x6ea28e76 // cmeq v22.4s, v19.4s, v2.4s
-	WORD $0x4e761e94 // bic v20.16b, v20.16b, v22.16b
-	WORD $0x6e321e10 // eor v16.16b, v16.16b, v18.16b
-	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
+	FMOVQ 0(R6), F17
+	FMOVQ 16(R6), F18
+	FMOVS 0(R8), F19
+	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
+	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
+	FMOVS 4(R8), F20
+	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
+	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	FMOVQ 0(R5), F21
+	FMOVQ 16(R5), F22
+	WORD $0x4e241df7 // and v23.16b, v15.16b, v4.16b
+	WORD $0x4e241e18 // and v24.16b, v16.16b, v4.16b
+	WORD $0x4f3855ef // shl v15.4s, v15.4s, #24
 	WORD $0x4f385610 // shl v16.4s, v16.4s, #24
-	WORD $0x4f385631 // shl v17.4s, v17.4s, #24
-	WORD $0x4eb01eb5 // orr v21.16b, v21.16b, v16.16b
-	WORD $0x4eb11e94 // orr v20.16b, v20.16b, v17.16b
-	FMOVS 0(R8), F16
-	WORD $0x2f08a610 // uxtl v16.8h, v16.8b
-	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
-	FMOVS 4(R8), F17
-	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	FMOVQ 208(R4), F18
-	WORD $0x4eb28613 // add v19.4s, v16.4s, v18.4s
-	WORD $0x4eb28632 // add v18.4s, v17.4s, v18.4s
+	WORD $0x4f3c05ef // sshr v15.4s, v15.4s, #4
+	WORD $0x4f3c0610 // sshr v16.4s, v16.4s, #4
+	WORD $0x6ea28ef7 // cmeq v23.4s, v23.4s, v2.4s
+	FMOVQ 208(R4), F25
+	WORD $0x4e771f37 // bic v23.16b, v25.16b, v23.16b
+	WORD $0x6ea28f18 // cmeq v24.4s, v24.4s, v2.4s
+	WORD $0x4e781f39 // bic v25.16b, v25.16b, v24.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e261def // and v15.16b, v15.16b, v6.16b
+	WORD $0x4e261e10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4eb785ef // add v15.4s, v15.4s, v23.4s
+	WORD $0x4eb98610 // add v16.4s, v16.4s, v25.4s
+	WORD $0x6ea28e77 // cmeq v23.4s, v19.4s, v2.4s
+	FMOVQ 224(R4), F24
+	WORD $0x4e771f17 // bic v23.16b, v24.16b, v23.16b
+	WORD $0x6ea28e99 // cmeq v25.4s, v20.4s, v2.4s
+	WORD $0x4e791f18 // bic v24.16b, v24.16b, v25.16b
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e28de39 // fmul v25.4s, v17.4s, v8.4s
+	WORD $0x6e28de5a // fmul v26.4s, v18.4s, v8.4s
 	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x6ea28e10 // cmeq v16.4s, v16.4s, v2.4s
-	WORD $0x4e701e73 // bic v19.16b, v19.16b, v16.16b
-	WORD $0x6ea28e31 // cmeq v17.4s, v17.4s, v2.4s
-	WORD $0x4e711e52 // bic v18.16b, v18.16b, v17.16b
-	FMOVQ 0(R5), F16
-	FMOVQ 16(R5), F17
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
+	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
+	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
 	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
-	WORD $0x4ea0f9d6 // fabs v22.4s, v14.4s
-	WORD $0x4ea0f9f7 // fabs v23.4s, v15.4s
-	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
-	WORD $0x4e2ad6f7 // fadd v23.4s, v23.4s, v10.4s
-	WORD $0x6eb6e678 // fcmgt v24.4s, v19.4s, v22.4s
-	WORD $0x6e761e78 // bsl v24.16b, v19.16b, v22.16b
-	WORD $0x6eb7e656 // fcmgt v22.4s, v18.4s, v23.4s
-	WORD $0x6e771e56 // bsl v22.16b, v18.16b, v23.16b
-	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
-	WORD $0x6e731f17 // bsl v23.16b, v24.16b, v19.16b
-	WORD $0x4e32e653 // fcmeq v19.4s, v18.4s, v18.4s
-	WORD $0x6e721ed3 // bsl v19.16b, v22.16b, v18.16b
-	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x4e2ed6b5 // fadd v21.4s, v21.4s, v14.4s
-	WORD $0x4e2fd694 // fadd v20.4s, v20.4s, v15.4s
-	WORD $0x6e2bdeae // fmul v14.4s, v21.4s, v11.4s
-	WORD $0x6e2bde8f // fmul v15.4s, v20.4s, v11.4s
-	WORD $0x6e37fdce // fdiv v14.4s, v14.4s, v23.4s
-	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
-	WORD $0x4e22e6f2 // fcmeq v18.4s, v23.4s, v2.4s
-	WORD $0x4e721dce // bic v14.16b, v14.16b, v18.16b
-	WORD $0x4e22e672 // fcmeq v18.4s, v19.4s, v2.4s
-	WORD $0x4e721def // bic v15.16b, v15.16b, v18.16b
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x4eaed610 // fsub v16.4s, v16.4s, v14.4s
-	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
-	FMOVQ F21, 8320(R11)
-	FMOVQ F20, 8336(R11)
-	WORD $0x4ea0fab5 // fabs v21.4s, v21.4s
-	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
-	WORD $0x6eb5e46e // fcmgt v14.4s, v3.4s, v21.4s
-	WORD $0x6e631eae // bsl v14.16b, v21.16b, v3.16b
-	WORD $0x6eb4e46f // fcmgt v15.4s, v3.4s, v20.4s
-	WORD $0x6e631e8f // bsl v15.16b, v20.16b, v3.16b
-	WORD $0x4eae6400 // smax v0.4s, v0.4s, v14.4s
-	WORD $0x4eaf6400 // smax v0.4s, v0.4s, v15.4s
-	FMOVQ F23, 12480(R11)
+	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
+	WORD $0x4e2ad631 // fadd v17.4s, v17.4s, v10.4s
+	WORD $0x4e2ad652 // fadd v18.4s, v18.4s, v10.4s
+	WORD $0x4e39d5ef // fadd v15.4s, v15.4s, v25.4s
+	WORD $0x4e3ad610 // fadd v16.4s, v16.4s, v26.4s
+	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6eb1e677 // fcmgt v23.4s, v19.4s, v17.4s
+	WORD $0x6e711e77 // bsl v23.16b, v19.16b, v17.16b
+	WORD $0x6eb2e691 // fcmgt v17.4s, v20.4s, v18.4s
+	WORD $0x6e721e91 // bsl v17.16b, v20.16b, v18.16b
+	WORD $0x6e2bddf2 // fmul v18.4s, v15.4s, v11.4s
+	WORD $0x6e2bde18 // fmul v24.4s, v16.4s, v11.4s
+	WORD $0x4e33e679 // fcmeq v25.4s, v19.4s, v19.4s
+	WORD $0x6e731ef9 // bsl v25.16b, v23.16b, v19.16b
+	WORD $0x4e34e693 // fcmeq v19.4s, v20.4s, v20.4s
+	WORD $0x6e741e33 // bsl v19.16b, v17.16b, v20.16b
+	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
+	WORD $0x4ea0fa14 // fabs v20.4s, v16.4s
+	WORD $0x6e39fe52 // fdiv v18.4s, v18.4s, v25.4s
+	WORD $0x6e33ff18 // fdiv v24.4s, v24.4s, v19.4s
+	WORD $0x4ea0fb37 // fabs v23.4s, v25.4s
+	WORD $0x4ea0fa7a // fabs v26.4s, v19.4s
+	WORD $0x6eb1e47b // fcmgt v27.4s, v3.4s, v17.4s
+	WORD $0x6e631e3b // bsl v27.16b, v17.16b, v3.16b
+	WORD $0x6eb4e471 // fcmgt v17.4s, v3.4s, v20.4s
+	WORD $0x6e631e91 // bsl v17.16b, v20.16b, v3.16b
+	WORD $0x6eb7e474 // fcmgt v20.4s, v3.4s, v23.4s
+	WORD $0x6e631ef4 // bsl v20.16b, v23.16b, v3.16b
+	WORD $0x6ebae477 // fcmgt v23.4s, v3.4s, v26.4s
+	WORD $0x6e631f57 // bsl v23.16b, v26.16b, v3.16b
+	FMOVQ F15, 8320(R11)
+	FMOVQ F16, 8336(R11)
+	WORD $0x4ebb6400 // smax v0.4s, v0.4s, v27.4s
+	WORD $0x4eb16400 // smax v0.4s, v0.4s, v17.4s
+	FMOVQ F25, 12480(R11)
 	FMOVQ F19, 12496(R11)
-	WORD $0x4ea0faf7 // fabs v23.4s, v23.4s
-	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
-	WORD $0x6eb7e46e // fcmgt v14.4s, v3.4s, v23.4s
-	WORD $0x6e631eee // bsl v14.16b, v23.16b, v3.16b
-	WORD $0x6eb3e46f // fcmgt v15.4s, v3.4s, v19.4s
-	WORD $0x6e631e6f // bsl v15.16b, v19.16b, v3.16b
-	WORD $0x4eae6421 // smax v1.4s, v1.4s, v14.4s
-	WORD $0x4eaf6421 // smax v1.4s, v1.4s, v15.4s
-	FMOVQ F16, 0(R5)
-	FMOVQ F17, 16(R5)
+	WORD $0x4eb46421 // smax v1.4s, v1.4s, v20.4s
+	WORD $0x4eb76421 // smax v1.4s, v1.4s, v23.4s
+	WORD $0x4e22e739 // fcmeq v25.4s, v25.4s, v2.4s
+	WORD $0x4e791e52 // bic v18.16b, v18.16b, v25.16b
+	WORD $0x4e22e673 // fcmeq v19.4s, v19.4s, v2.4s
+	WORD $0x4e731f18 // bic v24.16b, v24.16b, v19.16b
+	WORD $0x4eb2d6b5 // fsub v21.4s, v21.4s, v18.4s
+	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
+	FMOVQ F21, 0(R5)
+	FMOVQ F22, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4757,11 +5569,11 @@ loop:
 	ADD $8, R0
 	TST $127, R0
 	BNE loop
-	WORD $0x6eb0a80e // umaxv s14, v0.4s
-	FMOVS F14, (R9)
+	WORD $0x6eb0a80f // umaxv s15, v0.4s
+	FMOVS F15, (R9)
 	WORD $0x4e221c00 // and v0.16b, v0.16b, v2.16b
-	WORD $0x6eb0a82e // umaxv s14, v1.4s
-	FMOVS F14, (R10)
+	WORD $0x6eb0a82f // umaxv s15, v1.4s
+	FMOVS F15, (R10)
 	WORD $0x4e221c21 // and v1.16b, v1.16b, v2.16b
 	ADD $4, R9
 	ADD $4, R10
@@ -5433,11 +6245,11 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 112(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
@@ -5562,11 +6374,11 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
@@ -5841,7 +6653,7 @@ TEXT ·neonRadamFloat32Float32Nearest(SB), 0, $208-24
 	FMOVQ F3, 128(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
@@ -6071,7 +6883,7 @@ TEXT ·neonAsgdFloat32Float32Nearest(SB), 0, $128-24
 	FMOVQ F3, 64(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4e20e421 // fcmeq v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 96(R4)
@@ -6161,7 +6973,7 @@ TEXT ·neonRpropFloat32Float32Nearest(SB), 0, $128-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
 	FMOVQ 80(R4), F0
@@ -6283,11 +7095,11 @@ TEXT ·neonAdamwScheduleFreeFloat32Float32Nearest(SB), 0, $192-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 128(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
@@ -6389,11 +7201,11 @@ TEXT ·neonScheduleFreeSwitchFloat32Float32Nearest(SB), 0, $48-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	WORD $0x4ea0f801 // fabs v1.4s, v0.4s
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
 	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
@@ -6946,22 +7758,23 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
@@ -6974,13 +7787,13 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+116(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+128(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+88(SB), R3
@@ -7102,7 +7915,7 @@ TEXT ·neonNearestFloat16FirstMoment(SB), 0, $64-24
 	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -7154,22 +7967,23 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
@@ -7182,13 +7996,13 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+116(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+128(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+88(SB), R3
@@ -7310,10 +8124,10 @@ TEXT ·neonNearestFloat16SecondMoment(SB), 0, $80-24
 	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 0(R4), F0
@@ -7372,23 +8186,24 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 32(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 48(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
 	FMOVQ F2, 64(R4)
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 80(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 80(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
@@ -7398,26 +8213,26 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+116(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+128(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F0
 	FMOVQ 144(R4), F1
 	FMOVQ 160(R4), F2
 	FMOVQ 0(R4), F3
-	FMOVQ 48(R4), F4
+	FMOVQ 16(R4), F4
 	FMOVQ 64(R4), F5
 	FMOVQ 80(R4), F6
 	FMOVQ 96(R4), F7
@@ -7425,14 +8240,14 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
 	FMOVQ 128(R4), F9
 	FMOVQ 176(R4), F10
 	FMOVQ 192(R4), F11
-	FMOVQ 32(R4), F12
+	FMOVQ 48(R4), F12
 	FMOVQ 208(R4), F13
 	B test
 
 loop:
 	WORD $0x4eac840e // add v14.4s, v0.4s, v12.4s
-	WORD $0x4ea49c0f // mul v15.4s, v0.4s, v4.4s
-	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
+	WORD $0x4ea59c0f // mul v15.4s, v0.4s, v5.4s
+	WORD $0x4ea59dce // mul v14.4s, v14.4s, v5.4s
 	WORD $0x4ea685ef // add v15.4s, v15.4s, v6.4s
 	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
 	WORD $0x6e271def // eor v15.16b, v15.16b, v7.16b
@@ -7453,9 +8268,9 @@ loop:
 	WORD $0x6e701c32 // bsl v18.16b, v1.16b, v16.16b
 	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
 	WORD $0x6e711c33 // bsl v19.16b, v1.16b, v17.16b
-	WORD $0x4e25e610 // fcmeq v16.4s, v16.4s, v5.4s
+	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
 	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
-	WORD $0x4e25e631 // fcmeq v17.4s, v17.4s, v5.4s
+	WORD $0x4e24e631 // fcmeq v17.4s, v17.4s, v4.4s
 	WORD $0x4e711e73 // bic v19.16b, v19.16b, v17.16b
 	WORD $0x6eb2e450 // fcmgt v16.4s, v2.4s, v18.4s
 	WORD $0x4e301c50 // and v16.16b, v2.16b, v16.16b
@@ -7697,16 +8512,16 @@ loop:
 	WORD $0x4eaa8508 // add v8.4s, v8.4s, v10.4s
 	WORD $0x4e231cc6 // and v6.16b, v6.16b, v3.16b
 	WORD $0x4e231d08 // and v8.16b, v8.16b, v3.16b
-	WORD $0x6f3004c9 // ushr v9.4s, v6.4s, #16
-	WORD $0x6f30050a // ushr v10.4s, v8.4s, #16
 	WORD $0x6ea684e7 // sub v7.4s, v7.4s, v6.4s
 	WORD $0x6ea884a5 // sub v5.4s, v5.4s, v8.4s
 	WORD $0x4ea464e7 // smax v7.4s, v7.4s, v4.4s
 	WORD $0x4ea464a5 // smax v5.4s, v5.4s, v4.4s
-	WORD $0x0e612929 // xtn v9.4h, v9.4s
-	FMOVD F9, 0(R6)
-	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	FMOVD F10, 8(R6)
+	WORD $0x6f3004c6 // ushr v6.4s, v6.4s, #16
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x0e6128c6 // xtn v6.4h, v6.4s
+	FMOVD F6, 0(R6)
+	WORD $0x0e612908 // xtn v8.4h, v8.4s
+	FMOVD F8, 8(R6)
 	WORD $0x0e6148e7 // sqxtn v7.4h, v7.4s
 	FMOVD F7, 0(R7)
 	WORD $0x0e6148a5 // sqxtn v5.4h, v5.4s
@@ -7816,22 +8631,23 @@ TEXT ·neonStochasticBFloat16Plain(SB), 0, $176-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
@@ -7998,22 +8814,23 @@ TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $176-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 64(R4)
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 64(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
@@ -8196,23 +9013,24 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V2.S4]
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 32(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 48(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
 	FMOVQ F2, 64(R4)
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 80(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 80(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
@@ -8231,24 +9049,24 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F0
 	FMOVQ 160(R4), F1
 	FMOVQ 0(R4), F2
-	FMOVQ 48(R4), F3
+	FMOVQ 16(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
 	FMOVQ 96(R4), F6
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
 	FMOVQ 144(R4), F9
-	FMOVQ 32(R4), F10
+	FMOVQ 48(R4), F10
 	FMOVQ 176(R4), F11
 	B test
 
 loop:
 	WORD $0x4eaa840c // add v12.4s, v0.4s, v10.4s
-	WORD $0x4ea39c0d // mul v13.4s, v0.4s, v3.4s
-	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
+	WORD $0x4ea49c0d // mul v13.4s, v0.4s, v4.4s
+	WORD $0x4ea49d8c // mul v12.4s, v12.4s, v4.4s
 	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
 	WORD $0x4ea5858c // add v12.4s, v12.4s, v5.4s
 	WORD $0x6e261dad // eor v13.16b, v13.16b, v6.16b
@@ -8273,9 +9091,9 @@ loop:
 	WORD $0x6e701c2f // bsl v15.16b, v1.16b, v16.16b
 	WORD $0x6eaee431 // fcmgt v17.4s, v1.4s, v14.4s
 	WORD $0x6e6e1c31 // bsl v17.16b, v1.16b, v14.16b
-	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
+	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
 	WORD $0x4e701def // bic v15.16b, v15.16b, v16.16b
-	WORD $0x4e24e5ce // fcmeq v14.4s, v14.4s, v4.4s
+	WORD $0x4e23e5ce // fcmeq v14.4s, v14.4s, v3.4s
 	WORD $0x4e6e1e31 // bic v17.16b, v17.16b, v14.16b
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
@@ -8428,7 +9246,7 @@ TEXT ·neonMeasureInt8(SB), 0, $48-24
 	MOVD n+16(FP), R2
 	MOVD $slots-48(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVD $constants<>+0(SB), R3
@@ -8466,7 +9284,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonDecodeInt8FirstMoment(SB), 0, $80-24
+TEXT ·neonDecodeInt8FirstMoment(SB), 0, $96-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8474,55 +9292,58 @@ TEXT ·neonDecodeInt8FirstMoment(SB), 0, $80-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-80(SP), R4
+	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+92(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
 	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	FMOVQ 16(R4), F0
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	FMOVQ 32(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 32(R4), F2
+	FMOVQ 16(R4), F2
+	FMOVQ 48(R4), F3
 	B test
 
 block:
-	VLD1R (R7), [V3.S4]
-	WORD $0x4ea28463 // add v3.4s, v3.4s, v2.4s
-	WORD $0x4f2c0463 // sshr v3.4s, v3.4s, #20
-	WORD $0x4ea06463 // smax v3.4s, v3.4s, v0.4s
-	FMOVQ F3, 48(R4)
+	VLD1R (R7), [V4.S4]
+	WORD $0x4ea38484 // add v4.4s, v4.4s, v3.4s
+	WORD $0x4f2c0484 // sshr v4.4s, v4.4s, #20
+	WORD $0x4ea06484 // smax v4.4s, v4.4s, v0.4s
+	WORD $0x4f345484 // shl v4.4s, v4.4s, #20
+	FMOVQ F4, 64(R4)
 
 loop:
-	FMOVS 0(R6), F3
-	WORD $0x2f08a463 // uxtl v3.8h, v3.8b
-	WORD $0x2f10a463 // uxtl v3.4s, v3.4h
-	FMOVS 4(R6), F4
+	FMOVS 0(R6), F4
 	WORD $0x2f08a484 // uxtl v4.8h, v4.8b
 	WORD $0x2f10a484 // uxtl v4.4s, v4.4h
-	WORD $0x4e211c65 // and v5.16b, v3.16b, v1.16b
+	FMOVS 4(R6), F5
+	WORD $0x2f08a4a5 // uxtl v5.8h, v5.8b
+	WORD $0x2f10a4a5 // uxtl v5.4s, v5.4h
 	WORD $0x4e211c86 // and v6.16b, v4.16b, v1.16b
-	FMOVQ 48(R4), F7
-	WORD $0x4ea784a8 // add v8.4s, v5.4s, v7.4s
-	WORD $0x4ea784c7 // add v7.4s, v6.4s, v7.4s
-	WORD $0x4f345508 // shl v8.4s, v8.4s, #20
-	WORD $0x4f3454e7 // shl v7.4s, v7.4s, #20
-	WORD $0x6ea08ca9 // cmeq v9.4s, v5.4s, v0.4s
-	WORD $0x4e691d08 // bic v8.16b, v8.16b, v9.16b
-	WORD $0x6ea08cc9 // cmeq v9.4s, v6.4s, v0.4s
-	WORD $0x4e691ce7 // bic v7.16b, v7.16b, v9.16b
-	WORD $0x6e251c63 // eor v3.16b, v3.16b, v5.16b
-	WORD $0x6e261c84 // eor v4.16b, v4.16b, v6.16b
-	WORD $0x4f385463 // shl v3.4s, v3.4s, #24
+	WORD $0x4e211ca7 // and v7.16b, v5.16b, v1.16b
 	WORD $0x4f385484 // shl v4.4s, v4.4s, #24
-	WORD $0x4ea31d08 // orr v8.16b, v8.16b, v3.16b
-	WORD $0x4ea41ce7 // orr v7.16b, v7.16b, v4.16b
-	FMOVQ F8, 0(R5)
-	FMOVQ F7, 16(R5)
+	WORD $0x4f3854a5 // shl v5.4s, v5.4s, #24
+	WORD $0x4f3c0484 // sshr v4.4s, v4.4s, #4
+	WORD $0x4f3c04a5 // sshr v5.4s, v5.4s, #4
+	WORD $0x4e221c84 // and v4.16b, v4.16b, v2.16b
+	WORD $0x4e221ca5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x6ea08cc6 // cmeq v6.4s, v6.4s, v0.4s
+	FMOVQ 64(R4), F8
+	WORD $0x4e661d06 // bic v6.16b, v8.16b, v6.16b
+	WORD $0x6ea08ce7 // cmeq v7.4s, v7.4s, v0.4s
+	WORD $0x4e671d08 // bic v8.16b, v8.16b, v7.16b
+	WORD $0x4ea68484 // add v4.4s, v4.4s, v6.4s
+	WORD $0x4ea884a5 // add v5.4s, v5.4s, v8.4s
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
 	ADD $8, R6
@@ -8536,7 +9357,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
+TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8544,7 +9365,7 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-160(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
@@ -8554,89 +9375,86 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $176-24
 	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+128(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 0(R4)
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+132(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
-	MOVD $constants<>+136(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 0(R4)
 	MOVD $constants<>+140(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+144(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 32(R4)
 	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 64(R4), F1
-	FMOVQ 80(R4), F2
-	FMOVQ 0(R4), F3
-	FMOVQ 48(R4), F4
-	FMOVQ 112(R4), F5
-	FMOVQ 32(R4), F6
-	FMOVQ 96(R4), F7
-	FMOVQ 128(R4), F8
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+152(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+156(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 48(R4), F1
+	FMOVQ 64(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 96(R4), F4
+	FMOVQ 16(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 block:
-	VLD1R (R7), [V9.S4]
-	WORD $0x4ea78529 // add v9.4s, v9.4s, v7.4s
-	WORD $0x4f2c0529 // sshr v9.4s, v9.4s, #20
-	WORD $0x4ea26529 // smax v9.4s, v9.4s, v2.4s
-	FMOVQ F9, 144(R4)
+	VLD1R (R7), [V8.S4]
+	WORD $0x4ea68508 // add v8.4s, v8.4s, v6.4s
+	WORD $0x4f2c0508 // sshr v8.4s, v8.4s, #20
+	WORD $0x4ea26508 // smax v8.4s, v8.4s, v2.4s
+	FMOVQ F8, 128(R4)
 
 loop:
-	WORD $0x4ea68409 // add v9.4s, v0.4s, v6.4s
-	WORD $0x4ea3840a // add v10.4s, v0.4s, v3.4s
-	WORD $0x4ea38529 // add v9.4s, v9.4s, v3.4s
-	WORD $0x4e241d4a // and v10.16b, v10.16b, v4.16b
-	WORD $0x4e241d29 // and v9.16b, v9.16b, v4.16b
-	FMOVQ 0(R5), F11
-	FMOVQ 16(R5), F12
+	WORD $0x4ea58408 // add v8.4s, v0.4s, v5.4s
+	WORD $0x4e231c09 // and v9.16b, v0.16b, v3.16b
+	WORD $0x4e231d08 // and v8.16b, v8.16b, v3.16b
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	WORD $0x4ea0f94c // fabs v12.4s, v10.4s
 	WORD $0x4ea0f96d // fabs v13.4s, v11.4s
-	WORD $0x4ea0f98e // fabs v14.4s, v12.4s
-	WORD $0x6eade42f // fcmgt v15.4s, v1.4s, v13.4s
-	WORD $0x6e611daf // bsl v15.16b, v13.16b, v1.16b
-	WORD $0x6eaee42d // fcmgt v13.4s, v1.4s, v14.4s
-	WORD $0x6e611dcd // bsl v13.16b, v14.16b, v1.16b
-	WORD $0x4eaa85ef // add v15.4s, v15.4s, v10.4s
-	WORD $0x4ea985ad // add v13.4s, v13.4s, v9.4s
-	WORD $0x6f2c05ef // ushr v15.4s, v15.4s, #20
-	WORD $0x6f2c05ad // ushr v13.4s, v13.4s, #20
-	FMOVQ 144(R4), F9
-	WORD $0x6ea985ef // sub v15.4s, v15.4s, v9.4s
-	WORD $0x6ea985ad // sub v13.4s, v13.4s, v9.4s
-	WORD $0x4ea265ef // smax v15.4s, v15.4s, v2.4s
-	WORD $0x4ea265ad // smax v13.4s, v13.4s, v2.4s
+	WORD $0x6eace42e // fcmgt v14.4s, v1.4s, v12.4s
+	WORD $0x6e611d8e // bsl v14.16b, v12.16b, v1.16b
+	WORD $0x6eade42c // fcmgt v12.4s, v1.4s, v13.4s
+	WORD $0x6e611dac // bsl v12.16b, v13.16b, v1.16b
+	WORD $0x4ea985ce // add v14.4s, v14.4s, v9.4s
+	WORD $0x4ea8858c // add v12.4s, v12.4s, v8.4s
+	WORD $0x6f2c05ce // ushr v14.4s, v14.4s, #20
+	WORD $0x6f2c058c // ushr v12.4s, v12.4s, #20
+	FMOVQ 128(R4), F8
+	WORD $0x6ea885ce // sub v14.4s, v14.4s, v8.4s
+	WORD $0x6ea8858c // sub v12.4s, v12.4s, v8.4s
+	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
+	WORD $0x4ea2658c // smax v12.4s, v12.4s, v2.4s
+	WORD $0x6f28054a // ushr v10.4s, v10.4s, #24
 	WORD $0x6f28056b // ushr v11.4s, v11.4s, #24
-	WORD $0x6f28058c // ushr v12.4s, v12.4s, #24
-	WORD $0x4e251d6b // and v11.16b, v11.16b, v5.16b
-	WORD $0x4e251d8c // and v12.16b, v12.16b, v5.16b
-	WORD $0x4eab1def // orr v15.16b, v15.16b, v11.16b
-	WORD $0x4eac1dad // orr v13.16b, v13.16b, v12.16b
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	WORD $0x0e2129ef // xtn v15.8b, v15.8h
-	FMOVS F15, 0(R6)
-	WORD $0x0e6129ad // xtn v13.4h, v13.4s
-	WORD $0x0e2129ad // xtn v13.8b, v13.8h
-	FMOVS F13, 4(R6)
-	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
+	WORD $0x4e241d4a // and v10.16b, v10.16b, v4.16b
+	WORD $0x4e241d6b // and v11.16b, v11.16b, v4.16b
+	WORD $0x4eaa1dce // orr v14.16b, v14.16b, v10.16b
+	WORD $0x4eab1d8c // orr v12.16b, v12.16b, v11.16b
+	WORD $0x0e6129ce // xtn v14.4h, v14.4s
+	WORD $0x0e2129ce // xtn v14.8b, v14.8h
+	FMOVS F14, 0(R6)
+	WORD $0x0e61298c // xtn v12.4h, v12.4s
+	WORD $0x0e21298c // xtn v12.8b, v12.8h
+	FMOVS F12, 4(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $8, R6
 	ADD $8, R0
@@ -8662,7 +9480,7 @@ TEXT ·neonDecodeInt8SecondMoment(SB), 0, $64-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	FMOVQ 0(R4), F0
@@ -8674,6 +9492,7 @@ block:
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
 	WORD $0x4f2c0442 // sshr v2.4s, v2.4s, #20
 	WORD $0x4ea06442 // smax v2.4s, v2.4s, v0.4s
+	WORD $0x4f345442 // shl v2.4s, v2.4s, #20
 	FMOVQ F2, 32(R4)
 
 loop:
@@ -8683,17 +9502,17 @@ loop:
 	FMOVS 4(R6), F3
 	WORD $0x2f08a463 // uxtl v3.8h, v3.8b
 	WORD $0x2f10a463 // uxtl v3.4s, v3.4h
-	FMOVQ 32(R4), F4
-	WORD $0x4ea48445 // add v5.4s, v2.4s, v4.4s
-	WORD $0x4ea48464 // add v4.4s, v3.4s, v4.4s
-	WORD $0x4f3454a5 // shl v5.4s, v5.4s, #20
-	WORD $0x4f345484 // shl v4.4s, v4.4s, #20
+	WORD $0x4f345444 // shl v4.4s, v2.4s, #20
+	WORD $0x4f345465 // shl v5.4s, v3.4s, #20
 	WORD $0x6ea08c42 // cmeq v2.4s, v2.4s, v0.4s
-	WORD $0x4e621ca5 // bic v5.16b, v5.16b, v2.16b
+	FMOVQ 32(R4), F6
+	WORD $0x4e621cc2 // bic v2.16b, v6.16b, v2.16b
 	WORD $0x6ea08c63 // cmeq v3.4s, v3.4s, v0.4s
-	WORD $0x4e631c84 // bic v4.16b, v4.16b, v3.16b
-	FMOVQ F5, 0(R5)
-	FMOVQ F4, 16(R5)
+	WORD $0x4e631cc6 // bic v6.16b, v6.16b, v3.16b
+	WORD $0x4ea28484 // add v4.4s, v4.4s, v2.4s
+	WORD $0x4ea684a5 // add v5.4s, v5.4s, v6.4s
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
 	ADD $8, R6
@@ -8707,7 +9526,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
+TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8715,7 +9534,7 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-160(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
@@ -8725,85 +9544,82 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $176-24
 	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
-	MOVD $constants<>+128(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 0(R4)
 	MOVD $ramps<>+128(SB), R3
 	FMOVQ (R3), F0
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+140(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+132(SB), R3
+	MOVD $constants<>+144(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+136(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+100(SB), R3
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+148(SB), R3
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 64(R4), F1
-	FMOVQ 0(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 112(R4), F4
-	FMOVQ 32(R4), F5
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 48(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 96(R4), F3
+	FMOVQ 16(R4), F4
+	FMOVQ 64(R4), F5
 	FMOVQ 80(R4), F6
-	FMOVQ 96(R4), F7
-	FMOVQ 128(R4), F8
+	FMOVQ 112(R4), F7
 	B test
 
 block:
-	VLD1R (R7), [V9.S4]
-	WORD $0x4ea78529 // add v9.4s, v9.4s, v7.4s
-	WORD $0x4f2c0529 // sshr v9.4s, v9.4s, #20
-	WORD $0x4ea66529 // smax v9.4s, v9.4s, v6.4s
-	FMOVQ F9, 144(R4)
+	VLD1R (R7), [V8.S4]
+	WORD $0x4ea68508 // add v8.4s, v8.4s, v6.4s
+	WORD $0x4f2c0508 // sshr v8.4s, v8.4s, #20
+	WORD $0x4ea56508 // smax v8.4s, v8.4s, v5.4s
+	FMOVQ F8, 128(R4)
 
 loop:
-	WORD $0x4ea58409 // add v9.4s, v0.4s, v5.4s
-	WORD $0x4ea2840a // add v10.4s, v0.4s, v2.4s
-	WORD $0x4ea28529 // add v9.4s, v9.4s, v2.4s
-	WORD $0x4e231d4a // and v10.16b, v10.16b, v3.16b
-	WORD $0x4e231d29 // and v9.16b, v9.16b, v3.16b
-	FMOVQ 0(R5), F11
-	FMOVQ 16(R5), F12
+	WORD $0x4ea48408 // add v8.4s, v0.4s, v4.4s
+	WORD $0x4e221c09 // and v9.16b, v0.16b, v2.16b
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	WORD $0x4ea0f94a // fabs v10.4s, v10.4s
 	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
-	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
-	WORD $0x6eabe42d // fcmgt v13.4s, v1.4s, v11.4s
-	WORD $0x6e611d6d // bsl v13.16b, v11.16b, v1.16b
-	WORD $0x6eace42b // fcmgt v11.4s, v1.4s, v12.4s
-	WORD $0x6e611d8b // bsl v11.16b, v12.16b, v1.16b
-	WORD $0x4eaa85aa // add v10.4s, v13.4s, v10.4s
-	WORD $0x4ea98569 // add v9.4s, v11.4s, v9.4s
-	WORD $0x6f2c054a // ushr v10.4s, v10.4s, #20
+	WORD $0x6eaae42c // fcmgt v12.4s, v1.4s, v10.4s
+	WORD $0x6e611d4c // bsl v12.16b, v10.16b, v1.16b
+	WORD $0x6eabe42a // fcmgt v10.4s, v1.4s, v11.4s
+	WORD $0x6e611d6a // bsl v10.16b, v11.16b, v1.16b
+	WORD $0x4ea98589 // add v9.4s, v12.4s, v9.4s
+	WORD $0x4ea88548 // add v8.4s, v10.4s, v8.4s
 	WORD $0x6f2c0529 // ushr v9.4s, v9.4s, #20
-	FMOVQ 144(R4), F12
-	WORD $0x6eac854a // sub v10.4s, v10.4s, v12.4s
-	WORD $0x6eac8529 // sub v9.4s, v9.4s, v12.4s
-	WORD $0x4ea46dad // smin v13.4s, v13.4s, v4.4s
-	WORD $0x4ea46d6b // smin v11.4s, v11.4s, v4.4s
-	WORD $0x4ead654a // smax v10.4s, v10.4s, v13.4s
-	WORD $0x4eab6529 // smax v9.4s, v9.4s, v11.4s
-	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	WORD $0x0e21294a // xtn v10.8b, v10.8h
-	FMOVS F10, 0(R6)
+	WORD $0x6f2c0508 // ushr v8.4s, v8.4s, #20
+	FMOVQ 128(R4), F11
+	WORD $0x6eab8529 // sub v9.4s, v9.4s, v11.4s
+	WORD $0x6eab8508 // sub v8.4s, v8.4s, v11.4s
+	WORD $0x4ea36d8c // smin v12.4s, v12.4s, v3.4s
+	WORD $0x4ea36d4a // smin v10.4s, v10.4s, v3.4s
+	WORD $0x4eac6529 // smax v9.4s, v9.4s, v12.4s
+	WORD $0x4eaa6508 // smax v8.4s, v8.4s, v10.4s
 	WORD $0x0e612929 // xtn v9.4h, v9.4s
 	WORD $0x0e212929 // xtn v9.8b, v9.8h
-	FMOVS F9, 4(R6)
-	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
+	FMOVS F9, 0(R6)
+	WORD $0x0e612908 // xtn v8.4h, v8.4s
+	WORD $0x0e212908 // xtn v8.8b, v8.8h
+	FMOVS F8, 4(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $8, R6
 	ADD $8, R0
@@ -8827,126 +9643,127 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVD n+16(FP), R2
 	MOVD $slots-496(SP), R4
 	MOVD ZR, R0
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 16(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 20(R1), R3
-	VDUP R3, V2.S4
-	MOVWU 0(R1), R3
-	VDUP R3, V3.S4
-	MOVWU 4(R1), R3
-	VDUP R3, V4.S4
-	MOVD $constants<>+152(SB), R3
-	VLD1R (R3), [V5.S4]
-	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V6.S4]
-	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
-	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
-	FMOVQ F2, 64(R4)
-	MOVD $constants<>+156(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 80(R4)
-	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
-	WORD $0x6ea2c028 // umull2 v8.2d, v1.4s, v2.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea68466 // add v6.4s, v3.4s, v6.4s
-	WORD $0x6e261c00 // eor v0.16b, v0.16b, v6.16b
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	WORD $0x2ea5c0e0 // umull v0.2d, v7.2s, v5.2s
-	WORD $0x6ea5c0e2 // umull2 v2.2d, v7.4s, v5.4s
-	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 96(R4)
-	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 0(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 16(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 20(R1), R3
+	VDUP R3, V3.S4
+	MOVWU 0(R1), R3
+	VDUP R3, V4.S4
+	MOVWU 4(R1), R3
+	VDUP R3, V5.S4
 	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 112(R4)
+	VLD1R (R3), [V6.S4]
+	FMOVQ F6, 48(R4)
+	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ F3, 64(R4)
 	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
+	VLD1R (R3), [V3.S4]
+	FMOVQ F3, 80(R4)
+	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
+	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
+	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	FMOVQ F1, 128(R4)
+	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
+	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
+	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
+	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 144(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 112(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 160(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	FMOVQ F2, 128(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
+	FMOVQ F7, 144(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 368(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
-	FMOVQ F3, 384(R4)
-	MOVD $constants<>+64(SB), R3
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 352(R4)
+	MOVD $constants<>+232(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
+	FMOVQ F5, 368(R4)
+	MOVD $constants<>+236(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 384(R4)
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+232(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
 	MOVWU 28(R1), R3
@@ -9303,165 +10120,166 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVD n+16(FP), R2
 	MOVD $slots-736(SP), R4
 	MOVD ZR, R0
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 16(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 20(R1), R3
-	VDUP R3, V2.S4
-	MOVWU 0(R1), R3
-	VDUP R3, V3.S4
-	MOVWU 4(R1), R3
-	VDUP R3, V4.S4
-	MOVD $constants<>+152(SB), R3
-	VLD1R (R3), [V5.S4]
-	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V6.S4]
-	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
-	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
-	FMOVQ F2, 64(R4)
-	MOVD $constants<>+156(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 80(R4)
-	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
-	WORD $0x6ea2c028 // umull2 v8.2d, v1.4s, v2.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea68466 // add v6.4s, v3.4s, v6.4s
-	WORD $0x6e261c00 // eor v0.16b, v0.16b, v6.16b
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	WORD $0x2ea5c0e0 // umull v0.2d, v7.2s, v5.2s
-	WORD $0x6ea5c0e2 // umull2 v2.2d, v7.4s, v5.4s
-	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 96(R4)
-	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
+	VLD1R (R3), [V0.S4]
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 0(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 16(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 20(R1), R3
+	VDUP R3, V3.S4
+	MOVWU 0(R1), R3
+	VDUP R3, V4.S4
+	MOVWU 4(R1), R3
+	VDUP R3, V5.S4
 	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 112(R4)
+	VLD1R (R3), [V6.S4]
+	FMOVQ F6, 48(R4)
+	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ F3, 64(R4)
 	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
+	VLD1R (R3), [V3.S4]
+	FMOVQ F3, 80(R4)
+	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
+	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
+	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	FMOVQ F1, 128(R4)
+	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
+	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
+	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
+	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 144(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 112(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 160(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	FMOVQ F2, 128(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
+	FMOVQ F7, 144(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 368(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
-	FMOVQ F3, 384(R4)
-	MOVD $constants<>+64(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 400(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 416(R4)
+	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
+	FMOVQ F5, 368(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 432(R4)
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 384(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 400(R4)
 	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 448(R4)
+	FMOVQ F0, 416(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
+	FMOVQ F0, 432(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 448(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 560(R4)
+	FMOVQ F0, 528(R4)
 	MOVD $constants<>+272(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 576(R4)
+	FMOVQ F0, 544(R4)
 	MOVD $constants<>+276(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 592(R4)
+	FMOVQ F0, 560(R4)
 	MOVD $constants<>+280(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 608(R4)
+	FMOVQ F0, 576(R4)
 	MOVD $constants<>+284(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 592(R4)
+	MOVD $constants<>+288(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 608(R4)
+	MOVD $constants<>+292(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
 	MOVWU 36(R1), R3
@@ -9991,151 +10809,152 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD n+16(FP), R2
 	MOVD $slots-688(SP), R4
 	MOVD ZR, R0
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 16(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 20(R1), R3
-	VDUP R3, V2.S4
-	MOVWU 0(R1), R3
-	VDUP R3, V3.S4
-	MOVWU 4(R1), R3
-	VDUP R3, V4.S4
-	MOVD $constants<>+152(SB), R3
-	VLD1R (R3), [V5.S4]
-	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 16(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 20(R1), R3
+	VDUP R3, V3.S4
+	MOVWU 0(R1), R3
+	VDUP R3, V4.S4
+	MOVWU 4(R1), R3
+	VDUP R3, V5.S4
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V6.S4]
 	FMOVQ F6, 64(R4)
-	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
-	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
-	FMOVQ F2, 80(R4)
-	MOVD $constants<>+156(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 96(R4)
-	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
-	WORD $0x6ea2c028 // umull2 v8.2d, v1.4s, v2.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea68466 // add v6.4s, v3.4s, v6.4s
-	WORD $0x6e261c00 // eor v0.16b, v0.16b, v6.16b
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	WORD $0x2ea5c0e0 // umull v0.2d, v7.2s, v5.2s
-	WORD $0x6ea5c0e2 // umull2 v2.2d, v7.4s, v5.4s
-	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 112(R4)
-	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 128(R4)
+	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ F3, 80(R4)
 	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
+	VLD1R (R3), [V3.S4]
+	FMOVQ F3, 96(R4)
+	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
+	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
+	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	FMOVQ F1, 144(R4)
+	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
+	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
+	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
+	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 112(R4)
+	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 160(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 128(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	FMOVQ F2, 144(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
+	FMOVQ F7, 160(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 368(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 384(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
-	FMOVQ F3, 400(R4)
-	MOVD $constants<>+108(SB), R3
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 368(R4)
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 416(R4)
-	MOVD $constants<>+268(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 432(R4)
-	MOVD $constants<>+64(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 448(R4)
+	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
+	FMOVQ F5, 384(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
-	MOVD $constants<>+240(SB), R3
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 400(R4)
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 416(R4)
+	MOVD $constants<>+276(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 432(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 448(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+260(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 528(R4)
+	MOVD $constants<>+264(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 544(R4)
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
 	MOVWU 36(R1), R3
@@ -10150,16 +10969,16 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	B test
 
 loop:
-	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F1
 	WORD $0x4ea18401 // add v1.4s, v0.4s, v1.4s
-	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F2
 	WORD $0x4ea28403 // add v3.4s, v0.4s, v2.4s
 	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R4), F2
+	FMOVQ 64(R4), F2
 	WORD $0x2ea2c064 // umull v4.2d, v3.2s, v2.2s
 	WORD $0x6ea2c065 // umull2 v5.2d, v3.4s, v2.4s
 	WORD $0x4e855884 // uzp2 v4.4s, v4.4s, v5.4s
@@ -10488,7 +11307,7 @@ loop:
 	WORD $0x4eb1d4a5 // fsub v5.4s, v5.4s, v17.4s
 	WORD $0x4eb1d56b // fsub v11.4s, v11.4s, v17.4s
 	WORD $0x4eb1d58c // fsub v12.4s, v12.4s, v17.4s
-	FMOVQ 64(R4), F17
+	FMOVQ 0(R4), F17
 	WORD $0x6eb18e72 // cmeq v18.4s, v19.4s, v17.4s
 	WORD $0x6e621c32 // bsl v18.16b, v1.16b, v2.16b
 	WORD $0x6eb18e81 // cmeq v1.4s, v20.4s, v17.4s
@@ -10683,169 +11502,170 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD n+16(FP), R2
 	MOVD $slots-1328(SP), R4
 	MOVD ZR, R0
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F0
-	FMOVQ F0, 0(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	MOVWU 16(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 20(R1), R3
-	VDUP R3, V2.S4
-	MOVWU 0(R1), R3
-	VDUP R3, V3.S4
-	MOVWU 4(R1), R3
-	VDUP R3, V4.S4
-	MOVD $constants<>+152(SB), R3
-	VLD1R (R3), [V5.S4]
-	FMOVQ F5, 48(R4)
 	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $ramps<>+64(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 32(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 16(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 20(R1), R3
+	VDUP R3, V3.S4
+	MOVWU 0(R1), R3
+	VDUP R3, V4.S4
+	MOVWU 4(R1), R3
+	VDUP R3, V5.S4
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V6.S4]
 	FMOVQ F6, 64(R4)
-	WORD $0x4ea68487 // add v7.4s, v4.4s, v6.4s
-	WORD $0x6e271c42 // eor v2.16b, v2.16b, v7.16b
-	FMOVQ F2, 80(R4)
-	MOVD $constants<>+156(SB), R3
-	VLD1R (R3), [V2.S4]
-	FMOVQ F2, 96(R4)
-	WORD $0x2ea2c027 // umull v7.2d, v1.2s, v2.2s
-	WORD $0x6ea2c028 // umull2 v8.2d, v1.4s, v2.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
-	WORD $0x4ea68466 // add v6.4s, v3.4s, v6.4s
-	WORD $0x6e261c00 // eor v0.16b, v0.16b, v6.16b
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	WORD $0x2ea5c0e0 // umull v0.2d, v7.2s, v5.2s
-	WORD $0x6ea5c0e2 // umull2 v2.2d, v7.4s, v5.4s
-	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 112(R4)
-	WORD $0x4ea59ce7 // mul v7.4s, v7.4s, v5.4s
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 128(R4)
+	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
+	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
+	FMOVQ F3, 80(R4)
 	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
+	VLD1R (R3), [V3.S4]
+	FMOVQ F3, 96(R4)
+	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
+	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
+	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
 	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	FMOVQ F1, 144(R4)
+	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
+	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
+	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
+	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 112(R4)
+	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 160(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 128(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	FMOVQ F2, 144(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
+	FMOVQ F7, 160(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08460 // add v0.4s, v3.4s, v0.4s
-	FMOVQ F0, 368(R4)
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 384(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08463 // add v3.4s, v3.4s, v0.4s
-	FMOVQ F3, 400(R4)
-	MOVD $constants<>+108(SB), R3
+	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
+	FMOVQ F0, 368(R4)
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 416(R4)
-	MOVD $constants<>+268(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 432(R4)
-	MOVD $constants<>+64(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 448(R4)
+	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
+	FMOVQ F5, 384(R4)
 	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
-	MOVD $constants<>+240(SB), R3
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 400(R4)
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
+	FMOVQ F0, 416(R4)
+	MOVD $constants<>+276(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 432(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 448(R4)
 	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
+	FMOVQ F0, 464(R4)
 	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
+	FMOVQ F0, 480(R4)
 	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
+	FMOVQ F0, 496(R4)
 	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
+	FMOVQ F0, 512(R4)
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 528(R4)
+	MOVD $constants<>+264(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 544(R4)
+	MOVD $constants<>+268(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
-	MOVD $constants<>+288(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 576(R4)
-	MOVD $constants<>+292(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 592(R4)
 	MOVD $constants<>+296(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 608(R4)
+	FMOVQ F0, 576(R4)
 	MOVD $constants<>+300(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 624(R4)
+	FMOVQ F0, 592(R4)
 	MOVD $constants<>+304(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 640(R4)
+	FMOVQ F0, 608(R4)
 	MOVD $constants<>+308(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 624(R4)
+	MOVD $constants<>+312(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 640(R4)
+	MOVD $constants<>+316(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 656(R4)
 	MOVWU 44(R1), R3
@@ -10866,31 +11686,31 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 48(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 752(R4)
-	MOVD $constants<>+312(SB), R3
+	MOVD $constants<>+320(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 768(R4)
-	MOVD $constants<>+316(SB), R3
+	MOVD $constants<>+324(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 784(R4)
 	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 800(R4)
-	MOVD $constants<>+320(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 816(R4)
-	MOVD $constants<>+324(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 832(R4)
 	MOVD $constants<>+328(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 848(R4)
+	FMOVQ F0, 816(R4)
 	MOVD $constants<>+332(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 864(R4)
+	FMOVQ F0, 832(R4)
 	MOVD $constants<>+336(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 880(R4)
+	FMOVQ F0, 848(R4)
 	MOVD $constants<>+340(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 864(R4)
+	MOVD $constants<>+344(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 880(R4)
+	MOVD $constants<>+348(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 896(R4)
 	MOVWU 52(R1), R3
@@ -10911,13 +11731,13 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 60(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 992(R4)
-	MOVD $constants<>+344(SB), R3
+	MOVD $constants<>+352(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1008(R4)
-	MOVD $constants<>+348(SB), R3
+	MOVD $constants<>+356(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1024(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1040(R4)
 	MOVWU 36(R1), R3
@@ -10927,10 +11747,10 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	VDUP R3, V0.S4
 	WORD $0x4ea1b800 // fcvtzs v0.4s, v0.4s
 	FMOVQ F0, 1072(R4)
-	MOVD $constants<>+352(SB), R3
+	MOVD $constants<>+360(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1088(R4)
-	MOVD $constants<>+356(SB), R3
+	MOVD $constants<>+364(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1104(R4)
 	MOVWU 32(R1), R3
@@ -10945,16 +11765,16 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1168(R4)
-	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F0
 	B test
 
 loop:
-	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F1
 	WORD $0x4ea18401 // add v1.4s, v0.4s, v1.4s
-	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F2
 	WORD $0x4ea28403 // add v3.4s, v0.4s, v2.4s
 	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ 48(R4), F2
+	FMOVQ 64(R4), F2
 	WORD $0x2ea2c064 // umull v4.2d, v3.2s, v2.2s
 	WORD $0x6ea2c065 // umull2 v5.2d, v3.4s, v2.4s
 	WORD $0x4e855884 // uzp2 v4.4s, v4.4s, v5.4s
@@ -11239,7 +12059,7 @@ loop:
 	WORD $0x4eafd54a // fsub v10.4s, v10.4s, v15.4s
 	WORD $0x4eafd56b // fsub v11.4s, v11.4s, v15.4s
 	WORD $0x4eafd58c // fsub v12.4s, v12.4s, v15.4s
-	FMOVQ 64(R4), F22
+	FMOVQ 0(R4), F22
 	WORD $0x6eb68e37 // cmeq v23.4s, v17.4s, v22.4s
 	WORD $0x6e691c37 // bsl v23.16b, v1.16b, v9.16b
 	WORD $0x6eb68e41 // cmeq v1.4s, v18.4s, v22.4s
@@ -11869,7 +12689,7 @@ loop:
 	WORD $0x4ea76c63 // smin v3.4s, v3.4s, v7.4s
 	WORD $0x4ea76ca5 // smin v5.4s, v5.4s, v7.4s
 	WORD $0x4ea76c21 // smin v1.4s, v1.4s, v7.4s
-	FMOVQ 64(R4), F7
+	FMOVQ 0(R4), F7
 	WORD $0x6ea284e2 // sub v2.4s, v7.4s, v2.4s
 	WORD $0x6ea384e3 // sub v3.4s, v7.4s, v3.4s
 	WORD $0x6ea584e5 // sub v5.4s, v7.4s, v5.4s

@@ -20,6 +20,9 @@ func sse2Kernels() *Set {
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamBFloat16BFloat16Stochastic
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamFloat32Int8Nearest
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = sse2AdamBFloat16Int8Stochastic
+	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = sse2AdamBFloat16Int8Compensated
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Compensated] = sse2AdamBFloat16BFloat16Compensated
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AmsgradFloat16Float32Nearest
@@ -139,6 +142,21 @@ func sse2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func sse2AdamFloat32Int8Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16Int8Stochastic steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func sse2AdamBFloat16Int8Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16Int8Compensated steps bfloat16 weights that have int8 state.
+//
+//go:noescape
+func sse2AdamBFloat16Int8Compensated(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16BFloat16Compensated steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamBFloat16BFloat16Compensated(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AmsgradFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -15,7 +15,12 @@ var Adam = register(rule.Rule{
 	Values:  adamValues(1e-3, weightDecay),
 	Slots:   []rule.Slot{expAvg, expAvgSq},
 	Counter: true, Int8: true, Lazy: true,
-	Fused:   slices.Concat(narrowMixes, []rule.Mix{int8Mix}),
+	Fused: slices.Concat(narrowMixes, []rule.Mix{
+		int8Mix,
+		{Weights: dtype.BFloat16, State: dtype.Int8, Rounding: rule.Stochastic},
+		{Weights: dtype.BFloat16, State: dtype.Int8, Rounding: rule.Compensated},
+		{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Compensated},
+	}),
 	Formula: rule.NewFormula(prepareAdam, adamMayFlush, adam),
 })
 

@@ -1,5 +1,10 @@
 """PyTorch optimizers whose step runs in Go, on CPU vector units and Apple Metal."""
 
+from ._cli.run import start_if_asked
+
+start_if_asked()  # before the slow import of torch
+
+# ruff: noqa: E402
 from . import functional, random
 from ._optim.adam import Adam, AdamW, CPUAdam
 from ._optim.adamax import Adamax
@@ -7,6 +12,9 @@ from ._optim.backward import step_in_backward
 from ._optim.explain import explain
 from ._optim.lion import Lion
 from ._optim.sgd import SGD
+from ._patch.allocator import reuse_memory
+from ._patch.clipping import clip_grad_norm_
+from ._patch.handle import patch
 from ._runtime.info import info
 from ._version import __version__
 
@@ -18,9 +26,12 @@ __all__ = [
     "CPUAdam",
     "Lion",
     "__version__",
+    "clip_grad_norm_",
     "explain",
     "functional",
     "info",
+    "patch",
     "random",
+    "reuse_memory",
     "step_in_backward",
 ]

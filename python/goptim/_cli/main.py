@@ -9,6 +9,7 @@ import torch
 
 from .._runtime.info import info
 from .._version import __version__
+from . import run
 from .bench import bench
 from .bench.cases import CASES, DEFAULT_CASES
 from .check import check
@@ -50,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="show the version, the instruction set and the threads").set_defaults(run=_info)
     commands.add_parser("check", help="verify every kernel that this machine can run").set_defaults(run=_check)
+    commands.add_parser("run", help=run.HELP)  # for the listing: it reads its own arguments
 
     listing = "".join(f"\n {' *'[name in DEFAULT_CASES]}{name:17}{case.title}" for name, case in CASES.items())
     command = commands.add_parser(
@@ -69,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    run.start_if_named(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(arguments)
     try:
         info()  # a bad GOPTIM_ISA, or a library that was never built, shows here

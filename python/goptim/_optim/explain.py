@@ -1,7 +1,8 @@
 """Which kernel each parameter takes."""
 
+import inspect
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from .._runtime import library
 from .._state import int8
 from .._step.route import Way, Work, route
-from . import advice
+from . import advice, standin
+from .base import NativeOptimizer
 from .wrappers import inside_anything
 
 _LONGEST_TABLE = 20
@@ -64,21 +66,55 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
     """One record per parameter: its name, the back end of its next step, and the reason if that is not a kernel.
 
     The list prints as a summary, a table that is folded if it is long, and notes on choices that the manual advises
-    against. `opt` may be any wrapper that holds a goptim optimizer. A parameter is named by its position unless the
-    optimizer was given `model.named_parameters()`.
+    against. `opt` may be any wrapper that holds a goptim optimizer, or under `patch` one of torch's. A parameter is
+    named by its position unless the optimizer was given `model.named_parameters()`.
     """
     routes = Routes()
     for optimizer in inside_anything(opt):
-        for position, name, param, settings in optimizer._named():
-            grad = param if param.grad is None else param.grad
-            work = Work(position, param, grad, optimizer.state.get(param, {}), settings)
-            with torch.no_grad():
-                routes.append(Route(name, *_backend(work)))
-            for note in advice.notes(param, settings):
+        if not isinstance(optimizer, NativeOptimizer):
+            _add_patched(optimizer, routes)
+            continue
+        for name, work in _works(optimizer):
+            routes.append(Route(name, *_backend(work)))
+            for note in advice.notes(work.param, work.settings):
                 routes._notes.setdefault(note, []).append(name)
     return routes
 
 
+def _works(optimizer: NativeOptimizer) -> Iterator[tuple[str, Work]]:
+    for position, name, param, settings in optimizer._named():
+        grad = param if param.grad is None else param.grad
+        yield name, Work(position, param, grad, optimizer.state.get(param, {}), settings)
+
+
+def _add_patched(optimizer: torch.optim.Optimizer, routes: Routes) -> None:
+    """Under `patch`, the kernels take a whole step or none of it."""
+    base = standin.patched_class(optimizer)
+    assert base is not None
+    reason = standin.obstacle(optimizer, base)
+    records = []
+    for name, work in () if reason else _works(standin.of(optimizer, base)):
+        records.append(Route(name, *_backend(work)))
+        steps = work.param.requires_grad or work.param.grad is not None
+        if steps and records[-1].backend in _DESTINATIONS:
+            reason = f"parameter {name}: {records[-1].reason}"
+            break
+    if reason:
+        records = [Route(name, "torch", reason) for name in _names(optimizer)]
+    elif inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
+        note = f"{type(optimizer).__name__} has a step of its own. The kernels run only where that calls torch's."
+        routes._notes.setdefault(note, []).extend(record.name for record in records)
+    routes.extend(records)
+
+
+def _names(optimizer: torch.optim.Optimizer) -> list[str]:
+    names: list[str] = []
+    for group in optimizer.param_groups:
+        names += group.get("param_names") or map(str, range(len(names), len(names) + len(group["params"])))
+    return names
+
+
+@torch.no_grad()
 def _backend(work: Work) -> tuple[str, str]:
     param, settings = work.param, work.settings
     way, reason = route(work)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from torch.optim import Optimizer
+
+from . import standin
 from .base import NativeOptimizer
 
 
@@ -16,8 +19,8 @@ def inside_framework(wrapper: object) -> NativeOptimizer:
     return inner
 
 
-def inside_anything(wrapper: object) -> list[NativeOptimizer]:
-    """The goptim optimizers that an object holds, directly or through other optimizers."""
+def inside_anything(wrapper: object) -> list[Optimizer]:
+    """The goptim or patched optimizers that an object holds, directly or through other optimizers."""
     return list(dict.fromkeys(_held(wrapper, set()))) or [inside_framework(wrapper)]
 
 
@@ -26,12 +29,12 @@ def _innermost(wrapper: object) -> object:
     return wrapper if inner is None or inner is wrapper else _innermost(inner)
 
 
-def _held(wrapper: object, seen: set[int]) -> Iterator[NativeOptimizer]:
+def _held(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
     if id(wrapper) in seen:
         return
     seen.add(id(wrapper))
     inner = _innermost(wrapper)
-    if isinstance(inner, NativeOptimizer):
+    if isinstance(inner, NativeOptimizer) or (isinstance(inner, Optimizer) and standin.patched_class(inner)):
         yield inner
         return
     for attribute in getattr(inner, "__dict__", {}).values():

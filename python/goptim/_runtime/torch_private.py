@@ -1,6 +1,8 @@
 """Every private name of torch's that goptim uses, so that a new torch has one file to break."""
 
 import ctypes
+import operator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -78,6 +80,32 @@ def check_graph_capture(optimizer: torch.optim.Optimizer) -> None:
     """Raises torch's error if a graph is being captured without `capturable=True`. Newer versions renamed it."""
     check = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
     (check or optimizer._cuda_graph_capture_health_check)()
+
+
+def is_transformed() -> bool:
+    """Whether vmap, grad or another transform of torch.func is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def replaces_init_group(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
+    """Whether a subclass or the instance has changed how `base` gathers its tensors and creates its state."""
+    inherited = getattr(type(optimizer), "_init_group", None) is getattr(base, "_init_group", None)
+    return not inherited or "_init_group" in vars(optimizer)
+
+
+def version_sum(tensors: Iterable[Tensor]) -> int:
+    """It rises whenever one of the tensors is written."""
+    return sum(map(operator.attrgetter("_version"), tensors))
+
+
+class ClipHelpers(NamedTuple):
+    """The two functions of torch.nn.utils.clip_grad that its clip_grad_norm_ calls, by name."""
+
+    norm: str = "_get_total_norm"
+    scale: str = "_clip_grads_with_norm_"
+
+
+CLIP_HELPERS = ClipHelpers()
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -1,0 +1,118 @@
+"""`clip_grad_norm_` with a native norm, and without the write when nothing is clipped."""
+
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad, clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grad_norm_ as torch_clip_grad_norm_
+
+from .._runtime import library
+from .._runtime.tensors import PLAIN_TYPES
+from .._runtime.torch_private import CLIP_HELPERS, is_tracing, is_transformed, outside_graph
+from . import tally
+
+_NAME = "clip_grad_norm_"
+_CPU = torch.device("cpu")
+_EPSILON = 1e-6  # torch's
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients in place so that their total norm is at most `max_norm`, and returns the norm before that.
+
+    It has the arguments and the results of `torch.nn.utils.clip_grad_norm_`. On the CPU, a kernel takes the
+    2-norm, and gradients within the limit are not written. Torch's code does the rest: other norms, other devices
+    and DTensors.
+
+    Example:
+        >>> import goptim, torch
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> goptim.clip_grad_norm_([weight], max_norm=1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not params and isinstance(parameters, types.GeneratorType):
+        return torch_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)  # it warns
+    grads = [grad for grad in (param.grad for param in params) if grad is not None]
+    norm = _total_norm(grads, norm_type, error_if_nonfinite, foreach)
+    _clip_with_norm(params, max_norm, norm, foreach)
+    return norm
+
+
+def install() -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    undo = contextlib.ExitStack()
+    # Torch's function looks up its two helpers on each call, so these reach a program that has imported it already.
+    places = [
+        (clip_grad, CLIP_HELPERS.norm, _total_norm),
+        (clip_grad, CLIP_HELPERS.scale, _clip_with_norm),
+        (clip_grad, _NAME, clip_grad_norm_),
+        (torch.nn.utils, _NAME, clip_grad_norm_),
+    ]
+    for module, name, replacement in places:
+        undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, replacement)
+    return undo.close
+
+
+def _total_norm(tensors: Any, norm_type: float = 2.0, *options: Any, **named: Any) -> Tensor:
+    # Beyond error_if_nonfinite and foreach, a newer torch's helper takes a dtype.
+    if not torch.compiler.is_compiling() and isinstance(tensors, list) and tensors and len(options) <= 2 and not named:
+        norm = _native_norm(tensors, float(norm_type))
+        if norm is not None:
+            return norm
+    return get_total_norm(tensors, norm_type, *options, **named)
+
+
+@outside_graph
+def _native_norm(grads: list[Tensor], norm_type: float) -> Tensor | None:
+    reason = _obstacle(grads[0]) if norm_type == 2 else f"the kernel takes no norm of order {norm_type:g}"
+    if not reason:
+        try:
+            squares = library.sum_squares(grads)
+        except (RuntimeError, MemoryError) as error:
+            reason = str(error)
+    if not reason:
+        dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in grads})
+        # Where torch's sum or its result overflows, so must ours.
+        if squares < _LARGEST_FLOAT32 and math.sqrt(squares) < torch.finfo(dtype).max:
+            tally.record(_NAME, tally.kernel_for(grads[0]))
+            return torch.scalar_tensor(math.sqrt(squares), dtype=dtype, device=_CPU)
+        reason = "the norm was not finite, or nearly so"
+    tally.record(_NAME, reason=reason)
+    return None
+
+
+def _obstacle(tensor: Tensor) -> str | None:
+    """Why we may not read the tensor's values here and now."""
+    if type(tensor) not in PLAIN_TYPES:
+        return f"a gradient is a {type(tensor).__name__}"
+    if not tensor.is_cpu:
+        return f"a gradient is on {tensor.device.type}"
+    return "it was being traced or transformed" if is_tracing() or is_transformed() else None
+
+
+def _clip_with_norm(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    if torch.compiler.is_compiling() or not _is_within(total_norm, float(max_norm)):
+        clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
+
+
+@outside_graph
+def _is_within(norm: Tensor, max_norm: float) -> bool:
+    """False also where asking would make the host wait for a device."""
+    return not _obstacle(norm) and max_norm / (float(norm) + _EPSILON) >= 1

@@ -1,0 +1,168 @@
+"""Makes torch's own optimizer classes step on our kernels.
+
+A step may be held by a subclass, a scheduler or a bound method, and torch wraps it for hooks only when it first
+makes an instance. So the patch replaces the innermost function, inside the decorator that sets the grad mode. All
+holders then see it, and hooks fire exactly when torch fires them.
+"""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._optim import standin
+from .._optim.base import OPTIMIZERS, NativeOptimizer, lean
+from .._runtime.torch_private import outside_graph, version_sum
+from . import tally
+
+Step = Callable[..., Any]
+
+_kernel_names: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+_hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()  # by our lean wrappers
+
+
+def install() -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    undo = contextlib.ExitStack()
+    undo.callback(standin.PATCHED.clear)
+    cells = {}  # by identity, since AdamW inherits its step
+    for name, family in OPTIMIZERS.items():
+        base = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim.")), Optimizer)
+        cell = _innermost_cell(base.step) if base.__name__ == name else None
+        if cell is not None:
+            standin.PATCHED[base] = family
+            cells[id(cell)] = cell
+            _make_lean(base, undo)
+    for cell in cells.values():
+        undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        cell.cell_contents = _patched(cell.cell_contents)
+    return undo.close
+
+
+def _innermost_cell(step: Step) -> CellType | None:
+    """Where the last decorator keeps torch's own function. None if another library has put its own step there."""
+    inner = inspect.unwrap(step)
+    decorator = inspect.unwrap(step, stop=lambda function: function.__wrapped__ is inner)
+    if decorator is inner or not inner.__module__.startswith("torch.optim."):
+        return None
+    return next((cell for cell in decorator.__closure__ or () if cell.cell_contents is inner), None)
+
+
+def _patched(original: Step) -> Step:
+    def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            return original(self, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not _stepped_on_kernels(self):
+            original(self)
+        return loss
+
+    return step
+
+
+@outside_graph
+def _stepped_on_kernels(optimizer: Optimizer) -> bool:
+    """If not, nothing has changed."""
+    base = standin.patched_class(optimizer)
+    if base is None:
+        return False
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    reason = standin.obstacle(optimizer, base) or _refusal(optimizer, standin.of(optimizer, base), params)
+    if reason:
+        tally.record(type(optimizer).__name__, reason=reason)
+        return False
+    kernel = _kernel_names.get(optimizer) or _name_kernels(optimizer, params)
+    if kernel:
+        tally.record(type(optimizer).__name__, kernel)
+    return True
+
+
+def _refusal(optimizer: Optimizer, ours: NativeOptimizer, params: list[Tensor]) -> str | None:
+    """Steps, or says why not."""
+    first = next((param for param in params if param.grad is not None), None)
+    if first is not None and not (first.is_cpu or first.is_mps):
+        return f"the weight is on {first.device.type}"  # at once: a step on a GPU is often bound by Python
+    # GradScaler sets these two around the step of a fused=True optimizer.
+    if float(getattr(optimizer, "found_inf", None) or 0):
+        return "GradScaler found an overflow"  # torch skips the update, but still creates the state
+    vars(ours)["grad_scale"] = getattr(optimizer, "grad_scale", None)
+    before = None
+    try:
+        before = version_sum(params)
+        ours._step_eagerly(1.0)
+    except Exception as error:
+        if before is not None and version_sum(params) != before:
+            raise  # a second step must not follow
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def _name_kernels(optimizer: Optimizer, params: list[Tensor]) -> str:
+    names = {tally.kernel_for(param) for param in params if param.grad is not None}
+    _kernel_names[optimizer] = " and the ".join(sorted(names))
+    return _kernel_names[optimizer]
+
+
+def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
+    """Skips torch's wrapper for hooks and profilers while there are none, as our own classes do."""
+    undo.callback(_restore_hooked_steps, base)
+    setattr(base, "profile_hook_step", staticmethod(_lean_hook_step))  # noqa: B010  # mypy forbids the assignment
+    undo.callback(delattr, base, "profile_hook_step")
+    for cls, step in _own_steps(base):
+        if getattr(step, "__code__", None) is _hook_wrapper_code():
+            setattr(cls, "step", _lean(vars(step)["__wrapped__"], step))  # noqa: B010
+
+
+@functools.cache
+def _hook_wrapper_code() -> object:
+    return Optimizer.profile_hook_step(print).__code__
+
+
+def _lean_hook_step(plain: Step) -> Step:
+    return _lean(plain, Optimizer.profile_hook_step(plain))
+
+
+def _lean(plain: Step, hooked: Step) -> Step:
+    step = lean(plain, hooked)
+    vars(step).update(vars(hooked))
+    _hooked_steps[step] = hooked
+    return step
+
+
+def _restore_hooked_steps(base: type[Optimizer]) -> None:
+    for cls, step in _own_steps(base):
+        if step in _hooked_steps:
+            hooked = _hooked_steps.pop(step)
+            vars(hooked).update(vars(step))  # torch marks the wrapper that it was given
+            setattr(cls, "step", hooked)  # noqa: B010
+
+
+def _own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
+    """The class and those below it, wherever one defines a step."""
+    if inspect.isfunction(vars(cls).get("step")):
+        yield cls, cls.step
+    for subclass in cls.__subclasses__():
+        yield from _own_steps(subclass)
+
+
+def bystanders() -> Iterator[tuple[str, str]]:
+    """The optimizers that were made but that the patch does not reach, by name, each with the reason."""
+    for cls, step in dict(_own_steps(Optimizer)).items():
+        if not getattr(step, "hooked", False):
+            continue
+        if issubclass(cls, NativeOptimizer):
+            yield cls.__name__, "is goptim's own class: goptim.explain() shows its kernels"
+        elif not issubclass(cls, tuple(standin.PATCHED)):
+            yield cls.__name__, "was left as it is: goptim has no kernel for its step"
+        elif not inspect.unwrap(step).__module__.startswith("torch.optim."):
+            yield cls.__name__, "was left as it is: its own step did not call torch's"

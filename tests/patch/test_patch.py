@@ -1,0 +1,306 @@
+"""torch.optim under `patch`."""
+
+import copy
+import inspect
+import pickle
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import goptim
+from goptim._optim.base import OPTIMIZERS
+from goptim._patch import tally
+from goptim._runtime import library
+from support import (
+    Subclass,
+    assert_follows,
+    assert_same,
+    clones,
+    counting,
+    native,
+    parameter,
+    random_params,
+    require_module,
+    set_grads,
+    snapshot,
+    through_disk,
+    train,
+)
+
+NAMES = [name for name in OPTIMIZERS if hasattr(torch.optim, name)]
+DENSE = [name for name in NAMES if name != "SparseAdam"]
+MATRICES = ((3, 5), (33, 65))
+
+pytestmark = pytest.mark.filterwarnings("error:goptim")
+
+
+def form_of(optimizer):
+    """All about the state but its values."""
+    states = [
+        [(key, type(value), value.dtype, value.shape, value.stride()) for key, value in state.items()]
+        for state in optimizer.state.values()
+    ]
+    return [sorted(state, key=str) for state in states], optimizer.state_dict()["param_groups"], vars(optimizer).keys()
+
+
+def twins(make, params=None):
+    params = params or random_params(shapes=MATRICES)
+    return make(params), make(clones(params))
+
+
+def assert_close_to_torch(patched, plain):
+    if isinstance(plain, torch.optim.Muon):  # it orthogonalises in bfloat16
+        torch.testing.assert_close(snapshot(patched), snapshot(plain), rtol=0, atol=2e-3)
+    else:
+        assert_follows(patched, plain)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_each_of_torchs_configurations(name):
+    require_module("expecttest")
+    with torch.backends.__allow_nonbracketed_mutation():
+        database = require_module("torch.testing._internal.common_optimizers").optim_db
+    entry = next(entry for entry in database if entry.optim_cls.__name__ == name)
+    cases = [case.kwargs for case in entry.optim_inputs_func(device="cpu", dtype=torch.float32)]
+    assert len(cases) >= 2
+    for options in (options for options in cases if not options.get("capturable")):
+        patched, plain = twins(lambda params, options=options: entry.optim_cls(params, **copy.deepcopy(options)))
+        with goptim.patch(), native():
+            train(patched, 3)
+            assert {route.backend for route in goptim.explain(patched)} == {goptim.info().isa}
+        train(plain, 3)
+        assert_close_to_torch(patched, plain)
+        assert form_of(patched) == form_of(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in DENSE for dtype in (torch.bfloat16, torch.float16, torch.float64)]
+    + [(name, torch.complex64) for name in DENSE if name not in ("Adafactor", "Muon")],
+    ids=str,
+)
+def test_state_has_torchs_dtypes_and_layout(name, dtype):
+    options = {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
+    params = [parameter(param.detach().t()) for param in random_params(dtype, shapes=MATRICES)]
+    patched, plain = twins(lambda params: getattr(torch.optim, name)(params, **options), params)
+    with goptim.patch():
+        train(patched, 2)
+    train(plain, 2)
+    assert form_of(patched) == form_of(plain)
+
+
+@settings(max_examples=20)
+@given(name=st.sampled_from(DENSE), patched_steps=st.lists(st.booleans(), min_size=2, max_size=5))
+def test_a_run_may_change_hands_at_any_step(name, patched_steps):
+    mixed, plain = twins(getattr(torch.optim, name))
+    for number, is_patched in enumerate(patched_steps):
+        handle = goptim.patch() if is_patched else mock.Mock()
+        with counting() as count:
+            train(mixed, 1, number)
+        mixed.load_state_dict(through_disk(mixed.state_dict()))
+        handle.remove()
+        assert (count.rows > 0) == is_patched
+    train(plain, len(patched_steps))
+    assert_close_to_torch(mixed, plain)
+
+
+def test_classes_and_pickles_stay_torchs():
+    classes, signature = dict(vars(torch.optim)), inspect.signature(torch.optim.AdamW.step)
+    with goptim.patch(), native():
+        optimizer = torch.optim.AdamW(random_params())
+        train(optimizer, 1)
+        assert dict(vars(torch.optim)) == classes
+        assert inspect.signature(torch.optim.AdamW.step) == signature
+        saved = pickle.dumps(optimizer)
+        train(pickle.loads(saved), 1)
+    assert b"goptim" not in saved
+
+
+def test_it_reaches_steps_that_were_bound_before_and_lets_go_of_those_bound_during():
+    class Early(torch.optim.Adam):
+        pass
+
+    def scheduled():
+        optimizer = Early(random_params())
+        return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    before, scheduler = scheduled()
+    with goptim.patch(), native(rows=8), warnings.catch_warnings():
+        warnings.simplefilter("error")  # a scheduler warns if it missed the step
+        during, _ = scheduled()
+        train(before, 1)
+        train(during, 1)
+        scheduler.step()
+    with native(rows=0):
+        train(before, 1)
+        train(during, 1)
+
+
+def test_remove_restores_torch_once_every_handle_is_removed():
+    optimizer = torch.optim.Adamax(random_params())
+    members = dict(vars(torch.optim.Adamax))
+    outer, inner = goptim.patch(), goptim.patch()
+    inner.remove()
+    inner.remove()
+    with native(rows=4):
+        train(optimizer, 1)
+    outer.remove()
+    with native(rows=0):
+        train(optimizer, 1)
+    assert dict(vars(torch.optim.Adamax)) == members
+    with pytest.raises(TypeError, match="expected a goptim optimizer"):
+        goptim.explain(optimizer)
+
+
+@pytest.mark.parametrize("takes_kernel", [True, False])
+def test_hooks_and_the_closure_run_once(takes_kernel):
+    class Unhooked(torch.optim.Adam):
+        step = torch.optim.Adam.step.__wrapped__ if hasattr(torch.optim.Adam.step, "hooked") else torch.optim.Adam.step
+
+    weight, calls = torch.ones(3), []
+    param = (weight if takes_kernel else weight.as_subclass(Subclass)).requires_grad_()
+
+    def closure():
+        calls.append("closure")
+        param.sum().backward()
+        return 7
+
+    with goptim.patch(), native(rows=int(takes_kernel)):
+        optimizer = Unhooked([param])
+        optimizer.register_step_pre_hook(lambda *_: calls.append("pre"))
+        optimizer.register_step_post_hook(lambda *_: calls.append("post"))
+        assert optimizer.step(closure=closure) == 7
+    Unhooked([param])  # which must not wrap the step again
+    optimizer.step(closure)
+    assert calls == ["pre", "closure", "post"] * 2
+
+
+def test_the_profiler_sees_the_step():
+    with goptim.patch(), native(), torch.profiler.profile() as profile:
+        train(torch.optim.AdamW(random_params()), 1)
+    assert [event.name for event in profile.events()].count("Optimizer.step#AdamW.step") == 1
+
+
+def test_a_subclass_with_its_own_step_and_attributes():
+    class Halving(torch.optim.AdamW):
+        def step(self):
+            self.max_grad_norm, self.rounding, self.state_dtype = 1e-9, "down", torch.int8
+            super().step()
+            self.param_groups[0]["lr"] /= 2
+
+    patched, plain = twins(Halving)
+    with goptim.patch(), native():
+        train(patched, 3)
+        assert "has a step of its own" in repr(goptim.explain(patched))
+    train(plain, 3)
+    assert_follows(patched, plain)
+
+
+class OwnInitGroup(torch.optim.Adam):
+    def _init_group(self, group, params, grads, *lists):
+        has_complex = super()._init_group(group, params, grads, *lists)
+        grads[:] = [grad.sign() for grad in grads]
+        return has_complex
+
+
+def with_a_subclass_last(params):
+    return torch.optim.AdamW([*params, torch.ones(3).as_subclass(Subclass).requires_grad_()])
+
+
+TORCHS_STEPS = {
+    "its own _init_group": OwnInitGroup,
+    "the key 'bias_correction'": lambda params: torch.optim.Adam([{"params": params, "bias_correction": False}]),
+    "a subclass that goptim does not know": with_a_subclass_last,
+    "differentiable": lambda params: torch.optim.Adam([p.detach() for p in params], differentiable=True),
+}
+
+
+@pytest.mark.parametrize("reason", TORCHS_STEPS)
+def test_what_no_kernel_takes_is_torchs_own_step(reason):
+    patched, plain = twins(TORCHS_STEPS[reason])
+    tally.counts.clear()
+    with goptim.patch(), native(rows=0):
+        train(patched, 2)
+        routes = goptim.explain(patched)
+    train(plain, 2)
+    assert_same(snapshot(patched), snapshot(plain))
+    assert len(routes) == len(patched.param_groups[0]["params"])
+    assert all(route.backend == "torch" and reason in route.reason for route in routes)
+    assert [(reason in entry.reason, count) for entry, count in tally.counts.items()] == [(True, 2)]
+
+
+def test_a_value_that_goptim_refuses_is_torchs_to_judge():
+    patched, plain = twins(torch.optim.AdamW)
+    patched.param_groups[0]["eps"] = plain.param_groups[0]["eps"] = -1e-12
+    with goptim.patch(), native(rows=0):
+        train(patched, 2)
+    train(plain, 2)
+    assert_same(snapshot(patched), snapshot(plain))
+
+
+def test_torchs_errors_are_unchanged():
+    param = parameter(torch.ones(3), torch.ones(3).to_sparse())
+    with goptim.patch(), pytest.raises(RuntimeError, match="^Adam does not support sparse gradients"):
+        torch.optim.Adam([param]).step()
+
+
+def test_other_devices_are_left_to_torch():
+    optimizer = torch.optim.AdamW(random_params(device="meta"))
+    with goptim.patch(), native(rows=0):
+        train(optimizer, 1)
+        assert "is on meta" in goptim.explain(optimizer)[0].reason
+    assert len(optimizer.state) == 4
+
+
+def test_a_traced_step_is_in_the_graph():
+    def step(weight, grad):
+        weight.grad = grad
+        torch.optim.Adam([weight], lr=0.1).step()
+        return weight
+
+    with goptim.patch(), native(rows=0):
+        graph = make_fx(step, _error_on_data_dependent_ops=False)(torch.ones(3), torch.ones(3))
+    torch.testing.assert_close(graph(torch.zeros(3), torch.ones(3)), torch.full((3,), -0.1))
+
+
+def test_a_failure_after_the_write_is_not_followed_by_a_second_step():
+    optimizer = torch.optim.AdamW([parameter(torch.ones(3), 1.0)], lr=0.1, weight_decay=0)
+    kernel_step = library.step
+
+    def step_and_fail(*arguments, **options):
+        kernel_step(*arguments, **options)
+        raise RuntimeError("late")
+
+    with goptim.patch(), mock.patch.object(library, "step", step_and_fail), pytest.raises(RuntimeError, match="late"):
+        optimizer.step()
+    torch.testing.assert_close(optimizer.param_groups[0]["params"][0].detach(), torch.full((3,), 0.9))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_with_an_overflow_in_the_first_step(fused):
+    def fit(optimizer):
+        scaler, params = torch.amp.GradScaler("cpu", init_scale=64), optimizer.param_groups[0]["params"]
+        scaler.scale(torch.ones(()))
+        for number in range(3):
+            set_grads(params, number, scale=64 if number else float("inf"))
+            scaler.step(optimizer)
+            scaler.update()
+        return [param.grad for param in params], scaler.get_scale()
+
+    patched, plain = twins(lambda params: torch.optim.AdamW(params, fused=fused))
+    with goptim.patch(), native(rows=4):
+        got = fit(patched)
+    assert_same(got, fit(plain))
+    assert_follows(patched, plain)
+
+
+def test_goptims_own_classes_keep_their_options():
+    with goptim.patch(), native():
+        optimizer = goptim.AdamW(random_params(torch.bfloat16))
+        train(optimizer, 1)
+    assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float32}

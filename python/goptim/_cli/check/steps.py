@@ -20,11 +20,12 @@ from ..._state import formats
 from ..optimizers import ready, rule_of
 from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 
-# Far from the defaults, so that within three steps every term counts. They are not round, so that no sum of
-# 16-bit values cancels exactly: a rule that takes its sign would then follow the rounding error.
-_HYPER: dict[str, Any] = {"lr": 0.1, "betas": (0.81237, 0.61193), "eps": 0.1, "weight_decay": 0.21317}
+# Far from the defaults, so that within three steps every term counts. A slot may start as lr, so 16 bits hold it.
+# The others are not round, or a sum of 16-bit values could cancel, and leave its sign to the rounding error.
+_HYPER: dict[str, Any] = {"lr": 0.09375, "betas": (0.81237, 0.87193), "eps": 0.1, "weight_decay": 0.21317}
 _LOSS_SCALE, _MAX_NORM = 3.0, 20.0
 _STEPS = 3
+_LONG_RUN = 8  # steps, past where RAdam starts to use its second moment
 _SHAPE = (67, 131)  # large enough for 8-bit state, and no multiple of any vector or block
 _SHAPE_FOR_THREADS = (521, 1031)
 _SLACK, _FLOAT64_SLACK = 2e-6, 1e-14
@@ -37,10 +38,12 @@ class Mix(NamedTuple):
     rounding: str = "nearest"
     awkward: bool = False  # strided, loss-scaled and clipped
     shape: tuple[int, int] = _SHAPE
+    steps: int = _STEPS
 
     def __str__(self) -> str:
         text = f"{self.weight} weights, {self.grad} gradients, {self.state} state".replace("torch.", "")
-        return text + ", strided and clipped" * self.awkward + ", large" * (self.shape != _SHAPE) + f", {self.rounding}"
+        text += ", strided and clipped" * self.awkward + ", large" * (self.shape != _SHAPE)
+        return f"{text}, {self.steps} steps, {self.rounding}"
 
 
 class _Unreadable(Tensor):
@@ -72,9 +75,9 @@ def _hyperparameters(optimizer_class: type[NativeOptimizer]) -> dict[str, Any]:
 
 
 def _plain_mixes(device: str) -> Iterator[Mix]:
-    yield Mix(torch.float32, torch.float32, torch.float32, shape=_SHAPE_FOR_THREADS)
+    yield Mix(torch.float32, torch.float32, torch.float32, steps=_LONG_RUN)
     if device == "cpu":
-        yield Mix(torch.float64, torch.float64, torch.float64)
+        yield Mix(torch.float64, torch.float64, torch.float64, steps=_LONG_RUN)
 
 
 def _mixes(rule: Rule, device: str) -> Iterator[Mix]:
@@ -84,6 +87,7 @@ def _mixes(rule: Rule, device: str) -> Iterator[Mix]:
             yield Mix(weight, weight, state, rounding)
     for weight, grad in itertools.product(FLOATS, FLOATS):
         yield Mix(weight, grad, torch.float32, awkward=True)
+    yield Mix(torch.float32, torch.float32, torch.float32, shape=_SHAPE_FOR_THREADS, steps=2)
     yield from _plain_mixes(device)
 
 
@@ -151,7 +155,7 @@ def _steps(
     options = {"state_dtype": mix.state, "rounding": mix.rounding, "max_grad_norm": _MAX_NORM if mix.awkward else None}
     optimizer = ready(optimizer_class([param], **keywords, **options))
     reference = _Reference(optimizer_class, keywords, param, mix) if compare else None
-    for step in range(1, _STEPS + 1):
+    for step in range(1, mix.steps + 1):
         param.grad = normal(step, mix.grad)
         _require_backend(optimizer, "portable" if mix.weight == torch.float64 else backend)
         optimizer.step(div_scale=_LOSS_SCALE if mix.awkward else None)

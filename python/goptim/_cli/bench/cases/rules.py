@@ -31,7 +31,19 @@ class Terms(NamedTuple):
     seconds: float | None = None
 
 
-_TERMS: dict[str, Terms] = {}
+_TERMS = {
+    "SGD": Terms(1, {"momentum": 0.9}, fused=True),
+    "Adagrad": Terms(1, fused=True),
+    "Adam": Terms(1, fused=True),
+    "ASGD": Terms(1.5),
+    "RMSprop": Terms(3),
+    "Adadelta": Terms(4),
+    "NAdam": Terms(4),
+    "RAdam": Terms(4),
+    "Rprop": Terms(4),
+    "Lion": Terms(4, package="lion_pytorch"),
+    "AdamWScheduleFree": Terms(4, package="schedulefree"),
+}
 
 
 def _contestant(name: str, load: Callable[[], Any], keywords: Mapping[str, Any], traffic: int) -> Contestant:

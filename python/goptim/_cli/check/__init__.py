@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -68,7 +69,9 @@ def verify_device(device: str, backend: str, known: Mapping[str, Verified]) -> O
         if done % _CHECKS_BETWEEN_REPORTS == 0:
             _show_progress(f"{backend:10}{done} of {len(checks)}")
         try:
-            outcome.passed[name] = Verified(backend, _verified_digest(run, known.get(name)))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # advice on modes that are tried here on purpose
+                outcome.passed[name] = Verified(backend, _verified_digest(run, known.get(name)))
         except (MismatchError, RuntimeError) as error:
             outcome.failures.append(f"{name}: {error}")
     return outcome

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -108,9 +107,7 @@ class _Reference:
             grad = grad / _LOSS_SCALE * (_MAX_NORM / (norm + 1e-6)).clamp(max=1)
         self.weight.grad = grad
         _require_backend(self.optimizer, "torch")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that it takes torch's path
-            self.optimizer.step()
+        self.optimizer.step()
 
     def compare(self, optimizer: NativeOptimizer, when: str) -> None:
         """Then takes over what was stored, so that each step is judged alone."""

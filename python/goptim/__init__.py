@@ -6,11 +6,19 @@ start_if_asked()  # before the slow import of torch
 
 # ruff: noqa: E402
 from . import functional, random
+from ._optim.adadelta import Adadelta
+from ._optim.adagrad import Adagrad
 from ._optim.adam import Adam, AdamW, CPUAdam
 from ._optim.adamax import Adamax
+from ._optim.asgd import ASGD
 from ._optim.backward import step_in_backward
 from ._optim.explain import explain
 from ._optim.lion import Lion
+from ._optim.nadam import NAdam
+from ._optim.radam import RAdam
+from ._optim.rmsprop import RMSprop
+from ._optim.rprop import Rprop
+from ._optim.schedule_free import AdamWScheduleFree
 from ._optim.sgd import SGD
 from ._patch.allocator import reuse_memory
 from ._patch.clipping import clip_grad_norm_
@@ -19,12 +27,20 @@ from ._runtime.info import info
 from ._version import __version__
 
 __all__ = [
+    "ASGD",
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "CPUAdam",
     "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
     "__version__",
     "clip_grad_norm_",
     "explain",

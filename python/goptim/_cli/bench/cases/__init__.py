@@ -6,6 +6,7 @@ from ..case import Case
 
 _MODULES = (
     "steps",
+    "smallest",
     "bookkeeping",
     "rules",
     "samplers",

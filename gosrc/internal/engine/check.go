@@ -28,18 +28,27 @@ var (
 	errUnused  = errors.New("was given, but this rule, rounding and dtype have no use for it")
 )
 
+// roles is a set, with a bit for each role.
+type roles uint32
+
+func rolesFrom(first batch.Role, count int) roles { return (1<<count - 1) << first }
+
 func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
+	of := p.Hyper.Rule
+	needed := rolesFrom(batch.Weight, int(batch.Slot0)+len(of.Slots)) | rolesFrom(batch.Scalar0, len(of.Scalars))
 	for role := range batch.RoleCount {
 		var err error
-		switch t, needed := p.Tensors[role], needs(p, role); {
-		case t == nil && !needed:
-			continue
-		case t == nil:
+		switch t, needs := p.Tensors[role], needed&rolesFrom(role, 1) != 0; {
+		case t == nil && role == batch.Counter && needsCounter(p), t == nil && needs:
 			err = errMissing
-		case !needed && role != batch.Counter:
+		case t == nil:
+			continue
+		case !needs && role != batch.Counter:
 			err = errUnused
 		default:
-			err = e.checkTensor(p, role, t, stallCounters)
+			if err = e.checkTensor(p, role, t, stallCounters); err == nil {
+				needed |= companions(p, role, t.Type)
+			}
 		}
 		if err != nil {
 			return fmt.Errorf("%s %w", p.Name(role), err)
@@ -51,22 +60,20 @@ func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
 	return nil
 }
 
-// needs reports whether a parameter must have a role, given that those before it passed.
-func needs(p *batch.Param, role batch.Role) bool {
+// companions are the later roles that a checked tensor calls for.
+func companions(p *batch.Param, role batch.Role, stored dtype.Type) roles {
 	switch {
-	case role < batch.Residual:
-		return int(role-batch.Slot0) < len(p.Hyper.Rule.Slots)
-	case role == batch.Residual:
-		return p.Hyper.Rounding == rule.Compensated && p.Tensors[batch.Weight].Type.IsNarrow()
-	case role < batch.Counter:
-		slot := p.Tensors[role-batch.Scale0+batch.Slot0]
-		return slot != nil && format.Of(slot.Type).Block > 0
-	case role == batch.Counter:
-		// Noise that never changed would leave most weights where they are.
-		return p.Step == 0 && (p.Hyper.Rule.Counter || format.NeedsNoise(p))
-	default:
-		return int(role-batch.Scalar0) < len(p.Hyper.Rule.Scalars)
+	case role == batch.Weight && p.Hyper.Rounding == rule.Compensated && stored.IsNarrow():
+		return rolesFrom(batch.Residual, 1)
+	case role.IsSlot() && format.Of(stored).Block > 0:
+		return rolesFrom(role.Scale(), 1)
 	}
+	return 0
+}
+
+// needsCounter holds for stochastic rounding too: noise that never changed would leave most weights where they are.
+func needsCounter(p *batch.Param) bool {
+	return p.Step == 0 && (p.Hyper.Rule.Counter || format.NeedsNoise(p))
 }
 
 func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor, stallCounters bool) error {

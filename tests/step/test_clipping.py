@@ -106,3 +106,19 @@ def test_the_limit_is_read_on_every_step_and_after_the_closure(kernel):
         optimizer.zero_grad()
         optimizer.step(lambda: (5 * weight).backward())
         assert_close(optimizer.state[weight]["exp_avg"], torch.tensor([limit or 5]))
+
+
+@pytest.mark.parametrize("other", [torch.float32, torch.float64], ids=str)
+def test_a_transposed_gradient_gives_the_same_float64_bits(other):
+    def stepped(seed, layout):
+        params = [parameter(torch.ones(129, 257, dtype=dtype)) for dtype in (torch.float64, other)]
+        set_grads(params, seed)
+        for param in params:
+            param.grad = layout(param.grad)
+        optimizer = goptim.AdamW(params, max_grad_norm=1.0)
+        with native(rows=2):
+            optimizer.step()
+        return optimizer.grad_norm, snapshot(optimizer)
+
+    for seed in range(8):
+        assert_same(stepped(seed, lambda grad: grad.T.contiguous().T), stepped(seed, lambda grad: grad))

@@ -43,10 +43,16 @@ func SumSquares(tensors []*batch.Tensor, threads Threads) (float64, error) {
 	}
 	r := reductions.Get().(*reduction)
 	defer r.release()
+	// Another order changes the sum's last bits. A float32 step rounds those away, but a float64 one shows them.
+	rowMajor := slices.ContainsFunc(tensors, func(t *batch.Tensor) bool { return t.Type == dtype.Float64 })
 	var count, elements int64
 	for _, t := range tensors {
 		if t.Len > 0 {
-			r.summands = append(r.summands, summand{newView(t, memoryOrder(t)), t, count})
+			var order []int
+			if !rowMajor {
+				order = memoryOrder(t)
+			}
+			r.summands = append(r.summands, summand{newView(t, order), t, count})
 			count += ceilDiv(t.Len, sumLength)
 			elements += t.Len
 		}

@@ -73,6 +73,20 @@ func TestSumSquaresHasTheSameBitsOnEveryThreadCountAndInstructionSet(t *testing.
 	}
 }
 
+func TestSumSquaresHasTheSameBitsInAnyLayoutIfATensorIsFloat64(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		strided := placement{layout: func(_ batch.Role, shape []int64) layout { return drawLayout(t, shape) }}
+		var want, got []*batch.Tensor
+		for _, of := range []dtype.Type{f64, rapid.SampledFrom(floatTypes).Draw(t, "other type")} {
+			shape := drawShape(t, 2500)
+			contiguous, _ := gradient(t, of, placement{}, shape...)
+			other, _ := gradient(t, of, strided, shape...)
+			want, got = append(want, contiguous), append(got, other)
+		}
+		require.Equal(t, sumSquares(t, oneThread, want...), sumSquares(t, drawThreads(t), got...))
+	})
+}
+
 func TestSumSquaresNeitherOverflowsNorUnderflowsAndKeepsNonFiniteValues(t *testing.T) {
 	sumOf := func(x float64) float64 {
 		elements := make([]float32, 100)

@@ -89,6 +89,9 @@ func (w *worker) encode(t *tile, role batch.Role, f *format.Format) {
 	if f.Block > 0 && !t.takes(role) {
 		w.codec(codecs.Measure, values, t.stored[role], extra, t.padded)
 	}
+	if f.Block > 0 && w.dropSpoilt(t, role, f) {
+		w.codec(codecs.Measure, values, t.stored[role], extra, t.padded)
+	}
 	encode := codecs.Nearest[quantity]
 	if t.compensates(role) {
 		encode = codecs.Split

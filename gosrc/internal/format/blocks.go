@@ -5,6 +5,7 @@ package format
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"goptim/gosrc/gen/ir"
@@ -15,7 +16,8 @@ import (
 
 var int8Blocks = Format{
 	Type: dtype.Int8, Name: "Int8", Block: dtype.QuantBlock, AlwaysDithers: true, CheckSlot: checkCodes, Noise: dither,
-	Load: func(at Place, q dtype.Quantity) ir.F { return dequantize(at.Stored.Uint(), at.Extra.Block(), q) },
+	SaturatedScale: math.Float32frombits(largestLevel),
+	Load:           func(at Place, q dtype.Quantity) ir.F { return dequantize(at.Stored.Uint(), at.Extra.Block(), q) },
 	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
 		ir.Store(k, at.Stored, quantize(x, at.Extra.Block(), q, *noise))
 	},

@@ -15,6 +15,8 @@ type Format struct {
 	Name string // of the constant in package dtype
 	// Block is the number of consecutive elements that share a float32 scale, or 0 if there are no scales.
 	Block int64
+	// SaturatedScale is the scale of a block that holds an infinity or a NaN.
+	SaturatedScale float32
 	// AlwaysDithers says that it is rounded stochastically in every mode.
 	AlwaysDithers bool
 	// CheckSlot says why a measured tensor cannot be a slot of a parameter, as a predicate to follow its name.

@@ -119,7 +119,7 @@ def _base_level(scales: Tensor, signed: bool) -> Tensor:
 
 def encode(moment: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
     """The codes and the scales. First moments are signed and round to nearest; second moments round up."""
-    values = _in_blocks(moment.float())
+    values = _in_blocks(moment.float().nan_to_num(nan=0.0))  # a NaN would set the scale of its whole block
     bits = values.abs().view(torch.int32).clamp_(max=_LARGEST_LEVEL)
     scales = bits.amax(dim=1).view(torch.float32)
     base = _base_level(scales, signed)

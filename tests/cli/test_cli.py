@@ -92,6 +92,8 @@ def test_check_passes_on_every_instruction_set():
 @pytest.fixture
 def only_adamw(monkeypatch):
     monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
+    monkeypatch.setattr(_check, "accelerator", lambda: None)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(_check.steps, "OPTIMIZERS", {"AdamW": goptim.AdamW})
     monkeypatch.setattr(goptim.AdamW, "_examples", ({},))
 

@@ -3,14 +3,15 @@
 import functools
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..._runtime import library, metal
+from ..._step.offload.link import accelerator
 from ..process import in_new_process
-from . import samplers, steps
+from . import offload, samplers, steps
 from .compare import Check, MismatchError, digest
 
 _FAILURES_SHOWN = 10
@@ -33,6 +34,7 @@ def check() -> bool:
     """Prints a line for each back end, and returns whether all of them passed. Progress goes to stderr."""
     sound = True
     for backend, (passed, failures) in _outcomes():
+        _show_progress("")
         total = len(passed) + len(failures)
         verdict = f"FAILED {len(failures)} of {total} checks" if failures else f"ok, {total} checks"
         print(f"{backend:10}{verdict}", *failures[:_FAILURES_SHOWN], sep="\n  ", flush=True)
@@ -49,13 +51,13 @@ def _outcomes() -> Iterator[tuple[str, Outcome]]:
             outcome = verify() if isa == library.isa() else in_new_process(verify, isa)
         except RuntimeError as error:  # its process died, as on an illegal instruction
             outcome = Outcome({}, [str(error)])
-        _show_progress("")
         known = outcome.passed | known
         yield isa, outcome
     if torch.backends.mps.is_available():
-        outcome = verify_device("mps", "metal", {})
-        _show_progress("")
-        yield "metal", outcome
+        yield "metal", verify_device("mps", "metal", {})
+    gpu = accelerator()
+    if gpu is not None:
+        yield "offload", _verify("offload", list(offload.checks(gpu)), {})
 
 
 def verify_device(device: str, backend: str, known: Mapping[str, Verified]) -> Outcome:
@@ -63,8 +65,11 @@ def verify_device(device: str, backend: str, known: Mapping[str, Verified]) -> O
     refusal = metal.refusal(torch.empty(0), []) if device == "mps" else None
     if refusal:
         return Outcome({}, [refusal])
+    return _verify(backend, [*steps.checks(device, backend), *samplers.checks(device)], known)
+
+
+def _verify(backend: str, checks: Sequence[tuple[str, Check]], known: Mapping[str, Verified]) -> Outcome:
     outcome = Outcome({}, [])
-    checks = [*steps.checks(device, backend), *samplers.checks(device)]
     for done, (name, run) in enumerate(checks):
         if done % _CHECKS_BETWEEN_REPORTS == 0:
             _show_progress(f"{backend:10}{done} of {len(checks)}")

@@ -2,14 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..._optim.base import OPTIMIZERS
 from ..._step.offload import ring
-from .compare import MismatchError
+from ..optimizers import ready
+from .compare import Check, MismatchError
 
 _STEPS = 3
 _MODES: tuple[tuple[torch.dtype, dict[str, Any]], ...] = (
@@ -21,7 +22,7 @@ _LEAN = torch.bfloat16, {"rounding": "compensated", "state_dtype": torch.int8}
 _SMALL = ((), (7,), (65, 129), (2, 3, 4, 5))
 
 
-def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
     for name, rule in OPTIMIZERS.items():
         if "offload" not in inspect.signature(rule).parameters:
             continue
@@ -36,14 +37,21 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
 
 
 def _compare(
-    device: torch.device, name: str, dtype: torch.dtype, options: dict[str, Any], shapes: tuple[tuple[int, ...], ...]
-) -> None:
+    device: torch.device,
+    name: str,
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    shapes: tuple[tuple[int, ...], ...],
+    compare: bool,
+) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     starts = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-    offloaded, on_the_cpu = (_trained(home, name, starts, options) for home in (device, torch.device("cpu")))
+    offloaded = _trained(device, name, starts, options)
+    on_the_cpu = _trained(torch.device("cpu"), name, starts, options) if compare else {}
     for what, want in on_the_cpu.items():
         if not torch.equal(offloaded[what], want):
             raise MismatchError(f"{what} differs from the same step's on the CPU")
+    return list(offloaded.values())
 
 
 def _trained(
@@ -52,9 +60,7 @@ def _trained(
     """Each gradient is the weight, so it depends on the last upload. Nothing in the loop waits for the device."""
     params = [torch.nn.Parameter(start.to(device, copy=True)) for start in starts]
     rule: Any = OPTIMIZERS[name]
-    optimizer = rule(params, lr=0.01, offload=True, **options)
-    if hasattr(optimizer, "train"):
-        optimizer.train()
+    optimizer = ready(rule(params, lr=0.01, offload=True, **options))
     for _ in range(_STEPS):
         for param in params:
             param.grad = param.detach().clone()

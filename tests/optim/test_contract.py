@@ -31,6 +31,7 @@ OUR_OPTIONS = {
     "rounding": "nearest",
     "seed": 0,
     "offload": False,
+    "lazy": False,
 }
 
 
@@ -107,7 +108,7 @@ def test_our_options_survive_pickle_and_deepcopy(rule, duplicate, kernel):
     train(original, 2)
     twin = duplicate(original)
     assert type(twin) is type(original)
-    assert {name: getattr(twin, name) for name in OUR_OPTIONS} == options | {"seed": 5}
+    assert {name: getattr(twin, name) for name in OUR_OPTIONS} == OUR_OPTIONS | options | {"seed": 5}
     for optimizer in (original, twin):
         train(optimizer, 2, first=2)
     assert_same(snapshot(twin), snapshot(original))

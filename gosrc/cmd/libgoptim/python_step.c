@@ -9,7 +9,7 @@
 #include "_cgo_export.h"
 
 /* The fields of a library.Row. */
-enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS };
+enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS, INDICES };
 
 enum {
     MAX_VALUES = 32,
@@ -124,6 +124,8 @@ static int read_row(reading *r, PyObject *row, Py_ssize_t index, const section *
         u->first = PyLong_AsLongLong(PyTuple_GetItem(row, FIRST));
         u->flags = (uint32_t)PyLong_AsLong(PyTuple_GetItem(row, FLAGS));
     }
+    if (PyTuple_Size(row) > INDICES && PyTuple_GetItem(row, INDICES) != Py_None)
+        u->indices = add(r, PyTuple_GetItem(row, INDICES), index);
     const goptim_tensor **fields = (const goptim_tensor **)((char *)u + offsetof(goptim_update, compensation));
     Py_ssize_t left = state == Py_None ? 0 : PyDict_Size(state);
     for (Py_ssize_t i = 0; i < s->field_count && left > 0; i++) {
@@ -191,7 +193,7 @@ PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
             return NULL;
         }
         call.count += sections[i].row_count;
-        capacity += sections[i].row_count * (2 + sections[i].field_count);
+        capacity += sections[i].row_count * (3 + sections[i].field_count);
     }
 
     reading r;

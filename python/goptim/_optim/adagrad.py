@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._runtime.rules import COUNTER, RULES, Rule
 from .._state import slots
-from .._state.settings import Group, Settings, TorchBatch
+from .._state.settings import Group, Settings, Sparse, TorchBatch
 from .base import NativeOptimizer
 
 
@@ -37,7 +37,7 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         tensor([0.9000, 0.9000])
     """
 
-    _sparse_error = "Adagrad does not support sparse gradients"
+    _sparse_error = "weight_decay option is not compatible with sparse gradients"
     _examples = ({}, {"lr_decay": 0.25, "initial_accumulator_value": 0.5, "weight_decay": 0.125, "maximize": True})
 
     def __init__(
@@ -58,8 +58,9 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
         flags: dict[str, Any] = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         # Torch's constructor would make each sum in its weight's dtype, so it checks the options with no weights.
         numbers = (lr, lr_decay, weight_decay, initial_accumulator_value, eps)
@@ -84,6 +85,10 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
     @staticmethod
     def _rule(group: Mapping[str, Any]) -> Rule:
         return RULES["adagrad"]
+
+    @staticmethod
+    def _sparse(group: Mapping[str, Any]) -> Sparse:
+        return Sparse.REFUSED if group["weight_decay"] != 0 else Sparse.ROWS
 
     @staticmethod
     def _torch_step(batch: TorchBatch) -> None:

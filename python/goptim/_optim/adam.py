@@ -66,6 +66,7 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         rounding: of 16-bit weights and moments: "nearest", "stochastic" or "compensated".
         max_grad_norm: clips the gradients' global L2 norm inside the step, and leaves that norm in `grad_norm`.
         seed: of stochastic rounding.
+        lazy: whether a sparse gradient steps only its rows, rather than being refused.
         offload: whether the state of weights on a GPU lives, and steps, on the CPU.
 
     Example:
@@ -98,8 +99,11 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
+        self._set_options(
+            state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload, lazy=lazy
+        )
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         torch.optim.AdamW.__init__(
             self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, maximize=maximize, **flags
@@ -134,8 +138,11 @@ class Adam(_AdamFamily, torch.optim.Adam):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
+        self._set_options(
+            state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload, lazy=lazy
+        )
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         flags |= dict(maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
         torch.optim.Adam.__init__(self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, **flags)
@@ -147,7 +154,7 @@ class CPUAdam(Adam):
     Args:
         adamw_mode: whether weight decay is decoupled.
         fp32_optimizer_states: if False, moments take the weight's dtype.
-        options: `state_dtype`, `max_grad_norm`, `rounding`, `seed` and `offload`, as on `AdamW`.
+        options: `state_dtype`, `max_grad_norm`, `rounding`, `seed`, `offload` and `lazy`, as on `AdamW`.
     """
 
     def __init__(

@@ -46,8 +46,11 @@ class Adamax(NativeOptimizer, torch.optim.Adamax):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload)
+        self._set_options(
+            state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload, lazy=lazy
+        )
         flags = dict(maximize=maximize, differentiable=differentiable, capturable=capturable)
         torch.optim.Adamax.__init__(self, params, lr, betas, eps, weight_decay, foreach, **flags)
 

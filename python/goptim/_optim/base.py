@@ -17,8 +17,8 @@ from .._state.settings import (
     Family,
     Group,
     Settings,
+    checked_flag,
     checked_max_grad_norm,
-    checked_offload,
     checked_rounding,
     checked_seed,
     checked_state_dtype,
@@ -43,6 +43,7 @@ OPTION_DEFAULTS = {
     "rounding": "nearest",
     "seed": 0,
     "offload": False,
+    "lazy": False,
 }
 _PICKLED = (*OPTION_DEFAULTS, "grad_norm", "skipped_steps", "_moments_like_weight")
 
@@ -77,6 +78,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
     rounding: str
     seed: int
     offload = False
+    lazy = False
     grad_norm: Tensor | None = None
     """The norm of the gradients before the last step clipped them, if `max_grad_norm` is set."""
 
@@ -107,6 +109,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         *,
         bias_correction: bool = True,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
         # Attributes rather than defaults: a key in the groups would break loading torch's distributed checkpoints.
         self.state_dtype = checked_state_dtype(state_dtype)
@@ -114,7 +117,8 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         self.rounding = checked_rounding(rounding)
         self.seed = checked_seed(seed)
         self.bias_correction = bias_correction
-        self.offload = checked_offload(offload)
+        self.offload = checked_flag("offload", offload)
+        self.lazy = checked_flag("lazy", lazy)
 
     def _settings(self, group: Group) -> Settings:
         if "max_grad_norm" in group or "seed" in group:
@@ -127,9 +131,12 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         if not bias_correction and not any(value.name == "bias_correction" for value in rule.values):
             raise ValueError(f"{type(self).__name__} has no bias correction to turn off")
         rounding = checked_rounding(group.get("rounding", self.rounding))
-        offload = checked_offload(group["offload"]) if "offload" in group else self.offload
+        offload = checked_flag("offload", group["offload"]) if "offload" in group else self.offload
+        lazy = checked_flag("lazy", group["lazy"]) if "lazy" in group else self.lazy
+        if lazy and not rule.lazy:
+            raise ValueError(f"{type(self).__name__} cannot be lazy: its rule must step every row")
         like_weight = self._moments_like_weight
-        return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, like_weight, offload)
+        return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, like_weight, offload, lazy)
 
     def _check_shared_options(self, group: Group) -> None:
         # ZeroRedundancyOptimizer, SAM and skorch copy their keywords into the groups.

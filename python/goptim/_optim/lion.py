@@ -55,13 +55,14 @@ class Lion(NativeOptimizer):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
         # The type of error is lion-pytorch's.
         if not lr > 0:
             raise AssertionError(f"Invalid learning rate: {lr}. It must be above 0")
         if not all(0 <= beta <= 1 for beta in betas):
             raise AssertionError(f"Invalid betas: {betas}. Each must be in [0, 1]")
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
         self._decay_divisor = float(lr) if decoupled_weight_decay else None
         super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay))
 

@@ -61,8 +61,9 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )

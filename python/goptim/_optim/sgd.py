@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._state.settings import Sparse, TorchBatch
 from .base import NativeOptimizer
 
 
@@ -35,7 +35,7 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         tensor([0.7100, 0.7100])
     """
 
-    _sparse_error = "SGD does not support sparse gradients"
+    _sparse_error = "add(sparse, dense) is not supported. Use add(dense, sparse) instead."  # from its weight decay
     _examples = ({}, {"momentum": 0.9, "dampening": 0.2}, {"momentum": 0.8, "nesterov": True, "maximize": True})
 
     def __init__(
@@ -56,14 +56,21 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         rounding: str = "nearest",
         seed: int = 0,
         offload: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
         flags: dict[str, Any] = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
         torch.optim.SGD.__init__(self, params, lr, momentum, dampening, weight_decay, nesterov, **flags)
 
     @staticmethod
     def _rule(group: Mapping[str, Any]) -> Rule:
         return RULES["sgd_momentum" if group["momentum"] != 0 else "sgd"]
+
+    @staticmethod
+    def _sparse(group: Mapping[str, Any]) -> Sparse:
+        if group["weight_decay"] != 0:
+            return Sparse.REFUSED
+        return Sparse.EVERY_ROW if group["momentum"] != 0 else Sparse.ROWS
 
     @staticmethod
     def _torch_step(batch: TorchBatch) -> None:

@@ -37,6 +37,7 @@ class Row(NamedTuple):
     state: dict[str, Any] | None
     first: int = 0  # the row-major index, in the whole tensor, of the first element here
     flags: int = 0
+    indices: Any = None  # of a sparse gradient, whose values `grad` then holds
 
 
 class Section(NamedTuple):

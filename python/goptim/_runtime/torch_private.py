@@ -133,6 +133,11 @@ def forget_accumulate_hooks(param: Tensor) -> None:
     param._post_accumulate_grad_hooks = None  # type: ignore[assignment]
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a COO tensor, which the public methods give only once it is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def is_fsdp1_shard(param: Tensor) -> bool:
     return "_fsdp_flattened" in param.__dict__
 

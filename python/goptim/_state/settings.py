@@ -1,5 +1,6 @@
 """The options of a parameter group, as one step reads them."""
 
+import enum
 import math
 import operator
 from collections.abc import Mapping
@@ -42,10 +43,24 @@ class TorchBatch(NamedTuple):
         return any(param.is_complex() for param in self.params)
 
 
+class Sparse(enum.Enum):
+    """What a sparse gradient does."""
+
+    REFUSED = enum.auto()
+    ROWS = enum.auto()  # steps the rows that it names
+    EVERY_ROW = enum.auto()  # joins a sparse momentum, which moves every row that it has ever held
+
+
 class Family:
     """What an optimizer class says about itself. All the rest comes from its rule's declaration in Go."""
 
-    _sparse_error: ClassVar[str]
+    _sparse_error: ClassVar[str] = ""
+    _dense_error: ClassVar[str] = ""
+    """Torch's words for a gradient that it refuses. Most classes refuse no dense one."""
+
+    _counter_is_int: ClassVar[bool] = False
+    """Whether the state's `step` is a Python int rather than a tensor."""
+
     _pairs: ClassVar[Mapping[str, tuple[str, str]]] = {"betas": ("beta1", "beta2")}
     """The options that hold two of the rule's hyperparameters."""
 
@@ -58,6 +73,11 @@ class Family:
     @staticmethod
     def _rule(group: Mapping[str, Any]) -> Rule:
         raise NotImplementedError
+
+    @staticmethod
+    def _sparse(group: Mapping[str, Any]) -> Sparse:
+        """What torch's class does with a sparse gradient."""
+        return Sparse.REFUSED
 
     @classmethod
     def _values(cls, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +103,7 @@ class Settings(NamedTuple):
     rounding: str = "nearest"
     moments_like_weight: bool = False  # what a state_dtype of None means
     offload: bool = False
+    lazy: bool = False
 
     def values(self) -> dict[str, Any]:
         values = self.family._values(self.group)
@@ -112,6 +133,9 @@ class Settings(NamedTuple):
         """Whether the parameter's state lives on the CPU, away from it. Apple's GPU shares the CPU's memory."""
         return self.offload and not (param.is_cpu or param.is_mps or param.is_meta)
 
+    def sparse(self) -> Sparse:
+        return Sparse.ROWS if self.lazy else self.family._sparse(self.group)
+
     def needs_torch(self) -> str | None:
         """The option, if any, that only torch's path offers."""
         if self.group.get("differentiable"):
@@ -135,10 +159,10 @@ def checked_rounding(rounding: Any) -> str:
     return str(rounding)
 
 
-def checked_offload(offload: Any) -> bool:
-    if offload not in (True, False):
-        raise ValueError(f"Invalid offload: {offload!r}. Use True or False")
-    return bool(offload)
+def checked_flag(name: str, flag: Any) -> bool:
+    if flag not in (True, False):
+        raise ValueError(f"Invalid {name}: {flag!r}. Use True or False")
+    return bool(flag)
 
 
 def checked_seed(seed: Any) -> int:

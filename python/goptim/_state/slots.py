@@ -40,7 +40,9 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
     if not rule.counter and COUNTER not in state and _rounds_at_random(state, param, settings):
         state[COUNTER] = 0  # it keys the noise, and frozen noise would stop most weights
     for key in (COUNTER, *(scalar.name for scalar in rule.scalars)):
-        if key in state:
+        if key == COUNTER and key in state and settings.family._counter_is_int:
+            state[key] = int(state[key])
+        elif key in state:
             state[key] = _scalar(state[key], param, settings)
     return state
 
@@ -87,6 +89,10 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
             continue
         if not isinstance(stored, Tensor):
             raise RuntimeError(f"{slot.name} is a {type(stored).__name__}, not a tensor")
+        if stored.is_sparse and loading:
+            continue  # torch's sparse momentum, which the next gradient may keep so
+        if stored.is_sparse:
+            state[slot.name] = stored.to_dense()
         int8.restore_codes(state, slot, param)
         wanted = held = formats.of(state[slot.name])
         held.mend(state, slot, loading=loading)

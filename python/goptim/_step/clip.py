@@ -16,7 +16,7 @@ from .._runtime import library, metal
 from .._runtime.library import Norm
 from .._runtime.tensors import PLAIN_TYPES, as_real, is_dtensor, local, materialised, outgrows_storage
 from .._runtime.torch_private import foreach_norm, is_fsdp1_shard
-from . import route
+from . import route, sparse
 
 _CPU = torch.device("cpu")
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
@@ -119,6 +119,8 @@ def _local_sum(grads: Sequence[Tensor]) -> float:
     native: list[library.Operand] = []
     others: defaultdict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)
     for grad in grads:
+        if grad.is_sparse and not grad.is_meta:
+            grad = sparse.summed(grad).values()
         if grad.layout != torch.strided or grad.is_meta or outgrows_storage(grad):
             continue  # a meta gradient has no values, and the step refuses the others by name
         grad = as_real(materialised(grad))

@@ -16,7 +16,7 @@ from .._state import formats
 from .._state.compensation import as_residuals, is_compensated
 from .._state.floats import State
 from .._state.settings import Settings
-from . import shards
+from . import shards, sparse
 from .offload import ring
 
 
@@ -36,7 +36,8 @@ class Work:
     def written(self) -> dict[str, Tensor]:
         """The weight and the state that has an element for each of its own, by the name that errors use."""
         keys = self.settings.rule.slot_names + (COMPENSATION,) * is_compensated(self.param, self.settings)
-        state = {key: self.state[key] for key in keys if isinstance(self.state.get(key), Tensor)}
+        held = {key: self.state.get(key) for key in keys}
+        state = {key: value for key, value in held.items() if isinstance(value, Tensor) and not value.is_sparse}
         return {"the weight": self.param} | state
 
 
@@ -55,8 +56,9 @@ class Route(NamedTuple):
 def route(work: Work) -> Route:
     """Where the parameter's next step runs. It changes nothing, and the state need not be made or converted yet."""
     param, settings = work.param, work.settings
-    if work.grad.layout != torch.strided:
-        return Route(Way.REFUSED, settings.family._sparse_error)
+    refusal = sparse.refusal(param, work.grad, settings)
+    if refusal is not None:
+        return Route(Way.REFUSED, refusal)
     if is_locked_by_inference_mode(local(param)):
         return Route(Way.REFUSED, "the weight is an inference tensor, which only inference mode may update: clone it")
     if settings.offloads(param):
@@ -75,9 +77,11 @@ def torch_reason(work: Work) -> str | None:
     """Why no kernel takes the parameter, or None if one does."""
     param, settings = work.param, work.settings
     written = work.written()
-    tensors = written | {"the gradient": work.grad}
+    tensors = written | {"the gradient": sparse.parts(work.grad)[1]}
     sharded_alike = written if shards.will_be_placed(param, work.grad) else tensors
     reason = settings.needs_torch() or shards.mismatch(param, sharded_alike.values())
+    if work.grad.is_sparse:
+        reason = reason or sparse.torch_reason(param, work.grad, settings)
     if reason:
         return reason
     for name, tensor in tensors.items():
@@ -152,7 +156,13 @@ def row(work: Work) -> Row:
     rule = work.settings.rule
     held = shards.with_flat_scales(work.state, rule) if is_dtensor(work.param) else work.state
     state = {key: operand(held[key]) for key, _ in rule.fields if key in held}
-    grad = operand(materialised(local(work.grad)))
+    indices, values = sparse.parts(local(work.grad))
     return Row(
-        work.position, operand(work.param), grad, state, shards.first_index(work.param), library.FRESH * work.fresh
+        work.position,
+        operand(work.param),
+        operand(materialised(values)),
+        state,
+        shards.first_index(work.param),
+        library.FRESH * work.fresh,
+        None if indices is None else operand(indices),
     )

@@ -27,7 +27,7 @@ def unscale(params: Iterable[Tensor], grad_scale: float | Tensor | None) -> None
         for param in dict.fromkeys(params):
             if param.grad is None:
                 continue
-            if 0 in param.grad.stride():
+            if param.grad.is_sparse or 0 in param.grad.stride():
                 param.grad = param.grad / loss_scale
             else:
                 dense.append(local(param.grad))

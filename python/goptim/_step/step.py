@@ -20,7 +20,7 @@ from .._state import formats, slots
 from .._state.checkpoints import blamed
 from .._state.floats import State
 from .._state.settings import Settings
-from . import clip, route, shards, torch_path
+from . import clip, route, shards, sparse, torch_path
 from .offload import step as offload
 from .route import Way, Work
 from .scaler import Scaler
@@ -98,6 +98,9 @@ class _Step:
         tracing = is_tracing()
         for number, (settings, rows) in enumerate(self._runs):
             if not rows:
+                continue
+            if settings.family._dense_error:
+                self._route(number, range(len(rows)))
                 continue
             # A run that starts on another device may have no use for the library, which then stays unloaded.
             if tracing or settings.needs_torch() or not (rows[0][1].is_cpu or any(row[1].is_cpu for row in rows)):
@@ -185,8 +188,7 @@ class _Step:
                 try:
                     kernel_rows[index] = self._prepare(work, stored=state)
                 except RuntimeError as error:
-                    if str(error) == settings.family._sparse_error:
-                        raise  # in torch's own words
+                    sparse.raise_in_torchs_words(str(error), settings)
                     raise blamed(error, self._caller.name_of(position)) from None
 
     def _prepare(self, work: Work, stored: State | None) -> Row | None:
@@ -221,7 +223,7 @@ class _Step:
             if self._caller.on_conform is not None:
                 self._caller.on_conform(work.param, work.settings)
             work.fresh = slots.is_new(work.state, work.settings)
-            state = self._conformed[identity] = slots.conformed(work.state, work.param, work.settings)
+            state = self._conformed[identity] = sparse.conformed(work.state, work.param, work.grad, work.settings)
             states = self._caller.states
             if stored is None and state and states is not None:
                 self._stateless.append(work.param)
@@ -229,6 +231,8 @@ class _Step:
             if stored is not None:
                 self._commits.append((stored, state))
         work.state = self._conformed[identity]
+        if work.settings.family._counter_is_int:
+            work.state = sparse.counted(work.state)
 
     def drop_empty_states(self) -> None:
         states = self._caller.states

@@ -25,6 +25,7 @@ from .._runtime.torch_private import capturable_devices, foreach_add_, foreach_m
 from .._state import formats
 from .._state.floats import rounded
 from .._state.settings import Settings, TorchBatch, unscaling_factor
+from . import sparse_by_torch
 from .route import Work
 from .scaler import Scaler, unscale
 from .widened import Column
@@ -55,6 +56,9 @@ def check(work: Work) -> None:
             raise RuntimeError(f"{name} is on {tensor.device}, but the weight is on {work.param.device}")
         if is_dtensor(tensor) != is_dtensor(work.param):
             raise RuntimeError(f"only one of {name} and the weight is a DTensor")
+        if tensor.is_sparse:
+            sparse_by_torch.check_indices(tensor)
+            continue
         if is_expanded(tensor) and tensor is not work.grad and tensor.numel():
             raise RuntimeError(f"{name} is expanded: more than one of its elements refers to a single memory location")
         if outgrows_storage(local(tensor)):
@@ -110,6 +114,8 @@ def is_alike(work: Work) -> bool:
     """Whether the work's tensors are real, dense and in one order, on an accelerator that may batch them."""
     param, group = work.param, work.settings.group
     batches = type(param) in PLAIN_TYPES or group.get("foreach") or group.get("fused")
+    if work.grad.is_sparse:
+        return False
     if not batches or param.is_cpu or is_dtensor(param) or param.is_complex() or group.get("differentiable"):
         return False
     tensors = (work.grad, *work.written().values())
@@ -132,7 +138,10 @@ def step(works: Sequence[Work], grad_scale: float, scaler: Scaler | None = None)
 def _step_batches(works: Sequence[Work], grad_scale: float, scaler: Scaler | None) -> None:
     for batch in _batches(works):
         first = batch[0]
-        if _is_direct(first, grad_scale):
+        if first.grad.is_sparse:
+            for work in batch:
+                sparse_by_torch.step(work, grad_scale, _step_widened)
+        elif _is_direct(first, grad_scale):
             columns = {key: [work.state[key] for work in batch] for key in first.settings.rule.keys}
             _call_torch(first, [work.param for work in batch], [work.grad for work in batch], columns, scaler)
         elif first.alike:
@@ -158,7 +167,8 @@ def _batches(works: Sequence[Work]) -> Iterator[list[Work]]:
 def _kind(work: Work) -> tuple[object, ...]:
     param, state = work.param, work.state
     dtypes = [state[key].dtype for key in work.settings.rule.slot_names]
-    return work.fresh, param.device, param.dtype, work.grad.dtype, work.alike or _is_conjugated(work), *dtypes
+    grad_kind = work.grad.dtype, work.grad.layout
+    return work.fresh, param.device, param.dtype, *grad_kind, work.alike or _is_conjugated(work), *dtypes
 
 
 def _is_conjugated(work: Work) -> bool:

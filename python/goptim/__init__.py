@@ -20,6 +20,7 @@ from ._optim.rmsprop import RMSprop
 from ._optim.rprop import Rprop
 from ._optim.schedule_free import AdamWScheduleFree
 from ._optim.sgd import SGD
+from ._optim.sparse_adam import SparseAdam
 from ._patch.allocator import reuse_memory
 from ._patch.clipping import clip_grad_norm_
 from ._patch.handle import patch
@@ -41,6 +42,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Rprop",
+    "SparseAdam",
     "__version__",
     "clip_grad_norm_",
     "explain",

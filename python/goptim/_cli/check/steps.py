@@ -15,7 +15,7 @@ from ..._optim.explain import explain
 from ..._runtime.library import ROUNDINGS
 from ..._runtime.rules import Rule
 from ..._runtime.tensors import NARROW_DTYPES
-from ..._state import formats
+from ..._state import formats, int8
 from ..optimizers import ready, rule_of
 from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 
@@ -52,6 +52,8 @@ class _Unreadable(Tensor):
 def checks(device: str, backend: str) -> Iterator[tuple[str, Check]]:
     covered: set[Rule] = set()
     for optimizer_class in OPTIMIZERS.values():
+        if optimizer_class._dense_error and device != "cpu":
+            continue  # only the CPU's kernels take sparse gradients
         for example in optimizer_class._examples:
             keywords = _hyperparameters(optimizer_class) | example
             rule = rule_of(optimizer_class, keywords)
@@ -100,7 +102,7 @@ class _Reference:
         self.optimizer = ready(optimizer_class([self.weight], **keywords))
 
     def step(self, grad: Tensor, grad_norm: Tensor | None) -> None:
-        grad = widened(grad)
+        grad = widened(grad).coalesce() if grad.is_sparse else widened(grad)
         if grad_norm is not None:
             norm = (grad / _LOSS_SCALE).square().sum().sqrt()
             require_rounding("grad_norm", widened(grad_norm), norm, torch.float32, slack=self.slack)
@@ -141,9 +143,13 @@ def _require_backend(optimizer: NativeOptimizer, backend: str) -> None:
 def _steps(
     optimizer_class: Any, keywords: dict[str, Any], mix: Mix, device: str, backend: str, compare: bool
 ) -> list[Tensor]:
+    sparse = bool(optimizer_class._dense_error)
+
     def normal(seed: int, dtype: torch.dtype) -> Tensor:
         rows, columns = mix.shape
-        shape = (columns, 2 * rows) if mix.awkward else mix.shape
+        if sparse and mix.state == torch.int8:
+            columns -= columns % int8.BLOCK
+        shape = (columns, 2 * rows) if mix.awkward else (rows, columns)
         values = random.normal(shape, seed=seed, dtype=torch.float32, device="cpu").to(device, dtype)
         return values[:, 1::2].t() if mix.awkward else values
 
@@ -153,13 +159,19 @@ def _steps(
     optimizer = ready(optimizer_class([param], **keywords, **options))
     reference = _Reference(optimizer_class, keywords, param, mix) if compare else None
     for step in range(1, mix.steps + 1):
-        param.grad = normal(step, mix.grad)
+        param.grad = _looked_up(normal(step, mix.grad), step) if sparse else normal(step, mix.grad)
         _require_backend(optimizer, "portable" if mix.weight == torch.float64 else backend)
         optimizer.step(div_scale=_LOSS_SCALE if mix.awkward else None)
         if reference:
             reference.step(param.grad, optimizer.grad_norm)
             reference.compare(optimizer, f"after step {step}")
     return [param, *(value for value in optimizer.state[param].values() if isinstance(value, Tensor))]
+
+
+def _looked_up(values: Tensor, step: int) -> Tensor:
+    """A sparse gradient. Squares modulo a prime name half of the rows twice, and the others not at all."""
+    rows = (torch.arange(len(values)).square() + step) % len(values)
+    return torch.sparse_coo_tensor(rows.unsqueeze(0), values, values.shape, check_invariants=True)
 
 
 def _adamax_update(device: str, compare: bool) -> list[Tensor]:

@@ -9,6 +9,7 @@ _MODULES = (
     "smallest",
     "bookkeeping",
     "rules",
+    "sparse",
     "samplers",
     "gpu",
 )

@@ -14,6 +14,7 @@ from ..contestants import FLOAT32, Contestant, Step
 from ..shapes import GPT2_BLOCK, Shapes
 from ..workload import Workload
 
+_ELSEWHERE = ("AdamW", "SparseAdam")  # have cases of their own
 _ADAMW = "goptim AdamW"
 _BYTE_RATE = Bar(0.85, (_ADAMW,), per_byte=True)
 
@@ -81,4 +82,4 @@ def _case(name: str, optimizer_class: type[NativeOptimizer]) -> Case:
     return Case(f"rule-{name.lower()}", title, terms.shapes, contestants, bars, footprint=60, seconds=terms.seconds)
 
 
-CASES = [_case(name, optimizer_class) for name, optimizer_class in OPTIMIZERS.items() if name != "AdamW"]
+CASES = [_case(name, optimizer_class) for name, optimizer_class in OPTIMIZERS.items() if name not in _ELSEWHERE]

@@ -19,11 +19,6 @@ func (u *update) pairs() bool {
 
 func pairsOf(role batch.Role) ir.Stream { return ir.Stream{Index: int(role), Size: 4, Far: true} }
 
-// storePair takes two words whose high halves are the elements.
-func (u *update) storePair(role batch.Role, even, odd ir.U) {
-	ir.Store(u.Kernel, pairsOf(role), even.Shr(16).Or(odd.And(ir.Int(highHalf))))
-}
-
 // buildPaired holds two elements in a lane, which a shift and a mask take apart, so nothing crosses lanes.
 // Every NaN here comes from a bfloat16 or is the default one, and needs no QuietNaN.
 func (u *update) buildPaired() {
@@ -44,7 +39,9 @@ func (u *update) buildPaired() {
 	}
 	even, odd = u.apply(even), u.apply(odd)
 
-	evenHash, oddHash := format.HashAt(u.Kernel, ir.Ramp(2), 0), format.HashAt(u.Kernel, ir.Ramp(2), 1)
+	stride := u.Word("Stride")
+	index := ir.Ramp(u.Word("Index"), stride.Add(stride))
+	evenHash, oddHash := format.HashAt(u.Kernel, index), format.HashAt(u.Kernel, index.Add(stride))
 	for _, o := range u.written {
 		if u.compensates(o) {
 			u.splitPair(even.Weight, odd.Weight)
@@ -57,7 +54,7 @@ func (u *update) buildPaired() {
 			noise := format.Noise(hash, ir.Int(o.role.Salt(u.rule)))
 			return format.RoundBFloat(*o.in(e), o.role.Quantity(u.rule), &noise)
 		}
-		u.storePair(o.role, round(&even, evenHash), round(&odd, oddHash))
+		ir.Store(u.Kernel, pairsOf(o.role), round(&even, evenHash).HighHalves(round(&odd, oddHash)))
 	}
 }
 

@@ -142,11 +142,7 @@ func (u *update) store(o operand, x ir.F) {
 	case u.compensates(o):
 		o.Split(u.Kernel, o.at, x)
 	case o.Dithers(o.role, u.mix.Rounding):
-		salt := ir.Int(o.role.Salt(u.rule))
-		noise := o.Noise(u.Kernel, salt)
-		if format.Of(u.mix.State).Block > 0 {
-			noise = format.Noise(format.RowMajorHash(u.Kernel), salt)
-		}
+		noise := o.Noise(u.Kernel, ir.Int(o.role.Salt(u.rule)))
 		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), &noise)
 	default:
 		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), nil)

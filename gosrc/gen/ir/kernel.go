@@ -74,13 +74,10 @@ func (k *Kernel) field(name string, kind Kind) *Node {
 }
 
 // Lane counts the lanes of a call, from 0.
-func Lane() U { return Ramp(1) }
+func Lane() U { return Ramp(Int(0), Int(1)) }
 
-// Ramp is Lane times a constant, at the price of an addition.
-func Ramp(slope uint32) U { return RampFrom(Int(0), slope) }
-
-// RampFrom is Ramp plus a start that is the same in every lane, at the same price.
-func RampFrom(start U, slope uint32) U { return U{immediate(OpLane, Uint, slope, start.Node)} }
+// Ramp is start + Lane * slope, at the price of an addition. Both must be the same in every lane.
+func Ramp(start, slope U) U { return U{node(OpLane, Uint, start.Node, slope.Node)} }
 
 func (s Stream) access(op Op, kind Kind, args ...*Node) *Node {
 	n := node(op, kind, args...)
@@ -93,6 +90,13 @@ func (s Stream) Float() F { return F{s.access(OpLoad, Float)} }
 
 // Uint loads from a stream of any size, filling with zeros unless it is Signed.
 func (s Stream) Uint() U { return U{s.access(OpLoad, Uint)} }
+
+// High loads from a 2-byte stream into the high half of each lane, with zeros below.
+func (s Stream) High() U {
+	n := s.access(OpLoad, Uint)
+	n.Imm = 16
+	return U{n}
+}
 
 // Half loads from a 2-byte stream.
 func (s Stream) Half() H { return H{s.access(OpLoad, Half)} }

@@ -3,8 +3,9 @@ package ir
 import "slices"
 
 // latencies are typical of the CPUs that we run on, in cycles. Any other operation takes one.
+// So does a load, which would otherwise start so early that its value is spilled.
 var latencies = map[Op]int{
-	OpLoad: 8, OpAdd: 3, OpSub: 3, OpMul: 3, OpIntMul: 4, OpSelect: 2, OpSqrt: 20, OpDiv: 14,
+	OpAdd: 3, OpSub: 3, OpMul: 3, OpIntMul: 4, OpSelect: 2, OpSqrt: 20, OpDiv: 14,
 	OpToHalf: 6, OpFromHalf: 6, OpIntToFloat: 4, OpTrunc: 4,
 }
 

@@ -37,6 +37,7 @@ const (
 	OpShl
 	OpShr
 	OpSar
+	OpHighHalves
 	OpIntToFloat
 	OpTrunc
 	OpToHalf
@@ -75,7 +76,7 @@ type Node struct {
 	Op     Op
 	Kind   Kind
 	Args   []*Node
-	Imm    uint32 // a constant's bits, a shift count or a scalar's byte offset
+	Imm    uint32 // a constant's bits, a shift count (also of a load) or a scalar's byte offset
 	Name   string // of a scalar
 	Test   Test
 	Stream *Stream
@@ -209,6 +210,9 @@ func (a U) Shr(by uint32) U { return U{immediate(OpShr, Uint, by, a.Node)} }
 
 // Sar shifts right by 1 to 31 bits, filling with the sign.
 func (a U) Sar(by uint32) U { return U{immediate(OpSar, Uint, by, a.Node)} }
+
+// HighHalves packs the high half of a below that of b.
+func (a U) HighHalves(b U) U { return U{node(OpHighHalves, Uint, a.Node, b.Node)} }
 
 // Cond is a comparison, for If to consume.
 type Cond struct {

@@ -2,21 +2,41 @@ package machine
 
 import "slices"
 
-// Ramps are the values of a kernel that rise by a constant from lane to lane. Each keeps a register.
-type Ramps []Ramp
+// Ramps are the values of a kernel that rise evenly from lane to lane. Each keeps a register.
+type Ramps struct {
+	*Program
+	Lanes int
+	// These make a target's instructions. Counting is 0, 1, 2 and so on across the lanes.
+	Counting func() *Instr
+	Constant func(uint32) *Instr
+	Times    func(a, b *Instr) *Instr
+	Plus     func(a, b *Instr) Instr
 
-// Ramp is one such value, as the first of the loop's unrolled copies sees it.
-type Ramp struct {
-	Slope uint32
-	Start *Instr // in the first lane; an invariant
-	Value *Instr
+	list []ramp
 }
 
-// Find returns a ramp's carried value, which carry makes on the first use.
-func (r *Ramps) Find(slope uint32, start *Instr, carry func() *Instr) *Instr {
-	i := slices.IndexFunc(*r, func(other Ramp) bool { return other.Slope == slope && other.Start == start })
+type ramp struct{ start, slope, carried *Instr }
+
+// At is a ramp of two invariants, as one of the loop's unrolled copies sees it.
+func (r *Ramps) At(start, slope *Instr, copyIndex int) *Instr {
+	i := slices.IndexFunc(r.list, func(other ramp) bool { return other.start == start && other.slope == slope })
 	if i < 0 {
-		i, *r = len(*r), append(*r, Ramp{Slope: slope, Start: start, Value: carry()})
+		first := r.Emit(r.Plus(r.Times(r.Counting(), slope), start))
+		i, r.list = len(r.list), append(r.list, ramp{start: start, slope: slope, carried: r.Carry(first)})
 	}
-	return (*r)[i].Value
+	if copyIndex == 0 {
+		return r.list[i].carried
+	}
+	return r.Emit(r.after(r.list[i], copyIndex))
+}
+
+// Advance ends an iteration of some copies.
+func (r *Ramps) Advance(copies int) {
+	for _, each := range r.list {
+		r.Update(each.carried, r.after(each, copies))
+	}
+}
+
+func (r *Ramps) after(each ramp, vectors int) Instr {
+	return r.Plus(each.carried, r.Times(each.slope, r.Constant(uint32(vectors*r.Lanes))))
 }

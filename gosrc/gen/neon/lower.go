@@ -47,7 +47,8 @@ var (
 		ir.OpMul: binary(0x6e20dc00, "fmul", "4s"), ir.OpDiv: binary(0x6e20fc00, "fdiv", "4s"),
 		ir.OpAnd: and, ir.OpOr: binary(0x4ea01c00, "orr", "16b"), ir.OpXor: binary(0x6e201c00, "eor", "16b"),
 		ir.OpIntAdd: intAdd, ir.OpIntSub: binary(0x6ea08400, "sub", "4s"), ir.OpIntMul: binary(0x4ea09c00, "mul", "4s"),
-		ir.OpIntMax: intMax, ir.OpIntMin: binary(0x4ea06c00, "smin", "4s"),
+		ir.OpHighHalves: binary(0x4e406800, "trn2", "8h"),
+		ir.OpIntMax:     intMax, ir.OpIntMin: binary(0x4ea06c00, "smin", "4s"),
 		ir.OpSqrt: unary(0x6ea1f800, "fsqrt", "4s", "4s"), ir.OpAbs: unary(0x4ea0f800, "fabs", "4s", "4s"),
 		ir.OpIntToFloat: unary(0x4e21d800, "scvtf", "4s", "4s"), ir.OpTrunc: unary(0x4ea1b800, "fcvtzs", "4s", "4s"),
 		ir.OpToHalf: unary(0x0e216800, "fcvtn", "4h", "4s"), ir.OpFromHalf: unary(0x0e217800, "fcvtl", "4s", "4h"),
@@ -64,7 +65,7 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpScalar:
 		return e.Emit(machine.Instr{Text: fmt.Sprintf("MOVWU %d(R1), R3\nVDUP R3, V{d}.S4", n.Imm)})
 	case ir.OpLane:
-		return e.ramp(args[0], n.Imm, copyIndex)
+		return e.ramps.At(args[0], args[1], copyIndex)
 	case ir.OpShl:
 		return e.shift(0x4f005400|(32+n.Imm)<<16, "shl", args[0], n.Imm)
 	case ir.OpShr:
@@ -94,16 +95,6 @@ func (e *emitter) shift(word uint32, name string, a value, by uint32) value {
 
 func (e *emitter) constant(bits uint32) value {
 	return e.Emit(machine.Instr{Text: "MOVD $" + e.file.Constant(bits) + ", R3\nVLD1R (R3), [V{d}.S4]"})
-}
-
-func (e *emitter) ramp(start value, slope uint32, copyIndex int) value {
-	first := e.ramps.Find(slope, start, func() value {
-		return e.Carry(e.op(intAdd, e.Emit(machine.Instr{Text: "MOVD $" + e.file.Ramp(slope) + ", R3\nFMOVQ (R3), F{d}"}), start))
-	})
-	if copyIndex == 0 {
-		return first
-	}
-	return e.op(intAdd, first, e.constant(uint32(copyIndex*lanes)*slope))
 }
 
 func (e *emitter) choose(test ir.Test, a, b, then, otherwise value) value {
@@ -141,6 +132,9 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	extend, narrow := unary(0x2f10a400, "uxtl", "4s", "4h"), unary(0x0e612800, "xtn", "4h", "4s")
 	if s.Signed {
 		extend, narrow = unary(0x0f10a400, "sxtl", "4s", "4h"), unary(0x0e614800, "sqxtn", "4h", "4s")
+	}
+	if n.Imm != 0 {
+		extend = encoding{0x2e613800, "shll v{d}.4s, v{0}.4h, #16"}
 	}
 	switch n.Op {
 	case ir.OpLoadBlock:

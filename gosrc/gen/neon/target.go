@@ -38,12 +38,16 @@ func (e *emitter) base(s *ir.Stream) string {
 }
 
 func (e *emitter) function(k *ir.Kernel, name string) {
+	e.ramps = machine.Ramps{
+		Program: e.Program, Lanes: lanes, Constant: e.constant,
+		Counting: func() value { return e.Emit(machine.Instr{Text: "MOVD $" + e.file.Ramp(1) + ", R3\nFMOVQ (R3), F{d}"}) },
+		Times:    func(a, b value) value { return e.op(direct[ir.OpIntMul], a, b) },
+		Plus:     func(a, b value) machine.Instr { return intAdd.of(a, b) },
+	}
 	copies := machine.Copies(k, lanes)
 	stride := copies * lanes
 	machine.Lower(k, copies, true, e.lower)
-	for _, ramp := range e.ramps {
-		e.Update(ramp.Value, intAdd.of(ramp.Value, e.constant(uint32(stride)*ramp.Slope)))
-	}
+	e.ramps.Advance(copies)
 	code, f := e.Allocate(target{}), e.file
 
 	frame := 16 * (code.Slots + 1)

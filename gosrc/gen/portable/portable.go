@@ -12,8 +12,8 @@ import (
 // converted explicitly, which stops the compiler fusing it with an addition.
 var (
 	expressions = map[ir.Op]string{
-		ir.OpLane: "$0 + uint32(i)*#",
-		ir.OpAdd:  "$0 + $1", ir.OpSub: "$0 - $1", ir.OpMul: "T($0 * $1)", ir.OpDiv: "T($0 / $1)",
+		ir.OpLane: "$0 + uint32(i)*$1", ir.OpHighHalves: "$0>>16 | $1&0xffff0000",
+		ir.OpAdd: "$0 + $1", ir.OpSub: "$0 - $1", ir.OpMul: "T($0 * $1)", ir.OpDiv: "T($0 / $1)",
 		ir.OpSqrt: "T(math.Sqrt(float64($0)))", ir.OpAbs: "T(math.Abs(float64($0)))",
 		ir.OpMax: "pick($0 > $1, $0, $1)", ir.OpMin: "pick($0 < $1, $0, $1)",
 		ir.OpAnd: "$0 & $1", ir.OpOr: "$0 | $1", ir.OpXor: "$0 ^ $1",
@@ -107,6 +107,8 @@ func access(n *ir.Node) string {
 		return element + " = int16(min(max(int32($0), math.MinInt16), math.MaxInt16))"
 	case n.Op == ir.OpStore:
 		return element + " = " + stored + "($0)"
+	case n.Imm != 0:
+		return "uint32(" + element + ") << #"
 	case n.Kind == ir.Uint:
 		return "uint32(" + element + ")"
 	}

@@ -27,15 +27,16 @@ type mnemonic struct {
 }
 
 var (
-	intAdd    = mnemonic{"PADDL", "VPADDD", true}
-	and       = mnemonic{"ANDPS", "VANDPS", true}
-	andNot    = mnemonic{"ANDNPS", "VANDNPS", false} // ^first & second
-	or        = mnemonic{"ORPS", "VORPS", true}
-	maxFloat  = mnemonic{"MAXPS", "VMAXPS", false}
-	mulEven   = mnemonic{"PMULULQ", "VPMULUDQ", true}
-	shiftLeft = mnemonic{sse: "PSLLL", avx: "VPSLLD"}
-	shiftSign = mnemonic{sse: "PSRAL", avx: "VPSRAD"}
-	binaryOps = map[ir.Op]mnemonic{
+	intAdd     = mnemonic{"PADDL", "VPADDD", true}
+	and        = mnemonic{"ANDPS", "VANDPS", true}
+	andNot     = mnemonic{"ANDNPS", "VANDNPS", false} // ^first & second
+	or         = mnemonic{"ORPS", "VORPS", true}
+	maxFloat   = mnemonic{"MAXPS", "VMAXPS", false}
+	mulEven    = mnemonic{"PMULULQ", "VPMULUDQ", true}
+	shiftLeft  = mnemonic{sse: "PSLLL", avx: "VPSLLD"}
+	shiftRight = mnemonic{sse: "PSRLL", avx: "VPSRLD"}
+	shiftSign  = mnemonic{sse: "PSRAL", avx: "VPSRAD"}
+	binaryOps  = map[ir.Op]mnemonic{
 		ir.OpAdd: {"ADDPS", "VADDPS", true}, ir.OpSub: {"SUBPS", "VSUBPS", false},
 		ir.OpMul: {"MULPS", "VMULPS", true}, ir.OpDiv: {"DIVPS", "VDIVPS", false},
 		ir.OpMax: maxFloat, ir.OpMin: {"MINPS", "VMINPS", false},
@@ -47,7 +48,7 @@ var (
 		ir.OpIntToFloat: {sse: "CVTPL2PS", avx: "VCVTDQ2PS"},
 		ir.OpTrunc:      {sse: "CVTTPS2PL", avx: "VCVTTPS2DQ"},
 	}
-	shiftOps = map[ir.Op]mnemonic{ir.OpShl: shiftLeft, ir.OpShr: {sse: "PSRLL", avx: "VPSRLD"}, ir.OpSar: shiftSign}
+	shiftOps = map[ir.Op]mnemonic{ir.OpShl: shiftLeft, ir.OpShr: shiftRight, ir.OpSar: shiftSign}
 
 	predicates = map[ir.Test]int{ir.Equal: 0, ir.Less: 1, ir.LessEqual: 2, ir.Unordered: 3, ir.IntEqual: 0, ir.IntLess: 1}
 )
@@ -68,7 +69,9 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpScalar:
 		return e.Emit(e.broadcast(fmt.Sprintf("%d(SI)", n.Imm)))
 	case ir.OpLane:
-		return e.ramp(args[0], n.Imm, copyIndex)
+		return e.ramps.At(args[0], args[1], copyIndex)
+	case ir.OpHighHalves:
+		return e.highHalves(args[0], args[1])
 	case ir.OpAbs:
 		return e.binary(and, args[0], e.constant(0x7fffffff))
 	case ir.OpIntMul, ir.OpIntMulHigh:
@@ -121,14 +124,17 @@ func (e *emitter) broadcast(address string) machine.Instr {
 
 func (e *emitter) constant(bits uint32) value { return e.Emit(e.broadcast(e.file.Constant(bits))) }
 
-func (e *emitter) ramp(start value, slope uint32, copyIndex int) value {
-	first := e.ramps.Find(slope, start, func() value {
-		return e.Carry(e.binary(intAdd, e.op(e.vex("MOVUPS")+" "+e.file.Ramp(slope)+", {d}"), start))
-	})
-	if copyIndex == 0 {
-		return first
+// multiples is the first multiples of a constant, one in each lane.
+func (e *emitter) multiples(of uint32) value {
+	return e.op(e.vex("MOVUPS") + " " + e.file.Ramp(of) + ", {d}")
+}
+
+func (e *emitter) highHalves(a, b value) value {
+	low := e.shift(shiftRight, a, 16)
+	if e.level == AVX || e.level == AVX2 { // AVX-512 has this blend only in its BW part
+		return e.binary(mnemonic{avx: "VPBLENDW $0xaa,"}, low, b)
 	}
-	return e.binary(intAdd, first, e.constant(uint32(copyIndex*e.lanes)*slope))
+	return e.binary(or, low, e.binary(and, b, e.constant(0xffff0000)))
 }
 
 func (e *emitter) multiply(n *ir.Node, a, b value) value {

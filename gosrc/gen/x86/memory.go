@@ -27,6 +27,8 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		e.sumSquares(e.base(s), args[0], copyIndex)
 	case n.Op == ir.OpLoad && packedHalves:
 		return e.read("VMOVUPS " + address + ", {d:h}")
+	case n.Op == ir.OpLoad && n.Imm != 0:
+		return e.loadHigh(address)
 	case n.Op == ir.OpLoad && s.Signed:
 		return e.loadSigned(address)
 	case n.Op == ir.OpLoad:
@@ -65,6 +67,19 @@ func (e *emitter) load(address string, size int) value {
 		words = e.read("MOVQ " + address + ", {d}")
 	}
 	return e.binary(mnemonic{sse: "PUNPCKLWL"}, words, e.constant(0))
+}
+
+func (e *emitter) loadHigh(address string) value {
+	switch e.lanes {
+	case 4:
+		return e.binary(mnemonic{sse: "PUNPCKLWL", avx: "VPUNPCKLWD"}, e.constant(0), e.read(e.vex("MOVQ")+" "+address+", {d}"))
+	case 8:
+		// Both halves of the vector get all the words, for free. Lane i takes two zeros, then bytes 2i and 2i+1.
+		order := e.binary(intAdd, e.multiples(0x02020000), e.constant(0x01008080))
+		return e.binary(mnemonic{avx: "VPSHUFB"}, e.read("VBROADCASTI128 "+address+", {d}"), order)
+	default:
+		return e.shift(shiftLeft, e.load(address, 2), 16)
+	}
 }
 
 func (e *emitter) loadSigned(address string) value {

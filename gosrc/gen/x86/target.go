@@ -66,12 +66,16 @@ func (l Level) Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) stri
 }
 
 func (e *emitter) function(k *ir.Kernel, name string) {
+	e.ramps = machine.Ramps{
+		Program: e.Program, Lanes: e.lanes, Constant: e.constant,
+		Counting: func() value { return e.multiples(1) },
+		Times:    func(a, b value) value { return e.multiply(&ir.Node{Op: ir.OpIntMul}, a, b) },
+		Plus:     func(a, b value) machine.Instr { return e.form(intAdd, a, b) },
+	}
 	e.copies = machine.Copies(k, e.lanes)
 	stride := e.copies * e.lanes
 	machine.Lower(k, e.copies, e.level >= AVX2, e.lower)
-	for _, ramp := range e.ramps {
-		e.Update(ramp.Value, e.form(intAdd, ramp.Value, e.constant(uint32(stride)*ramp.Slope)))
-	}
+	e.ramps.Advance(e.copies)
 	code, f := e.Allocate(e.target), e.file
 
 	f.Function(name, code.Slots*4*e.lanes+64)

@@ -78,7 +78,7 @@ func baseLevel(scale ir.F, q dtype.Quantity) ir.U {
 func dither(k *ir.Kernel, salt ir.U) ir.U {
 	const golden = 0x9E377
 	start := k.Word("Key0").Mul(salt).Shr(32 - levelShift).Add(k.Word("Index").Mul(ir.Int(golden)))
-	return ir.RampFrom(start, golden).And(ir.Int(1<<levelShift - 1))
+	return ir.Ramp(start, ir.Int(golden)).And(ir.Int(1<<levelShift - 1))
 }
 
 // quantize always rounds stochastically: a second moment changes by far less than a level in one step.

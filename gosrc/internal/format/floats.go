@@ -41,11 +41,11 @@ var float16s = Format{
 
 var bfloat16s = Format{
 	Type: dtype.BFloat16, Name: "BFloat16", CheckSlot: checkNarrow, Noise: laneNoise,
-	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Uint().Shl(16).Float() },
+	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.High().Float() },
 	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
 		ir.Store(k, at.Stored, RoundBFloat(at.quiet(x), q, noise).Shr(16))
 	},
-	Join: func(at Place) ir.F { return JoinBFloat(at.Stored.Uint().Shl(16).Float(), at.Extra.Uint()) },
+	Join: func(at Place) ir.F { return JoinBFloat(at.Stored.High().Float(), at.Extra.Uint()) },
 	Split: func(k *ir.Kernel, at Place, master ir.F) {
 		weight, residual := SplitShortBFloat(at.quiet(master))
 		ir.Store(k, at.Stored, weight.Shr(16))
@@ -67,16 +67,9 @@ func checkNarrow(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
 	return p.CheckWritten(t)
 }
 
-func laneNoise(k *ir.Kernel, salt ir.U) ir.U { return Noise(HashAt(k, ir.Lane(), 0), salt) }
-
-// RowMajorHash is the Hash of each element of a kernel that walks in row-major order, as those with blocks do.
-func RowMajorHash(k *ir.Kernel) ir.U {
-	return Hash(ir.RampFrom(k.Word("Index"), 1), k.Word("Key0"), k.Word("Key1"))
+func laneNoise(k *ir.Kernel, salt ir.U) ir.U {
+	return Noise(HashAt(k, ir.Ramp(k.Word("Index"), k.Word("Stride"))), salt)
 }
 
-// HashAt is the Hash of the element at a distance, plus a constant, from the call's first. The kernel must take
-// an rng.Noise.
-func HashAt(k *ir.Kernel, distance ir.U, plus uint32) ir.U {
-	first := k.Word("Index").Add(k.Word("Stride").Mul(ir.Int(plus)))
-	return Hash(distance.Mul(k.Word("Stride")).Add(first), k.Word("Key0"), k.Word("Key1"))
-}
+// HashAt is the Hash of the element at a row-major index. The kernel must take an rng.Noise.
+func HashAt(k *ir.Kernel, index ir.U) ir.U { return Hash(index, k.Word("Key0"), k.Word("Key1")) }

@@ -4,54 +4,22 @@
 #include "textflag.h"
 
 DATA ramps<>+0(SB)/4, $0x00000000
-DATA ramps<>+4(SB)/4, $0x00000002
-DATA ramps<>+8(SB)/4, $0x00000004
-DATA ramps<>+12(SB)/4, $0x00000006
-DATA ramps<>+16(SB)/4, $0x00000008
-DATA ramps<>+20(SB)/4, $0x0000000a
-DATA ramps<>+24(SB)/4, $0x0000000c
-DATA ramps<>+28(SB)/4, $0x0000000e
-DATA ramps<>+32(SB)/4, $0x00000010
-DATA ramps<>+36(SB)/4, $0x00000012
-DATA ramps<>+40(SB)/4, $0x00000014
-DATA ramps<>+44(SB)/4, $0x00000016
-DATA ramps<>+48(SB)/4, $0x00000018
-DATA ramps<>+52(SB)/4, $0x0000001a
-DATA ramps<>+56(SB)/4, $0x0000001c
-DATA ramps<>+60(SB)/4, $0x0000001e
-DATA ramps<>+64(SB)/4, $0x00000000
-DATA ramps<>+68(SB)/4, $0x00000001
-DATA ramps<>+72(SB)/4, $0x00000002
-DATA ramps<>+76(SB)/4, $0x00000003
-DATA ramps<>+80(SB)/4, $0x00000004
-DATA ramps<>+84(SB)/4, $0x00000005
-DATA ramps<>+88(SB)/4, $0x00000006
-DATA ramps<>+92(SB)/4, $0x00000007
-DATA ramps<>+96(SB)/4, $0x00000008
-DATA ramps<>+100(SB)/4, $0x00000009
-DATA ramps<>+104(SB)/4, $0x0000000a
-DATA ramps<>+108(SB)/4, $0x0000000b
-DATA ramps<>+112(SB)/4, $0x0000000c
-DATA ramps<>+116(SB)/4, $0x0000000d
-DATA ramps<>+120(SB)/4, $0x0000000e
-DATA ramps<>+124(SB)/4, $0x0000000f
-DATA ramps<>+128(SB)/4, $0x00000000
-DATA ramps<>+132(SB)/4, $0x0009e377
-DATA ramps<>+136(SB)/4, $0x0013c6ee
-DATA ramps<>+140(SB)/4, $0x001daa65
-DATA ramps<>+144(SB)/4, $0x00278ddc
-DATA ramps<>+148(SB)/4, $0x00317153
-DATA ramps<>+152(SB)/4, $0x003b54ca
-DATA ramps<>+156(SB)/4, $0x00453841
-DATA ramps<>+160(SB)/4, $0x004f1bb8
-DATA ramps<>+164(SB)/4, $0x0058ff2f
-DATA ramps<>+168(SB)/4, $0x0062e2a6
-DATA ramps<>+172(SB)/4, $0x006cc61d
-DATA ramps<>+176(SB)/4, $0x0076a994
-DATA ramps<>+180(SB)/4, $0x00808d0b
-DATA ramps<>+184(SB)/4, $0x008a7082
-DATA ramps<>+188(SB)/4, $0x009453f9
-GLOBL ramps<>(SB), RODATA|NOPTR, $192
+DATA ramps<>+4(SB)/4, $0x00000001
+DATA ramps<>+8(SB)/4, $0x00000002
+DATA ramps<>+12(SB)/4, $0x00000003
+DATA ramps<>+16(SB)/4, $0x00000004
+DATA ramps<>+20(SB)/4, $0x00000005
+DATA ramps<>+24(SB)/4, $0x00000006
+DATA ramps<>+28(SB)/4, $0x00000007
+DATA ramps<>+32(SB)/4, $0x00000008
+DATA ramps<>+36(SB)/4, $0x00000009
+DATA ramps<>+40(SB)/4, $0x0000000a
+DATA ramps<>+44(SB)/4, $0x0000000b
+DATA ramps<>+48(SB)/4, $0x0000000c
+DATA ramps<>+52(SB)/4, $0x0000000d
+DATA ramps<>+56(SB)/4, $0x0000000e
+DATA ramps<>+60(SB)/4, $0x0000000f
+GLOBL ramps<>(SB), RODATA|NOPTR, $64
 
 DATA constants<>+0(SB)/4, $0x00000000
 DATA constants<>+4(SB)/4, $0x7fc00000
@@ -75,77 +43,75 @@ DATA constants<>+72(SB)/4, $0x7feb352d
 DATA constants<>+76(SB)/4, $0xc2b2ae35
 DATA constants<>+80(SB)/4, $0x735a2d97
 DATA constants<>+84(SB)/4, $0x846ca68b
-DATA constants<>+88(SB)/4, $0x00000008
+DATA constants<>+88(SB)/4, $0x00000004
 DATA constants<>+92(SB)/4, $0xf01fffff
 DATA constants<>+96(SB)/4, $0x0000007f
 DATA constants<>+100(SB)/4, $0xf81fffff
 DATA constants<>+104(SB)/4, $0x87f00000
 DATA constants<>+108(SB)/4, $0x7f700000
-DATA constants<>+112(SB)/4, $0x00000004
+DATA constants<>+112(SB)/4, $0x00000008
 DATA constants<>+116(SB)/4, $0x0000ffff
 DATA constants<>+120(SB)/4, $0x3f000000
 DATA constants<>+124(SB)/4, $0xffffe000
 DATA constants<>+128(SB)/4, $0x477fe000
 DATA constants<>+132(SB)/4, $0x80000000
 DATA constants<>+136(SB)/4, $0x0009e377
-DATA constants<>+140(SB)/4, $0x00278ddc
-DATA constants<>+144(SB)/4, $0x000fffff
-DATA constants<>+148(SB)/4, $0x5d800000
-DATA constants<>+152(SB)/4, $0x00000080
-DATA constants<>+156(SB)/4, $0x004f1bb8
-DATA constants<>+160(SB)/4, $0xd2511f53
-DATA constants<>+164(SB)/4, $0xcd9e8d57
-DATA constants<>+168(SB)/4, $0xbb67ae85
-DATA constants<>+172(SB)/4, $0x9e3779b9
-DATA constants<>+176(SB)/4, $0x76cf5d0a
-DATA constants<>+180(SB)/4, $0x3c6ef372
-DATA constants<>+184(SB)/4, $0x32370b8f
-DATA constants<>+188(SB)/4, $0xdaa66d2b
-DATA constants<>+192(SB)/4, $0xed9eba14
-DATA constants<>+196(SB)/4, $0x78dde6e4
-DATA constants<>+200(SB)/4, $0xa9066899
-DATA constants<>+204(SB)/4, $0x1715609d
-DATA constants<>+208(SB)/4, $0x646e171e
-DATA constants<>+212(SB)/4, $0xb54cda56
-DATA constants<>+216(SB)/4, $0x1fd5c5a3
-DATA constants<>+220(SB)/4, $0x5384540f
-DATA constants<>+224(SB)/4, $0xdb3d7428
-DATA constants<>+228(SB)/4, $0xf1bbcdc8
-DATA constants<>+232(SB)/4, $0x96a522ad
-DATA constants<>+236(SB)/4, $0x8ff34781
-DATA constants<>+240(SB)/4, $0x30000000
-DATA constants<>+244(SB)/4, $0x3f3504f3
-DATA constants<>+248(SB)/4, $0x007fffff
-DATA constants<>+252(SB)/4, $0x40000000
-DATA constants<>+256(SB)/4, $0x3ef5bee6
-DATA constants<>+260(SB)/4, $0x3f131941
-DATA constants<>+264(SB)/4, $0x3f7639f4
-DATA constants<>+268(SB)/4, $0x4038aa3b
-DATA constants<>+272(SB)/4, $0xbfb17218
-DATA constants<>+276(SB)/4, $0x2f800000
-DATA constants<>+280(SB)/4, $0xbbd7987e
-DATA constants<>+284(SB)/4, $0x3de6d5d8
-DATA constants<>+288(SB)/4, $0xbf69dd4e
-DATA constants<>+292(SB)/4, $0x400e2c19
-DATA constants<>+296(SB)/4, $0xbf317218
-DATA constants<>+300(SB)/4, $0x3da336f2
-DATA constants<>+304(SB)/4, $0xbf19701e
-DATA constants<>+308(SB)/4, $0x40233772
-DATA constants<>+312(SB)/4, $0xc0a55df7
-DATA constants<>+316(SB)/4, $0x40490fdb
-DATA constants<>+320(SB)/4, $0x45000000
-DATA constants<>+324(SB)/4, $0xc5000000
-DATA constants<>+328(SB)/4, $0x39214c2c
-DATA constants<>+332(SB)/4, $0x3aaf789b
-DATA constants<>+336(SB)/4, $0x3c1d961e
-DATA constants<>+340(SB)/4, $0x3d6357d2
-DATA constants<>+344(SB)/4, $0x3e75fdef
-DATA constants<>+348(SB)/4, $0x3f317218
-DATA constants<>+352(SB)/4, $0xffffffc0
-DATA constants<>+356(SB)/4, $0x00000040
-DATA constants<>+360(SB)/4, $0xffffff04
-DATA constants<>+364(SB)/4, $0x000000fc
-GLOBL constants<>(SB), RODATA|NOPTR, $368
+DATA constants<>+140(SB)/4, $0x000fffff
+DATA constants<>+144(SB)/4, $0x5d800000
+DATA constants<>+148(SB)/4, $0x00000080
+DATA constants<>+152(SB)/4, $0xd2511f53
+DATA constants<>+156(SB)/4, $0xcd9e8d57
+DATA constants<>+160(SB)/4, $0xbb67ae85
+DATA constants<>+164(SB)/4, $0x9e3779b9
+DATA constants<>+168(SB)/4, $0x76cf5d0a
+DATA constants<>+172(SB)/4, $0x3c6ef372
+DATA constants<>+176(SB)/4, $0x32370b8f
+DATA constants<>+180(SB)/4, $0xdaa66d2b
+DATA constants<>+184(SB)/4, $0xed9eba14
+DATA constants<>+188(SB)/4, $0x78dde6e4
+DATA constants<>+192(SB)/4, $0xa9066899
+DATA constants<>+196(SB)/4, $0x1715609d
+DATA constants<>+200(SB)/4, $0x646e171e
+DATA constants<>+204(SB)/4, $0xb54cda56
+DATA constants<>+208(SB)/4, $0x1fd5c5a3
+DATA constants<>+212(SB)/4, $0x5384540f
+DATA constants<>+216(SB)/4, $0xdb3d7428
+DATA constants<>+220(SB)/4, $0xf1bbcdc8
+DATA constants<>+224(SB)/4, $0x96a522ad
+DATA constants<>+228(SB)/4, $0x8ff34781
+DATA constants<>+232(SB)/4, $0x30000000
+DATA constants<>+236(SB)/4, $0x3f3504f3
+DATA constants<>+240(SB)/4, $0x007fffff
+DATA constants<>+244(SB)/4, $0x40000000
+DATA constants<>+248(SB)/4, $0x3ef5bee6
+DATA constants<>+252(SB)/4, $0x3f131941
+DATA constants<>+256(SB)/4, $0x3f7639f4
+DATA constants<>+260(SB)/4, $0x4038aa3b
+DATA constants<>+264(SB)/4, $0xbfb17218
+DATA constants<>+268(SB)/4, $0x2f800000
+DATA constants<>+272(SB)/4, $0xbbd7987e
+DATA constants<>+276(SB)/4, $0x3de6d5d8
+DATA constants<>+280(SB)/4, $0xbf69dd4e
+DATA constants<>+284(SB)/4, $0x400e2c19
+DATA constants<>+288(SB)/4, $0xbf317218
+DATA constants<>+292(SB)/4, $0x3da336f2
+DATA constants<>+296(SB)/4, $0xbf19701e
+DATA constants<>+300(SB)/4, $0x40233772
+DATA constants<>+304(SB)/4, $0xc0a55df7
+DATA constants<>+308(SB)/4, $0x40490fdb
+DATA constants<>+312(SB)/4, $0x45000000
+DATA constants<>+316(SB)/4, $0xc5000000
+DATA constants<>+320(SB)/4, $0x39214c2c
+DATA constants<>+324(SB)/4, $0x3aaf789b
+DATA constants<>+328(SB)/4, $0x3c1d961e
+DATA constants<>+332(SB)/4, $0x3d6357d2
+DATA constants<>+336(SB)/4, $0x3e75fdef
+DATA constants<>+340(SB)/4, $0x3f317218
+DATA constants<>+344(SB)/4, $0xffffffc0
+DATA constants<>+348(SB)/4, $0x00000040
+DATA constants<>+352(SB)/4, $0xffffff04
+DATA constants<>+356(SB)/4, $0x000000fc
+GLOBL constants<>(SB), RODATA|NOPTR, $360
 
 TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
@@ -335,59 +301,55 @@ TEXT ·neonAdamBFloat16Float32Nearest(SB), 0, $208-24
 
 loop:
 	FMOVD 0(R6), F12
-	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R6), F13
-	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
-	FMOVQ 0(R8), F14
-	FMOVQ 16(R8), F15
-	FMOVQ 0(R7), F16
-	FMOVQ 16(R7), F17
-	FMOVD 0(R5), F18
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	FMOVD 8(R5), F19
-	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
 	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
 	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	WORD $0x6e21dd94 // fmul v20.4s, v12.4s, v1.4s
-	WORD $0x6e21ddb5 // fmul v21.4s, v13.4s, v1.4s
-	WORD $0x6e24dd96 // fmul v22.4s, v12.4s, v4.4s
-	WORD $0x6e24ddb7 // fmul v23.4s, v13.4s, v4.4s
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
-	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
-	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
-	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
-	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
-	WORD $0x6e27de0c // fmul v12.4s, v16.4s, v7.4s
-	WORD $0x6e27de2d // fmul v13.4s, v17.4s, v7.4s
-	FMOVQ F16, 0(R7)
-	FMOVQ F17, 16(R7)
-	WORD $0x6ea1f9d0 // fsqrt v16.4s, v14.4s
-	WORD $0x6ea1f9f1 // fsqrt v17.4s, v15.4s
+	WORD $0x6e21dd90 // fmul v16.4s, v12.4s, v1.4s
+	WORD $0x6e21ddb1 // fmul v17.4s, v13.4s, v1.4s
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x6e2dde31 // fmul v17.4s, v17.4s, v13.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	FMOVD 0(R5), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R5), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	WORD $0x4e2cd652 // fadd v18.4s, v18.4s, v12.4s
+	WORD $0x4e2dd673 // fadd v19.4s, v19.4s, v13.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6ea1f9cc // fsqrt v12.4s, v14.4s
+	WORD $0x6ea1f9ed // fsqrt v13.4s, v15.4s
+	WORD $0x6e27de50 // fmul v16.4s, v18.4s, v7.4s
+	WORD $0x6e27de71 // fmul v17.4s, v19.4s, v7.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
 	FMOVQ F14, 0(R8)
 	FMOVQ F15, 16(R8)
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x4e26d610 // fadd v16.4s, v16.4s, v6.4s
-	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
-	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
-	WORD $0x6e31fdad // fdiv v13.4s, v13.4s, v17.4s
-	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
-	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
-	WORD $0x4e32e64c // fcmeq v12.4s, v18.4s, v18.4s
-	WORD $0x6e691e4c // bsl v12.16b, v18.16b, v9.16b
-	WORD $0x4e33e66d // fcmeq v13.4s, v19.4s, v19.4s
-	WORD $0x6e691e6d // bsl v13.16b, v19.16b, v9.16b
+	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
+	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	WORD $0x6e2cfe10 // fdiv v16.4s, v16.4s, v12.4s
+	WORD $0x6e2dfe31 // fdiv v17.4s, v17.4s, v13.4s
+	WORD $0x4eb0d694 // fsub v20.4s, v20.4s, v16.4s
+	WORD $0x4eb1d6b5 // fsub v21.4s, v21.4s, v17.4s
+	WORD $0x4e34e68c // fcmeq v12.4s, v20.4s, v20.4s
+	WORD $0x6e691e8c // bsl v12.16b, v20.16b, v9.16b
+	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
+	WORD $0x6e691ead // bsl v13.16b, v21.16b, v9.16b
 	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
 	WORD $0x6f3005af // ushr v15.4s, v13.4s, #16
 	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
@@ -469,32 +431,32 @@ TEXT ·neonAdamFloat16Float32Nearest(SB), 0, $160-24
 loop:
 	FMOVD 0(R6), F9
 	FMOVD 8(R6), F10
-	FMOVQ 0(R8), F11
-	FMOVQ 16(R8), F12
-	FMOVQ 0(R7), F13
-	FMOVQ 16(R7), F14
-	FMOVD 0(R5), F15
-	FMOVD 8(R5), F16
 	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
 	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
 	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
 	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
 	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVD 0(R5), F15
+	FMOVD 8(R5), F16
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
 	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
 	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
 	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
 	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
 	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
 	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
 	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
 	WORD $0x6e27dda9 // fmul v9.4s, v13.4s, v7.4s
@@ -604,93 +566,89 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 
 loop:
 	FMOVD 0(R6), F14
-	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
 	FMOVD 8(R6), F15
-	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	FMOVQ 0(R8), F16
-	FMOVQ 16(R8), F17
-	FMOVQ 0(R7), F18
-	FMOVQ 16(R7), F19
-	FMOVD 0(R5), F20
-	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVD 8(R5), F21
-	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	FMOVD 0(R9), F22
-	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
-	FMOVD 8(R9), F23
-	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
-	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
 	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
 	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
 	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
 	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
-	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
-	WORD $0x6e21ddd8 // fmul v24.4s, v14.4s, v1.4s
-	WORD $0x6e21ddf9 // fmul v25.4s, v15.4s, v1.4s
-	WORD $0x6e24ddda // fmul v26.4s, v14.4s, v4.4s
-	WORD $0x6e24ddfb // fmul v27.4s, v15.4s, v4.4s
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
-	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
-	WORD $0x4e3ad652 // fadd v18.4s, v18.4s, v26.4s
-	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
-	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
-	WORD $0x4eb786b7 // add v23.4s, v21.4s, v23.4s
-	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
-	WORD $0x4e39d631 // fadd v17.4s, v17.4s, v25.4s
-	WORD $0x6e27de4e // fmul v14.4s, v18.4s, v7.4s
-	WORD $0x6e27de6f // fmul v15.4s, v19.4s, v7.4s
-	WORD $0x4e36e6d8 // fcmeq v24.4s, v22.4s, v22.4s
-	WORD $0x6e741ed8 // bsl v24.16b, v22.16b, v20.16b
-	WORD $0x4e37e6f4 // fcmeq v20.4s, v23.4s, v23.4s
-	WORD $0x6e751ef4 // bsl v20.16b, v23.16b, v21.16b
-	WORD $0x6ea1fa15 // fsqrt v21.4s, v16.4s
-	WORD $0x6ea1fa36 // fsqrt v22.4s, v17.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
-	FMOVQ F18, 0(R7)
-	FMOVQ F19, 16(R7)
+	WORD $0x6e21ddd2 // fmul v18.4s, v14.4s, v1.4s
+	WORD $0x6e21ddf3 // fmul v19.4s, v15.4s, v1.4s
+	FMOVQ 0(R7), F20
+	FMOVQ 16(R7), F21
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x6e2fde73 // fmul v19.4s, v19.4s, v15.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	FMOVD 0(R5), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	FMOVD 8(R5), F23
+	WORD $0x2e613af7 // shll v23.4s, v23.4h, #16
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
+	WORD $0x4e2ed694 // fadd v20.4s, v20.4s, v14.4s
+	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
+	FMOVD 0(R9), F14
+	WORD $0x0f10a5ce // sxtl v14.4s, v14.4h
+	FMOVD 8(R9), F15
+	WORD $0x0f10a5ef // sxtl v15.4s, v15.4h
+	WORD $0x6ea1fa12 // fsqrt v18.4s, v16.4s
+	WORD $0x6ea1fa33 // fsqrt v19.4s, v17.4s
+	WORD $0x6e27de98 // fmul v24.4s, v20.4s, v7.4s
+	WORD $0x6e27deb9 // fmul v25.4s, v21.4s, v7.4s
+	WORD $0x4eae86ce // add v14.4s, v22.4s, v14.4s
+	WORD $0x4eaf86ef // add v15.4s, v23.4s, v15.4s
+	WORD $0x4e2ee5da // fcmeq v26.4s, v14.4s, v14.4s
+	WORD $0x6e761dda // bsl v26.16b, v14.16b, v22.16b
+	WORD $0x4e2fe5ee // fcmeq v14.4s, v15.4s, v15.4s
+	WORD $0x6e771dee // bsl v14.16b, v15.16b, v23.16b
+	FMOVQ F20, 0(R7)
+	FMOVQ F21, 16(R7)
+	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
 	FMOVQ F16, 0(R8)
 	FMOVQ F17, 16(R8)
-	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
-	WORD $0x4e26d6d6 // fadd v22.4s, v22.4s, v6.4s
-	WORD $0x6e35fdce // fdiv v14.4s, v14.4s, v21.4s
-	WORD $0x6e36fdef // fdiv v15.4s, v15.4s, v22.4s
-	WORD $0x4eaed718 // fsub v24.4s, v24.4s, v14.4s
-	WORD $0x4eafd694 // fsub v20.4s, v20.4s, v15.4s
-	WORD $0x4e38e70e // fcmeq v14.4s, v24.4s, v24.4s
-	WORD $0x6e691f0e // bsl v14.16b, v24.16b, v9.16b
-	WORD $0x4e34e68f // fcmeq v15.4s, v20.4s, v20.4s
-	WORD $0x6e691e8f // bsl v15.16b, v20.16b, v9.16b
-	WORD $0x6f3005d0 // ushr v16.4s, v14.4s, #16
-	WORD $0x6f3005f1 // ushr v17.4s, v15.4s, #16
-	WORD $0x4eaa85d2 // add v18.4s, v14.4s, v10.4s
-	WORD $0x4eaa85f3 // add v19.4s, v15.4s, v10.4s
-	WORD $0x4e2b1e10 // and v16.16b, v16.16b, v11.16b
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
+	WORD $0x6e32ff18 // fdiv v24.4s, v24.4s, v18.4s
+	WORD $0x6e33ff39 // fdiv v25.4s, v25.4s, v19.4s
+	WORD $0x4eb8d75a // fsub v26.4s, v26.4s, v24.4s
+	WORD $0x4eb9d5ce // fsub v14.4s, v14.4s, v25.4s
+	WORD $0x4e3ae74f // fcmeq v15.4s, v26.4s, v26.4s
+	WORD $0x6e691f4f // bsl v15.16b, v26.16b, v9.16b
+	WORD $0x4e2ee5d0 // fcmeq v16.4s, v14.4s, v14.4s
+	WORD $0x6e691dd0 // bsl v16.16b, v14.16b, v9.16b
+	WORD $0x6f3005ee // ushr v14.4s, v15.4s, #16
+	WORD $0x6f300611 // ushr v17.4s, v16.4s, #16
+	WORD $0x4eaa85f2 // add v18.4s, v15.4s, v10.4s
+	WORD $0x4eaa8613 // add v19.4s, v16.4s, v10.4s
+	WORD $0x4e2b1dce // and v14.16b, v14.16b, v11.16b
 	WORD $0x4e2b1e31 // and v17.16b, v17.16b, v11.16b
-	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
+	WORD $0x4eae8652 // add v18.4s, v18.4s, v14.4s
 	WORD $0x4eb18673 // add v19.4s, v19.4s, v17.4s
 	WORD $0x4e2c1e52 // and v18.16b, v18.16b, v12.16b
 	WORD $0x4e2c1e73 // and v19.16b, v19.16b, v12.16b
-	WORD $0x6eb285ce // sub v14.4s, v14.4s, v18.4s
-	WORD $0x6eb385ef // sub v15.4s, v15.4s, v19.4s
-	WORD $0x4ead65ce // smax v14.4s, v14.4s, v13.4s
+	WORD $0x6eb285ef // sub v15.4s, v15.4s, v18.4s
+	WORD $0x6eb38610 // sub v16.4s, v16.4s, v19.4s
 	WORD $0x4ead65ef // smax v15.4s, v15.4s, v13.4s
+	WORD $0x4ead6610 // smax v16.4s, v16.4s, v13.4s
 	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
 	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
 	WORD $0x0e612a52 // xtn v18.4h, v18.4s
 	FMOVD F18, 0(R5)
 	WORD $0x0e612a73 // xtn v19.4h, v19.4s
 	FMOVD F19, 8(R5)
-	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
-	FMOVD F14, 0(R9)
 	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
-	FMOVD F15, 8(R9)
+	FMOVD F15, 0(R9)
+	WORD $0x0e614a10 // sqxtn v16.4h, v16.4s
+	FMOVD F16, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -795,81 +753,81 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 loop:
 	FMOVD 0(R6), F16
 	FMOVD 8(R6), F17
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	FMOVQ 0(R8), F18
 	FMOVQ 16(R8), F19
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	FMOVQ 0(R7), F20
 	FMOVQ 16(R7), F21
 	FMOVD 0(R5), F22
 	FMOVD 8(R5), F23
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
 	FMOVD 0(R9), F24
 	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
 	FMOVD 8(R9), F25
 	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
-	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
-	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
-	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
-	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
-	WORD $0x4e21db3b // scvtf v27.4s, v25.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e28de1c // fmul v28.4s, v16.4s, v8.4s
-	WORD $0x6e28de3d // fmul v29.4s, v17.4s, v8.4s
-	WORD $0x6e2bde1e // fmul v30.4s, v16.4s, v11.4s
-	WORD $0x6e2bde3f // fmul v31.4s, v17.4s, v11.4s
-	WORD $0x6e361f18 // eor v24.16b, v24.16b, v22.16b
-	WORD $0x6e371f39 // eor v25.16b, v25.16b, v23.16b
-	WORD $0x6e30df9c // fmul v28.4s, v28.4s, v16.4s
-	WORD $0x6e31dfbd // fmul v29.4s, v29.4s, v17.4s
-	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
-	WORD $0x4e3fd6b5 // fadd v21.4s, v21.4s, v31.4s
-	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
-	WORD $0x4f210739 // sshr v25.4s, v25.4s, #31
-	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
-	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
+	WORD $0x6e28de1a // fmul v26.4s, v16.4s, v8.4s
+	WORD $0x6e28de3b // fmul v27.4s, v17.4s, v8.4s
+	WORD $0x6e2bde1c // fmul v28.4s, v16.4s, v11.4s
+	WORD $0x6e2bde3d // fmul v29.4s, v17.4s, v11.4s
+	WORD $0x6e361f1e // eor v30.16b, v24.16b, v22.16b
+	WORD $0x6e371f3f // eor v31.16b, v25.16b, v23.16b
+	WORD $0x6e30df5a // fmul v26.4s, v26.4s, v16.4s
+	WORD $0x6e31df7b // fmul v27.4s, v27.4s, v17.4s
+	WORD $0x4e3cd694 // fadd v20.4s, v20.4s, v28.4s
+	WORD $0x4e3dd6b5 // fadd v21.4s, v21.4s, v29.4s
+	WORD $0x4f2107de // sshr v30.4s, v30.4s, #31
+	WORD $0x4f2107ff // sshr v31.4s, v31.4s, #31
+	WORD $0x4e3ad652 // fadd v18.4s, v18.4s, v26.4s
+	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
 	WORD $0x6e2ede90 // fmul v16.4s, v20.4s, v14.4s
 	WORD $0x6e2edeb1 // fmul v17.4s, v21.4s, v14.4s
-	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
-	WORD $0x4ea0fafd // fabs v29.4s, v23.4s
-	WORD $0x6ea1fa5e // fsqrt v30.4s, v18.4s
-	WORD $0x6ea1fa7f // fsqrt v31.4s, v19.4s
-	WORD $0x4eb8879c // add v28.4s, v28.4s, v24.4s
-	WORD $0x4eb987bd // add v29.4s, v29.4s, v25.4s
-	WORD $0x4eaf679c // smax v28.4s, v28.4s, v15.4s
-	WORD $0x4eaf67bd // smax v29.4s, v29.4s, v15.4s
-	WORD $0x4e221f9c // and v28.16b, v28.16b, v2.16b
-	WORD $0x4e221fbd // and v29.16b, v29.16b, v2.16b
-	WORD $0x6ea0e798 // fcmgt v24.4s, v28.4s, v0.4s
-	WORD $0x6e601f98 // bsl v24.16b, v28.16b, v0.16b
-	WORD $0x6ea0e7b9 // fcmgt v25.4s, v29.4s, v0.4s
-	WORD $0x6e601fb9 // bsl v25.16b, v29.16b, v0.16b
-	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
-	WORD $0x6e611f1c // bsl v28.16b, v24.16b, v1.16b
-	WORD $0x6eb9e438 // fcmgt v24.4s, v1.4s, v25.4s
-	WORD $0x6e611f38 // bsl v24.16b, v25.16b, v1.16b
-	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
-	WORD $0x6ea38718 // sub v24.4s, v24.4s, v3.4s
-	WORD $0x6e3cdf5a // fmul v26.4s, v26.4s, v28.4s
-	WORD $0x6e38df7b // fmul v27.4s, v27.4s, v24.4s
+	WORD $0x4ea0fada // fabs v26.4s, v22.4s
+	WORD $0x4ea0fafb // fabs v27.4s, v23.4s
+	WORD $0x6ea1fa5c // fsqrt v28.4s, v18.4s
+	WORD $0x6ea1fa7d // fsqrt v29.4s, v19.4s
+	WORD $0x4ebe875a // add v26.4s, v26.4s, v30.4s
+	WORD $0x4ebf877b // add v27.4s, v27.4s, v31.4s
+	WORD $0x4eaf675a // smax v26.4s, v26.4s, v15.4s
+	WORD $0x4eaf677b // smax v27.4s, v27.4s, v15.4s
+	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
+	WORD $0x4e221f7b // and v27.16b, v27.16b, v2.16b
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6ea0e75e // fcmgt v30.4s, v26.4s, v0.4s
+	WORD $0x6e601f5e // bsl v30.16b, v26.16b, v0.16b
+	WORD $0x6ea0e77a // fcmgt v26.4s, v27.4s, v0.4s
+	WORD $0x6e601f7a // bsl v26.16b, v27.16b, v0.16b
+	WORD $0x6ebee43b // fcmgt v27.4s, v1.4s, v30.4s
+	WORD $0x6e611fdb // bsl v27.16b, v30.16b, v1.16b
+	WORD $0x6ebae43e // fcmgt v30.4s, v1.4s, v26.4s
+	WORD $0x6e611f5e // bsl v30.16b, v26.16b, v1.16b
+	WORD $0x6ea3877b // sub v27.4s, v27.4s, v3.4s
+	WORD $0x6ea387de // sub v30.4s, v30.4s, v3.4s
+	WORD $0x6e3bdf18 // fmul v24.4s, v24.4s, v27.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
 	FMOVQ F20, 0(R7)
 	FMOVQ F21, 16(R7)
 	FMOVQ F18, 0(R8)
 	FMOVQ F19, 16(R8)
-	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
-	WORD $0x4e3bd6f7 // fadd v23.4s, v23.4s, v27.4s
+	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
+	WORD $0x4e39d6f7 // fadd v23.4s, v23.4s, v25.4s
 	FMOVQ 208(R4), F18
 	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
 	WORD $0x6e32def7 // fmul v23.4s, v23.4s, v18.4s
-	WORD $0x6e2cdfde // fmul v30.4s, v30.4s, v12.4s
-	WORD $0x6e2cdfff // fmul v31.4s, v31.4s, v12.4s
-	WORD $0x4e2dd7de // fadd v30.4s, v30.4s, v13.4s
-	WORD $0x4e2dd7ff // fadd v31.4s, v31.4s, v13.4s
-	WORD $0x6e3efe10 // fdiv v16.4s, v16.4s, v30.4s
-	WORD $0x6e3ffe31 // fdiv v17.4s, v17.4s, v31.4s
+	WORD $0x6e2cdf9c // fmul v28.4s, v28.4s, v12.4s
+	WORD $0x6e2cdfbd // fmul v29.4s, v29.4s, v12.4s
+	WORD $0x4e2dd79c // fadd v28.4s, v28.4s, v13.4s
+	WORD $0x4e2dd7bd // fadd v29.4s, v29.4s, v13.4s
+	WORD $0x6e3cfe10 // fdiv v16.4s, v16.4s, v28.4s
+	WORD $0x6e3dfe31 // fdiv v17.4s, v17.4s, v29.4s
 	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
 	WORD $0x4eb1d6f7 // fsub v23.4s, v23.4s, v17.4s
 	WORD $0x0e216ad0 // fcvtn v16.4h, v22.4s
@@ -997,95 +955,95 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 loop:
 	FMOVD 0(R6), F12
 	FMOVD 8(R6), F13
-	FMOVD 0(R8), F14
-	FMOVD 8(R8), F15
-	FMOVD 0(R7), F16
-	FMOVD 8(R7), F17
-	FMOVD 0(R5), F18
-	FMOVD 8(R5), F19
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 0(R8), F14
+	FMOVD 8(R8), F15
 	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVD 0(R7), F16
+	FMOVD 8(R7), F17
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVD 0(R5), F18
+	FMOVD 8(R5), F19
 	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
 	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
 	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
 	WORD $0x6e24dd94 // fmul v20.4s, v12.4s, v4.4s
 	WORD $0x6e24ddb5 // fmul v21.4s, v13.4s, v4.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
 	WORD $0x6e27dd96 // fmul v22.4s, v12.4s, v7.4s
 	WORD $0x6e27ddb7 // fmul v23.4s, v13.4s, v7.4s
-	FMOVQ 176(R4), F24
-	WORD $0x6e38de52 // fmul v18.4s, v18.4s, v24.4s
-	WORD $0x6e38de73 // fmul v19.4s, v19.4s, v24.4s
 	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
 	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	FMOVQ 176(R4), F12
+	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
+	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
 	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
 	WORD $0x4e37d631 // fadd v17.4s, v17.4s, v23.4s
 	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
 	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
 	WORD $0x6e2ade0c // fmul v12.4s, v16.4s, v10.4s
 	WORD $0x6e2ade2d // fmul v13.4s, v17.4s, v10.4s
-	WORD $0x4ea0fa14 // fabs v20.4s, v16.4s
-	WORD $0x4ea0fa35 // fabs v21.4s, v17.4s
-	WORD $0x6ea1f9d6 // fsqrt v22.4s, v14.4s
-	WORD $0x6ea1f9f7 // fsqrt v23.4s, v15.4s
-	WORD $0x4ea0f9d8 // fabs v24.4s, v14.4s
-	WORD $0x4ea0f9f9 // fabs v25.4s, v15.4s
-	WORD $0x6eb8e418 // fcmgt v24.4s, v0.4s, v24.4s
-	WORD $0x4e381dda // and v26.16b, v14.16b, v24.16b
-	WORD $0x6eb9e419 // fcmgt v25.4s, v0.4s, v25.4s
-	WORD $0x4e391dfb // and v27.16b, v15.16b, v25.16b
-	WORD $0x6eb4e414 // fcmgt v20.4s, v0.4s, v20.4s
-	WORD $0x4e341e1c // and v28.16b, v16.16b, v20.16b
-	WORD $0x6eb5e415 // fcmgt v21.4s, v0.4s, v21.4s
-	WORD $0x4e351e3d // and v29.16b, v17.16b, v21.16b
-	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
-	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	WORD $0x6ea1f9d4 // fsqrt v20.4s, v14.4s
+	WORD $0x6ea1f9f5 // fsqrt v21.4s, v15.4s
+	WORD $0x4ea0f9d6 // fabs v22.4s, v14.4s
+	WORD $0x4ea0f9f7 // fabs v23.4s, v15.4s
+	WORD $0x6eb6e416 // fcmgt v22.4s, v0.4s, v22.4s
+	WORD $0x4e361dd8 // and v24.16b, v14.16b, v22.16b
+	WORD $0x6eb7e417 // fcmgt v23.4s, v0.4s, v23.4s
+	WORD $0x4e371df9 // and v25.16b, v15.16b, v23.16b
+	WORD $0x4ea0fa1a // fabs v26.4s, v16.4s
+	WORD $0x4ea0fa3b // fabs v27.4s, v17.4s
+	WORD $0x6e21df18 // fmul v24.4s, v24.4s, v1.4s
+	WORD $0x6e21df39 // fmul v25.4s, v25.4s, v1.4s
+	WORD $0x6ebae41a // fcmgt v26.4s, v0.4s, v26.4s
+	WORD $0x4e3a1e1c // and v28.16b, v16.16b, v26.16b
+	WORD $0x6ebbe41b // fcmgt v27.4s, v0.4s, v27.4s
+	WORD $0x4e3b1e3d // and v29.16b, v17.16b, v27.16b
+	WORD $0x4ea1bb1e // fcvtzs v30.4s, v24.4s
+	WORD $0x4ea1bb3f // fcvtzs v31.4s, v25.4s
 	WORD $0x6e21df9c // fmul v28.4s, v28.4s, v1.4s
 	WORD $0x6e21dfbd // fmul v29.4s, v29.4s, v1.4s
-	WORD $0x4ea1bb5e // fcvtzs v30.4s, v26.4s
-	WORD $0x4ea1bb7f // fcvtzs v31.4s, v27.4s
-	WORD $0x4ea1bb9c // fcvtzs v28.4s, v28.4s
-	WORD $0x4ea1bbbd // fcvtzs v29.4s, v29.4s
 	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
 	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x4ea1bb9c // fcvtzs v28.4s, v28.4s
+	WORD $0x4ea1bbbd // fcvtzs v29.4s, v29.4s
+	WORD $0x6ebee718 // fcmgt v24.4s, v24.4s, v30.4s
+	WORD $0x4e381d78 // and v24.16b, v11.16b, v24.16b
+	WORD $0x6ebfe739 // fcmgt v25.4s, v25.4s, v31.4s
+	WORD $0x4e391d79 // and v25.16b, v11.16b, v25.16b
 	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
 	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
-	WORD $0x6ebee75a // fcmgt v26.4s, v26.4s, v30.4s
-	WORD $0x4e3a1d7a // and v26.16b, v11.16b, v26.16b
-	WORD $0x6ebfe77b // fcmgt v27.4s, v27.4s, v31.4s
-	WORD $0x4e3b1d7b // and v27.16b, v11.16b, v27.16b
+	WORD $0x4e38d7de // fadd v30.4s, v30.4s, v24.4s
+	WORD $0x4e39d7ff // fadd v31.4s, v31.4s, v25.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
 	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
 	WORD $0x6e22dfbd // fmul v29.4s, v29.4s, v2.4s
-	WORD $0x4e3ad7de // fadd v30.4s, v30.4s, v26.4s
-	WORD $0x4e3bd7ff // fadd v31.4s, v31.4s, v27.4s
-	WORD $0x6e701f94 // bsl v20.16b, v28.16b, v16.16b
-	WORD $0x6e711fb5 // bsl v21.16b, v29.16b, v17.16b
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
-	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
 	WORD $0x6e22dfde // fmul v30.4s, v30.4s, v2.4s
 	WORD $0x6e22dfff // fmul v31.4s, v31.4s, v2.4s
-	WORD $0x0e216a94 // fcvtn v20.4h, v20.4s
-	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
-	WORD $0x4e29d6d6 // fadd v22.4s, v22.4s, v9.4s
-	WORD $0x4e29d6f7 // fadd v23.4s, v23.4s, v9.4s
-	WORD $0x6e6e1fd8 // bsl v24.16b, v30.16b, v14.16b
-	WORD $0x6e6f1ff9 // bsl v25.16b, v31.16b, v15.16b
-	WORD $0x6e36fd8c // fdiv v12.4s, v12.4s, v22.4s
-	WORD $0x6e37fdad // fdiv v13.4s, v13.4s, v23.4s
-	WORD $0x0e216b18 // fcvtn v24.4h, v24.4s
-	WORD $0x0e216b39 // fcvtn v25.4h, v25.4s
-	FMOVD F20, 0(R7)
-	FMOVD F21, 8(R7)
-	FMOVD F24, 0(R8)
-	FMOVD F25, 8(R8)
+	WORD $0x4e29d694 // fadd v20.4s, v20.4s, v9.4s
+	WORD $0x4e29d6b5 // fadd v21.4s, v21.4s, v9.4s
+	WORD $0x6e701f9a // bsl v26.16b, v28.16b, v16.16b
+	WORD $0x6e711fbb // bsl v27.16b, v29.16b, v17.16b
+	WORD $0x6e6e1fd6 // bsl v22.16b, v30.16b, v14.16b
+	WORD $0x6e6f1ff7 // bsl v23.16b, v31.16b, v15.16b
+	WORD $0x6e34fd8c // fdiv v12.4s, v12.4s, v20.4s
+	WORD $0x6e35fdad // fdiv v13.4s, v13.4s, v21.4s
+	WORD $0x0e216b5a // fcvtn v26.4h, v26.4s
+	WORD $0x0e216b7b // fcvtn v27.4h, v27.4s
+	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
+	WORD $0x0e216af7 // fcvtn v23.4h, v23.4s
+	FMOVD F26, 0(R7)
+	FMOVD F27, 8(R7)
+	FMOVD F22, 0(R8)
+	FMOVD F23, 8(R8)
 	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
 	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
 	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
@@ -1161,9 +1119,9 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 192(R4), F1
-	FMOVQ 208(R4), F2
+	FMOVQ 192(R4), F0
+	FMOVQ 208(R4), F1
+	FMOVQ 0(R4), F2
 	FMOVQ 160(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
@@ -1179,91 +1137,85 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 
 loop:
 	FMOVQ 0(R6), F14
-	FMOVQ 0(R8), F15
-	FMOVQ 0(R7), F16
-	FMOVQ 0(R5), F17
-	WORD $0x4f3055d2 // shl v18.4s, v14.4s, #16
-	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x4f3055f3 // shl v19.4s, v15.4s, #16
-	WORD $0x6e25de54 // fmul v20.4s, v18.4s, v5.4s
-	WORD $0x6e25ddd5 // fmul v21.4s, v14.4s, v5.4s
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
+	FMOVQ 0(R8), F16
+	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e25ddd2 // fmul v18.4s, v14.4s, v5.4s
+	WORD $0x4f305613 // shl v19.4s, v16.4s, #16
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
 	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e32de94 // fmul v20.4s, v20.4s, v18.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
-	WORD $0x4e34d673 // fadd v19.4s, v19.4s, v20.4s
-	WORD $0x4f305614 // shl v20.4s, v16.4s, #16
-	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
-	WORD $0x6ea1fa75 // fsqrt v21.4s, v19.4s
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x6ea1f9f6 // fsqrt v22.4s, v15.4s
+	WORD $0x6e2fde31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	FMOVQ 0(R7), F17
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x6ea1fa72 // fsqrt v18.4s, v19.4s
+	WORD $0x4f305634 // shl v20.4s, v17.4s, #16
+	WORD $0x6ea1fa15 // fsqrt v21.4s, v16.4s
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
 	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
 	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
-	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
-	WORD $0x4e2ed610 // fadd v16.4s, v16.4s, v14.4s
+	WORD $0x4e2fd694 // fadd v20.4s, v20.4s, v15.4s
+	FMOVQ 0(R5), F15
+	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
 	WORD $0x6e2bde8e // fmul v14.4s, v20.4s, v11.4s
-	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x6e2bde17 // fmul v23.4s, v16.4s, v11.4s
-	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
-	WORD $0x6e2cde31 // fmul v17.4s, v17.4s, v12.4s
+	WORD $0x4f3055f6 // shl v22.4s, v15.4s, #16
+	WORD $0x6e2bde37 // fmul v23.4s, v17.4s, v11.4s
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6e2cddef // fmul v15.4s, v15.4s, v12.4s
 	WORD $0x6eb3e478 // fcmgt v24.4s, v3.4s, v19.4s
 	WORD $0x6e731c78 // bsl v24.16b, v3.16b, v19.16b
-	WORD $0x6eafe479 // fcmgt v25.4s, v3.4s, v15.4s
-	WORD $0x6e6f1c79 // bsl v25.16b, v3.16b, v15.16b
+	WORD $0x6eb0e479 // fcmgt v25.4s, v3.4s, v16.4s
+	WORD $0x6e701c79 // bsl v25.16b, v3.16b, v16.16b
 	WORD $0x4e2de673 // fcmeq v19.4s, v19.4s, v13.4s
 	WORD $0x4e731f18 // bic v24.16b, v24.16b, v19.16b
-	WORD $0x4e2de5ef // fcmeq v15.4s, v15.4s, v13.4s
-	WORD $0x4e6f1f39 // bic v25.16b, v25.16b, v15.16b
-	WORD $0x6f30068f // ushr v15.4s, v20.4s, #16
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x4e2de610 // fcmeq v16.4s, v16.4s, v13.4s
+	WORD $0x4e701f39 // bic v25.16b, v25.16b, v16.16b
 	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x6f300613 // ushr v19.4s, v16.4s, #16
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x4e2ad652 // fadd v18.4s, v18.4s, v10.4s
+	WORD $0x6f300690 // ushr v16.4s, v20.4s, #16
 	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
-	WORD $0x6f30071a // ushr v26.4s, v24.4s, #16
-	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
-	WORD $0x6e35fdce // fdiv v14.4s, v14.4s, v21.4s
+	WORD $0x6e32fdce // fdiv v14.4s, v14.4s, v18.4s
+	WORD $0x6f300632 // ushr v18.4s, v17.4s, #16
+	WORD $0x6e35fef7 // fdiv v23.4s, v23.4s, v21.4s
+	WORD $0x6f300713 // ushr v19.4s, v24.4s, #16
 	WORD $0x6f300735 // ushr v21.4s, v25.4s, #16
-	WORD $0x6e36fef7 // fdiv v23.4s, v23.4s, v22.4s
-	WORD $0x4ea18694 // add v20.4s, v20.4s, v1.4s
-	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
-	WORD $0x4ea18610 // add v16.4s, v16.4s, v1.4s
-	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
-	WORD $0x4ea18718 // add v24.4s, v24.4s, v1.4s
-	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
-	WORD $0x4ea18739 // add v25.4s, v25.4s, v1.4s
-	WORD $0x4e221eb5 // and v21.16b, v21.16b, v2.16b
-	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
-	WORD $0x4eb38610 // add v16.4s, v16.4s, v19.4s
-	WORD $0x4eba8718 // add v24.4s, v24.4s, v26.4s
-	WORD $0x4eaed652 // fsub v18.4s, v18.4s, v14.4s
+	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x4ea08718 // add v24.4s, v24.4s, v0.4s
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x4ea08739 // add v25.4s, v25.4s, v0.4s
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4eb08694 // add v20.4s, v20.4s, v16.4s
+	WORD $0x4eaed6d6 // fsub v22.4s, v22.4s, v14.4s
+	WORD $0x4eb28631 // add v17.4s, v17.4s, v18.4s
+	WORD $0x4eb7d5ef // fsub v15.4s, v15.4s, v23.4s
+	WORD $0x6f3006ce // ushr v14.4s, v22.4s, #16
+	WORD $0x4ea086d6 // add v22.4s, v22.4s, v0.4s
+	WORD $0x6f3005f0 // ushr v16.4s, v15.4s, #16
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x4eb38718 // add v24.4s, v24.4s, v19.4s
 	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
-	WORD $0x4eb7d631 // fsub v17.4s, v17.4s, v23.4s
-	WORD $0x6f30064e // ushr v14.4s, v18.4s, #16
-	WORD $0x4ea18652 // add v18.4s, v18.4s, v1.4s
-	WORD $0x6f30062f // ushr v15.4s, v17.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x4ea18631 // add v17.4s, v17.4s, v1.4s
-	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
-	WORD $0x4eae8652 // add v18.4s, v18.4s, v14.4s
-	WORD $0x4eaf8631 // add v17.4s, v17.4s, v15.4s
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4e201f39 // and v25.16b, v25.16b, v0.16b
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x4eb01e94 // orr v20.16b, v20.16b, v16.16b
-	WORD $0x4eb91f18 // orr v24.16b, v24.16b, v25.16b
-	WORD $0x4eb11e52 // orr v18.16b, v18.16b, v17.16b
+	WORD $0x4eae86d6 // add v22.4s, v22.4s, v14.4s
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4e516a94 // trn2 v20.8h, v20.8h, v17.8h
+	WORD $0x4e596b18 // trn2 v24.8h, v24.8h, v25.8h
+	WORD $0x4e4f6ad6 // trn2 v22.8h, v22.8h, v15.8h
 	FMOVQ F20, 0(R7)
 	FMOVQ F24, 0(R8)
-	FMOVQ F18, 0(R5)
+	FMOVQ F22, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1279,7 +1231,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
+TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $352-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1289,7 +1241,7 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-384(SP), R4
+	MOVD $slots-352(SP), R4
 	MOVD ZR, R0
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -1318,56 +1270,51 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 160(R4)
 	MOVWU 76(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 160(R4)
+	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	FMOVQ F1, 176(R4)
-	MOVWU 72(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 192(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 208(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 224(R4)
 	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 240(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 192(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 256(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 208(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 272(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 224(R4)
 	MOVD $constants<>+76(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 288(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 240(R4)
 	MOVD $constants<>+80(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 304(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 256(R4)
 	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 320(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 272(R4)
 	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 336(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 288(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 304(R4)
 	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 352(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 320(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 336(R4), F2
+	FMOVQ 288(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -1376,114 +1323,104 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $384-24
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
 	FMOVQ 128(R4), F10
-	FMOVQ 144(R4), F11
-	FMOVQ 224(R4), F12
-	FMOVQ 240(R4), F13
-	FMOVQ 256(R4), F14
-	FMOVQ 272(R4), F15
-	FMOVQ 288(R4), F16
+	FMOVQ 176(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 208(R4), F13
+	FMOVQ 224(R4), F14
+	FMOVQ 240(R4), F15
+	FMOVQ 256(R4), F16
 	B test
 
 loop:
 	FMOVQ 0(R6), F17
-	FMOVQ 0(R8), F18
-	FMOVQ 0(R7), F19
-	FMOVQ 176(R4), F20
-	WORD $0x4eb49c14 // mul v20.4s, v0.4s, v20.4s
-	FMOVQ 0(R5), F21
-	WORD $0x4f305636 // shl v22.4s, v17.4s, #16
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
 	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e23ded6 // fmul v22.4s, v22.4s, v3.4s
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
 	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	WORD $0x4f305657 // shl v23.4s, v18.4s, #16
-	WORD $0x6e24ded8 // fmul v24.4s, v22.4s, v4.4s
-	WORD $0x6e24de39 // fmul v25.4s, v17.4s, v4.4s
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
-	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x6e31df39 // fmul v25.4s, v25.4s, v17.4s
-	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
-	WORD $0x4f305678 // shl v24.4s, v19.4s, #16
-	WORD $0x4e39d652 // fadd v18.4s, v18.4s, v25.4s
-	WORD $0x6ea1faf9 // fsqrt v25.4s, v23.4s
+	FMOVQ 0(R8), F19
+	WORD $0x6e24de54 // fmul v20.4s, v18.4s, v4.4s
+	WORD $0x6e24de35 // fmul v21.4s, v17.4s, v4.4s
+	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
 	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6ea1fa5a // fsqrt v26.4s, v18.4s
-	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
-	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	WORD $0x6e32de94 // fmul v20.4s, v20.4s, v18.4s
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
+	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
+	FMOVQ 0(R7), F20
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
+	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
+	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
+	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
 	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	FMOVQ 192(R4), F22
-	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
-	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
-	WORD $0x6e2adf11 // fmul v17.4s, v24.4s, v10.4s
-	FMOVQ 208(R4), F27
-	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
-	WORD $0x6e2ade7b // fmul v27.4s, v19.4s, v10.4s
-	WORD $0x6e2c1ed6 // eor v22.16b, v22.16b, v12.16b
-	WORD $0x6e2c1e94 // eor v20.16b, v20.16b, v12.16b
-	WORD $0x4ead9ed6 // mul v22.4s, v22.4s, v13.4s
-	WORD $0x4ead9e94 // mul v20.4s, v20.4s, v13.4s
-	WORD $0x4f3056bc // shl v28.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x6f3106dd // ushr v29.4s, v22.4s, #15
-	WORD $0x6e28df39 // fmul v25.4s, v25.4s, v8.4s
-	WORD $0x6f31069e // ushr v30.4s, v20.4s, #15
-	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
-	WORD $0x4e29d739 // fadd v25.4s, v25.4s, v9.4s
-	WORD $0x6e3d1ed6 // eor v22.16b, v22.16b, v29.16b
-	WORD $0x4e29d75a // fadd v26.4s, v26.4s, v9.4s
-	WORD $0x6e39fe31 // fdiv v17.4s, v17.4s, v25.4s
-	WORD $0x6e3e1e94 // eor v20.16b, v20.16b, v30.16b
-	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
-	WORD $0x6e2edf9c // fmul v28.4s, v28.4s, v14.4s
-	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
-	WORD $0x4eaf86d6 // add v22.4s, v22.4s, v15.4s
-	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
-	WORD $0x4eb09ed9 // mul v25.4s, v22.4s, v16.4s
-	WORD $0x4eb09e9a // mul v26.4s, v20.4s, v16.4s
-	FMOVQ 304(R4), F29
-	WORD $0x4ebd9ede // mul v30.4s, v22.4s, v29.4s
-	WORD $0x4ebd9e9d // mul v29.4s, v20.4s, v29.4s
-	FMOVQ 320(R4), F31
-	WORD $0x4ebf9ed6 // mul v22.4s, v22.4s, v31.4s
-	WORD $0x4ebf9e94 // mul v20.4s, v20.4s, v31.4s
-	WORD $0x6eb7e45f // fcmgt v31.4s, v2.4s, v23.4s
-	WORD $0x6e771c5f // bsl v31.16b, v2.16b, v23.16b
+	WORD $0x4e32d6f7 // fadd v23.4s, v23.4s, v18.4s
+	WORD $0x4e31d694 // fadd v20.4s, v20.4s, v17.4s
+	WORD $0x6e2adef1 // fmul v17.4s, v23.4s, v10.4s
+	FMOVQ 144(R4), F18
+	WORD $0x4eb28412 // add v18.4s, v0.4s, v18.4s
+	WORD $0x6e2ade99 // fmul v25.4s, v20.4s, v10.4s
+	WORD $0x6e2b1c1a // eor v26.16b, v0.16b, v11.16b
+	WORD $0x6e2b1e52 // eor v18.16b, v18.16b, v11.16b
+	WORD $0x4eac9f5a // mul v26.4s, v26.4s, v12.4s
+	WORD $0x4eac9e52 // mul v18.4s, v18.4s, v12.4s
+	FMOVQ 0(R5), F27
+	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6f31075d // ushr v29.4s, v26.4s, #15
+	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
+	WORD $0x4e29d6b5 // fadd v21.4s, v21.4s, v9.4s
+	WORD $0x6f31065e // ushr v30.4s, v18.4s, #15
+	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
+	WORD $0x6e35fe31 // fdiv v17.4s, v17.4s, v21.4s
+	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
+	WORD $0x6e38ff39 // fdiv v25.4s, v25.4s, v24.4s
+	WORD $0x6e3d1f5a // eor v26.16b, v26.16b, v29.16b
+	WORD $0x6e3e1e52 // eor v18.16b, v18.16b, v30.16b
+	WORD $0x6e2ddf9c // fmul v28.4s, v28.4s, v13.4s
+	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
+	WORD $0x4eae875a // add v26.4s, v26.4s, v14.4s
+	WORD $0x4eae8652 // add v18.4s, v18.4s, v14.4s
+	WORD $0x4eaf9f55 // mul v21.4s, v26.4s, v15.4s
+	WORD $0x4eaf9e58 // mul v24.4s, v18.4s, v15.4s
+	WORD $0x4eb09f5d // mul v29.4s, v26.4s, v16.4s
+	WORD $0x4eb09e5e // mul v30.4s, v18.4s, v16.4s
+	FMOVQ 272(R4), F31
+	WORD $0x4ebf9f5a // mul v26.4s, v26.4s, v31.4s
+	WORD $0x4ebf9e52 // mul v18.4s, v18.4s, v31.4s
 	WORD $0x4eb1d79c // fsub v28.4s, v28.4s, v17.4s
-	WORD $0x6eb2e451 // fcmgt v17.4s, v2.4s, v18.4s
-	WORD $0x6e721c51 // bsl v17.16b, v2.16b, v18.16b
-	WORD $0x4ebbd6b5 // fsub v21.4s, v21.4s, v27.4s
-	WORD $0x4e2be6f7 // fcmeq v23.4s, v23.4s, v11.4s
-	WORD $0x4e771fff // bic v31.16b, v31.16b, v23.16b
-	WORD $0x4e2be652 // fcmeq v18.4s, v18.4s, v11.4s
-	WORD $0x4e721e31 // bic v17.16b, v17.16b, v18.16b
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
-	WORD $0x4eba8673 // add v19.4s, v19.4s, v26.4s
-	WORD $0x4ebe87ff // add v31.4s, v31.4s, v30.4s
-	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
-	WORD $0x4eb6879c // add v28.4s, v28.4s, v22.4s
-	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
+	WORD $0x4eb9d77b // fsub v27.4s, v27.4s, v25.4s
+	WORD $0x6eb6e451 // fcmgt v17.4s, v2.4s, v22.4s
+	WORD $0x6e761c51 // bsl v17.16b, v2.16b, v22.16b
+	WORD $0x6eb3e459 // fcmgt v25.4s, v2.4s, v19.4s
+	WORD $0x6e731c59 // bsl v25.16b, v2.16b, v19.16b
+	FMOVQ 304(R4), F31
+	WORD $0x4e3fe6d6 // fcmeq v22.4s, v22.4s, v31.4s
+	WORD $0x4e761e31 // bic v17.16b, v17.16b, v22.16b
+	WORD $0x4e3fe673 // fcmeq v19.4s, v19.4s, v31.4s
+	WORD $0x4e731f39 // bic v25.16b, v25.16b, v19.16b
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
 	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x4eb31f18 // orr v24.16b, v24.16b, v19.16b
-	WORD $0x4eb11fff // orr v31.16b, v31.16b, v17.16b
-	WORD $0x4eb51f9c // orr v28.16b, v28.16b, v21.16b
-	FMOVQ F24, 0(R7)
-	FMOVQ F31, 0(R8)
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x4eb586f7 // add v23.4s, v23.4s, v21.4s
+	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
+	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
+	WORD $0x4ebe8739 // add v25.4s, v25.4s, v30.4s
+	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
+	WORD $0x4eb2877b // add v27.4s, v27.4s, v18.4s
+	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
+	WORD $0x4e596a31 // trn2 v17.8h, v17.8h, v25.8h
+	WORD $0x4e5b6b9c // trn2 v28.8h, v28.8h, v27.8h
+	FMOVQ F23, 0(R7)
+	FMOVQ F17, 0(R8)
 	FMOVQ F28, 0(R5)
-	FMOVQ 352(R4), F17
+	FMOVQ 320(R4), F17
 	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -1595,52 +1532,50 @@ block:
 loop:
 	FMOVQ 0(R6), F17
 	FMOVQ 16(R6), F18
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
 	FMOVS 0(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
 	FMOVS 4(R8), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	WORD $0x6ea28e75 // cmeq v21.4s, v19.4s, v2.4s
+	FMOVQ 240(R4), F22
+	WORD $0x4e751ed5 // bic v21.16b, v22.16b, v21.16b
+	WORD $0x6ea28e97 // cmeq v23.4s, v20.4s, v2.4s
+	WORD $0x4e771ed6 // bic v22.16b, v22.16b, v23.16b
+	WORD $0x6e25de37 // fmul v23.4s, v17.4s, v5.4s
+	WORD $0x6e25de58 // fmul v24.4s, v18.4s, v5.4s
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb68694 // add v20.4s, v20.4s, v22.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e31def7 // fmul v23.4s, v23.4s, v17.4s
+	WORD $0x6e32df18 // fmul v24.4s, v24.4s, v18.4s
 	FMOVS 0(R7), F21
 	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
 	FMOVS 4(R7), F22
 	WORD $0x2f08a6d6 // uxtl v22.8h, v22.8b
 	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
-	FMOVQ 0(R5), F23
-	FMOVQ 16(R5), F24
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6ea28e79 // cmeq v25.4s, v19.4s, v2.4s
-	FMOVQ 240(R4), F26
-	WORD $0x4e791f59 // bic v25.16b, v26.16b, v25.16b
-	WORD $0x6ea28e9b // cmeq v27.4s, v20.4s, v2.4s
-	WORD $0x4e7b1f5a // bic v26.16b, v26.16b, v27.16b
-	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x6e25de3b // fmul v27.4s, v17.4s, v5.4s
-	WORD $0x6e25de5c // fmul v28.4s, v18.4s, v5.4s
-	WORD $0x4eb98673 // add v19.4s, v19.4s, v25.4s
-	WORD $0x4eba8694 // add v20.4s, v20.4s, v26.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x6e31df7b // fmul v27.4s, v27.4s, v17.4s
-	WORD $0x6e32df9c // fmul v28.4s, v28.4s, v18.4s
 	WORD $0x4e271eb9 // and v25.16b, v21.16b, v7.16b
 	WORD $0x4e271eda // and v26.16b, v22.16b, v7.16b
+	WORD $0x4e37d673 // fadd v19.4s, v19.4s, v23.4s
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
 	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
 	WORD $0x4f3856d6 // shl v22.4s, v22.4s, #24
-	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
-	WORD $0x4e3cd694 // fadd v20.4s, v20.4s, v28.4s
 	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
 	WORD $0x4f3c06d6 // sshr v22.4s, v22.4s, #4
+	WORD $0x6ea1fa77 // fsqrt v23.4s, v19.4s
+	WORD $0x6ea1fa98 // fsqrt v24.4s, v20.4s
 	WORD $0x6ea28f39 // cmeq v25.4s, v25.4s, v2.4s
 	FMOVQ 256(R4), F27
 	WORD $0x4e791f79 // bic v25.16b, v27.16b, v25.16b
 	WORD $0x6ea28f5a // cmeq v26.4s, v26.4s, v2.4s
 	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
-	WORD $0x6ea1fa7a // fsqrt v26.4s, v19.4s
-	WORD $0x6ea1fa9c // fsqrt v28.4s, v20.4s
 	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
 	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
 	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
@@ -1649,42 +1584,44 @@ loop:
 	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
 	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
-	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
-	WORD $0x4ea0fa79 // fabs v25.4s, v19.4s
-	WORD $0x4ea0fa9b // fabs v27.4s, v20.4s
+	FMOVQ 0(R5), F25
+	FMOVQ 16(R5), F26
+	WORD $0x6e2edf39 // fmul v25.4s, v25.4s, v14.4s
+	WORD $0x6e2edf5a // fmul v26.4s, v26.4s, v14.4s
 	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
 	WORD $0x4e32d6d6 // fadd v22.4s, v22.4s, v18.4s
-	WORD $0x6eb9e471 // fcmgt v17.4s, v3.4s, v25.4s
-	WORD $0x6e631f31 // bsl v17.16b, v25.16b, v3.16b
-	WORD $0x6ebbe472 // fcmgt v18.4s, v3.4s, v27.4s
-	WORD $0x6e631f72 // bsl v18.16b, v27.16b, v3.16b
-	FMOVQ F19, 12480(R11)
-	FMOVQ F20, 12496(R11)
-	WORD $0x6e2ddeb3 // fmul v19.4s, v21.4s, v13.4s
-	WORD $0x6e2dded4 // fmul v20.4s, v22.4s, v13.4s
-	WORD $0x4ea0fab9 // fabs v25.4s, v21.4s
-	WORD $0x4ea0fadb // fabs v27.4s, v22.4s
-	WORD $0x6eb9e47d // fcmgt v29.4s, v3.4s, v25.4s
-	WORD $0x6e631f3d // bsl v29.16b, v25.16b, v3.16b
-	WORD $0x6ebbe479 // fcmgt v25.4s, v3.4s, v27.4s
-	WORD $0x6e631f79 // bsl v25.16b, v27.16b, v3.16b
+	WORD $0x4ea0fa71 // fabs v17.4s, v19.4s
+	WORD $0x4ea0fa92 // fabs v18.4s, v20.4s
+	WORD $0x6eb1e47b // fcmgt v27.4s, v3.4s, v17.4s
+	WORD $0x6e631e3b // bsl v27.16b, v17.16b, v3.16b
+	WORD $0x6eb2e471 // fcmgt v17.4s, v3.4s, v18.4s
+	WORD $0x6e631e51 // bsl v17.16b, v18.16b, v3.16b
+	WORD $0x6e2ddeb2 // fmul v18.4s, v21.4s, v13.4s
+	WORD $0x6e2ddedc // fmul v28.4s, v22.4s, v13.4s
+	WORD $0x4ea0fabd // fabs v29.4s, v21.4s
+	WORD $0x4ea0fade // fabs v30.4s, v22.4s
+	WORD $0x6ebde47f // fcmgt v31.4s, v3.4s, v29.4s
+	WORD $0x6e631fbf // bsl v31.16b, v29.16b, v3.16b
+	WORD $0x6ebee47d // fcmgt v29.4s, v3.4s, v30.4s
+	WORD $0x6e631fdd // bsl v29.16b, v30.16b, v3.16b
 	FMOVQ F21, 8320(R11)
 	FMOVQ F22, 8336(R11)
+	WORD $0x4ebf6400 // smax v0.4s, v0.4s, v31.4s
 	WORD $0x4ebd6400 // smax v0.4s, v0.4s, v29.4s
-	WORD $0x4eb96400 // smax v0.4s, v0.4s, v25.4s
+	FMOVQ F19, 12480(R11)
+	FMOVQ F20, 12496(R11)
+	WORD $0x4ebb6421 // smax v1.4s, v1.4s, v27.4s
 	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
-	WORD $0x4eb26421 // smax v1.4s, v1.4s, v18.4s
-	WORD $0x6e2bdf5a // fmul v26.4s, v26.4s, v11.4s
-	WORD $0x6e2bdf9c // fmul v28.4s, v28.4s, v11.4s
-	WORD $0x4e2cd75a // fadd v26.4s, v26.4s, v12.4s
-	WORD $0x4e2cd79c // fadd v28.4s, v28.4s, v12.4s
-	WORD $0x6e3afe73 // fdiv v19.4s, v19.4s, v26.4s
-	WORD $0x6e3cfe94 // fdiv v20.4s, v20.4s, v28.4s
-	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
-	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
-	FMOVQ F23, 0(R5)
-	FMOVQ F24, 16(R5)
+	WORD $0x6e2bdef7 // fmul v23.4s, v23.4s, v11.4s
+	WORD $0x6e2bdf18 // fmul v24.4s, v24.4s, v11.4s
+	WORD $0x4e2cd6f7 // fadd v23.4s, v23.4s, v12.4s
+	WORD $0x4e2cd718 // fadd v24.4s, v24.4s, v12.4s
+	WORD $0x6e37fe52 // fdiv v18.4s, v18.4s, v23.4s
+	WORD $0x6e38ff9c // fdiv v28.4s, v28.4s, v24.4s
+	WORD $0x4eb2d739 // fsub v25.4s, v25.4s, v18.4s
+	WORD $0x4ebcd75a // fsub v26.4s, v26.4s, v28.4s
+	FMOVQ F25, 0(R5)
+	FMOVQ F26, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1766,12 +1703,16 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	FMOVQ F0, 192(R4)
 	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVWU 76(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 208(R4)
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 224(R4)
 	MOVWU 64(R1), R3
 	VDUP R3, V0.S4
@@ -1791,9 +1732,10 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 336(R4)
 	FMOVQ 208(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 16(R4), F2
@@ -1829,132 +1771,128 @@ block:
 
 loop:
 	FMOVD 0(R6), F15
-	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
 	FMOVD 8(R6), F16
-	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
 	FMOVS 0(R8), F17
 	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
 	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
 	FMOVS 4(R8), F18
 	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
 	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	WORD $0x6ea38e33 // cmeq v19.4s, v17.4s, v3.4s
+	FMOVQ 352(R4), F20
+	WORD $0x4e731e93 // bic v19.16b, v20.16b, v19.16b
+	WORD $0x6ea38e55 // cmeq v21.4s, v18.4s, v3.4s
+	WORD $0x4e751e94 // bic v20.16b, v20.16b, v21.16b
+	WORD $0x6e26ddf5 // fmul v21.4s, v15.4s, v6.4s
+	WORD $0x6e26de16 // fmul v22.4s, v16.4s, v6.4s
+	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
+	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
+	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
+	WORD $0x4eb48652 // add v18.4s, v18.4s, v20.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
+	WORD $0x6e30ded6 // fmul v22.4s, v22.4s, v16.4s
 	FMOVS 0(R7), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
 	FMOVS 4(R7), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVD 0(R5), F21
-	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	FMOVD 8(R5), F22
-	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
+	WORD $0x4e281e77 // and v23.16b, v19.16b, v8.16b
+	WORD $0x4e281e98 // and v24.16b, v20.16b, v8.16b
+	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x4e36d652 // fadd v18.4s, v18.4s, v22.4s
+	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
+	WORD $0x4f385694 // shl v20.4s, v20.4s, #24
+	WORD $0x4f3c0673 // sshr v19.4s, v19.4s, #4
+	WORD $0x4f3c0694 // sshr v20.4s, v20.4s, #4
+	WORD $0x6ea1fa35 // fsqrt v21.4s, v17.4s
+	WORD $0x6ea1fa56 // fsqrt v22.4s, v18.4s
+	WORD $0x6ea38ef7 // cmeq v23.4s, v23.4s, v3.4s
+	FMOVQ 368(R4), F25
+	WORD $0x4e771f37 // bic v23.16b, v25.16b, v23.16b
+	WORD $0x6ea38f18 // cmeq v24.4s, v24.4s, v3.4s
+	WORD $0x4e781f39 // bic v25.16b, v25.16b, v24.16b
+	WORD $0x4e291e73 // and v19.16b, v19.16b, v9.16b
+	WORD $0x4e291e94 // and v20.16b, v20.16b, v9.16b
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb98694 // add v20.4s, v20.4s, v25.4s
+	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
 	FMOVQ 224(R4), F23
 	WORD $0x4eb78417 // add v23.4s, v0.4s, v23.4s
 	FMOVQ 240(R4), F24
 	WORD $0x6e381c19 // eor v25.16b, v0.16b, v24.16b
 	WORD $0x6e381ef7 // eor v23.16b, v23.16b, v24.16b
-	FMOVQ 256(R4), F24
-	WORD $0x4eb89f39 // mul v25.4s, v25.4s, v24.4s
-	WORD $0x4eb89ef7 // mul v23.4s, v23.4s, v24.4s
-	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
-	WORD $0x4f305610 // shl v16.4s, v16.4s, #16
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
-	WORD $0x6ea38e38 // cmeq v24.4s, v17.4s, v3.4s
-	FMOVQ 352(R4), F26
-	WORD $0x4e781f58 // bic v24.16b, v26.16b, v24.16b
-	WORD $0x6ea38e5b // cmeq v27.4s, v18.4s, v3.4s
-	WORD $0x4e7b1f5a // bic v26.16b, v26.16b, v27.16b
-	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x6e26ddfb // fmul v27.4s, v15.4s, v6.4s
-	WORD $0x6e26de1c // fmul v28.4s, v16.4s, v6.4s
-	WORD $0x4eb88631 // add v17.4s, v17.4s, v24.4s
-	WORD $0x4eba8652 // add v18.4s, v18.4s, v26.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e2fdf7b // fmul v27.4s, v27.4s, v15.4s
-	WORD $0x6e30df9c // fmul v28.4s, v28.4s, v16.4s
-	WORD $0x4e281e78 // and v24.16b, v19.16b, v8.16b
-	WORD $0x4e281e9a // and v26.16b, v20.16b, v8.16b
-	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
-	WORD $0x4f385694 // shl v20.4s, v20.4s, #24
-	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
-	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
-	WORD $0x4f3c0673 // sshr v19.4s, v19.4s, #4
-	WORD $0x4f3c0694 // sshr v20.4s, v20.4s, #4
-	WORD $0x6ea38f18 // cmeq v24.4s, v24.4s, v3.4s
-	FMOVQ 368(R4), F27
-	WORD $0x4e781f78 // bic v24.16b, v27.16b, v24.16b
-	WORD $0x6ea38f5a // cmeq v26.4s, v26.4s, v3.4s
-	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
-	WORD $0x6ea1fa3a // fsqrt v26.4s, v17.4s
-	WORD $0x6ea1fa5c // fsqrt v28.4s, v18.4s
-	WORD $0x4e291e73 // and v19.16b, v19.16b, v9.16b
-	WORD $0x4e291e94 // and v20.16b, v20.16b, v9.16b
-	WORD $0x4eb88673 // add v19.4s, v19.4s, v24.4s
-	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	WORD $0x6f310738 // ushr v24.4s, v25.4s, #15
-	WORD $0x6f3106fb // ushr v27.4s, v23.4s, #15
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
 	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
 	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
-	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
-	WORD $0x6e3b1ef7 // eor v23.16b, v23.16b, v27.16b
-	FMOVQ 272(R4), F15
-	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	WORD $0x6e2ede6f // fmul v15.4s, v19.4s, v14.4s
-	WORD $0x6e2ede90 // fmul v16.4s, v20.4s, v14.4s
-	FMOVQ 288(R4), F24
-	WORD $0x4eb88739 // add v25.4s, v25.4s, v24.4s
-	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
-	FMOVQ 304(R4), F24
-	WORD $0x4eb89f39 // mul v25.4s, v25.4s, v24.4s
-	WORD $0x4eb89ef7 // mul v23.4s, v23.4s, v24.4s
-	WORD $0x4ea0fa78 // fabs v24.4s, v19.4s
-	WORD $0x4ea0fa9b // fabs v27.4s, v20.4s
+	FMOVQ 256(R4), F15
+	WORD $0x4eaf9f39 // mul v25.4s, v25.4s, v15.4s
+	WORD $0x4eaf9ef7 // mul v23.4s, v23.4s, v15.4s
+	FMOVD 0(R5), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVD 8(R5), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e2ede78 // fmul v24.4s, v19.4s, v14.4s
+	WORD $0x6e2ede9a // fmul v26.4s, v20.4s, v14.4s
+	FMOVQ 272(R4), F27
+	WORD $0x6e3bddef // fmul v15.4s, v15.4s, v27.4s
+	WORD $0x6e3bde10 // fmul v16.4s, v16.4s, v27.4s
+	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
+	WORD $0x6f3106fc // ushr v28.4s, v23.4s, #15
+	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
+	WORD $0x6e3c1ef7 // eor v23.16b, v23.16b, v28.16b
+	FMOVQ 288(R4), F27
+	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
+	WORD $0x4ebb86f7 // add v23.4s, v23.4s, v27.4s
+	FMOVQ 304(R4), F27
+	WORD $0x4ebb9f39 // mul v25.4s, v25.4s, v27.4s
+	WORD $0x4ebb9ef7 // mul v23.4s, v23.4s, v27.4s
+	WORD $0x4ea0fa7b // fabs v27.4s, v19.4s
+	WORD $0x4ea0fa9c // fabs v28.4s, v20.4s
 	WORD $0x4ea0fa3d // fabs v29.4s, v17.4s
 	WORD $0x4ea0fa5e // fabs v30.4s, v18.4s
-	WORD $0x6eb8e49f // fcmgt v31.4s, v4.4s, v24.4s
-	WORD $0x6e641f1f // bsl v31.16b, v24.16b, v4.16b
-	WORD $0x6ebbe498 // fcmgt v24.4s, v4.4s, v27.4s
-	WORD $0x6e641f78 // bsl v24.16b, v27.16b, v4.16b
+	WORD $0x6ebbe49f // fcmgt v31.4s, v4.4s, v27.4s
+	WORD $0x6e641f7f // bsl v31.16b, v27.16b, v4.16b
+	WORD $0x6ebce49b // fcmgt v27.4s, v4.4s, v28.4s
+	WORD $0x6e641f9b // bsl v27.16b, v28.16b, v4.16b
+	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
 	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x6ebde49b // fcmgt v27.4s, v4.4s, v29.4s
-	WORD $0x6e641fbb // bsl v27.16b, v29.16b, v4.16b
+	WORD $0x6ebde49c // fcmgt v28.4s, v4.4s, v29.4s
+	WORD $0x6e641fbc // bsl v28.16b, v29.16b, v4.16b
 	WORD $0x6ebee49d // fcmgt v29.4s, v4.4s, v30.4s
 	WORD $0x6e641fdd // bsl v29.16b, v30.16b, v4.16b
+	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
+	WORD $0x4e2dd6d6 // fadd v22.4s, v22.4s, v13.4s
 	FMOVQ F19, 8320(R11)
 	FMOVQ F20, 8336(R11)
 	WORD $0x4ebf6421 // smax v1.4s, v1.4s, v31.4s
-	WORD $0x4eb86421 // smax v1.4s, v1.4s, v24.4s
-	WORD $0x6e2cdf5a // fmul v26.4s, v26.4s, v12.4s
-	WORD $0x6e2cdf9c // fmul v28.4s, v28.4s, v12.4s
+	WORD $0x4ebb6421 // smax v1.4s, v1.4s, v27.4s
+	WORD $0x6e35ff18 // fdiv v24.4s, v24.4s, v21.4s
+	WORD $0x6e36ff5a // fdiv v26.4s, v26.4s, v22.4s
 	FMOVQ F17, 12480(R11)
 	FMOVQ F18, 12496(R11)
-	WORD $0x4ebb6442 // smax v2.4s, v2.4s, v27.4s
+	WORD $0x4ebc6442 // smax v2.4s, v2.4s, v28.4s
 	WORD $0x4ebd6442 // smax v2.4s, v2.4s, v29.4s
-	WORD $0x4e2dd75a // fadd v26.4s, v26.4s, v13.4s
-	WORD $0x4e2dd79c // fadd v28.4s, v28.4s, v13.4s
-	WORD $0x6e3afdef // fdiv v15.4s, v15.4s, v26.4s
-	WORD $0x6e3cfe10 // fdiv v16.4s, v16.4s, v28.4s
-	WORD $0x4eafd6b5 // fsub v21.4s, v21.4s, v15.4s
-	WORD $0x4eb0d6d6 // fsub v22.4s, v22.4s, v16.4s
-	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
-	WORD $0x0e612ab5 // xtn v21.4h, v21.4s
-	FMOVD F21, 0(R5)
-	WORD $0x0e612ad6 // xtn v22.4h, v22.4s
-	FMOVD F22, 8(R5)
+	WORD $0x4eb8d5ef // fsub v15.4s, v15.4s, v24.4s
+	WORD $0x4ebad610 // fsub v16.4s, v16.4s, v26.4s
+	WORD $0x4eb985ef // add v15.4s, v15.4s, v25.4s
+	WORD $0x4eb78610 // add v16.4s, v16.4s, v23.4s
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x0e6129ef // xtn v15.4h, v15.4s
+	FMOVD F15, 0(R5)
+	WORD $0x0e612a10 // xtn v16.4h, v16.4s
+	FMOVD F16, 8(R5)
 	FMOVQ 336(R4), F15
 	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
@@ -2092,111 +2030,107 @@ block:
 
 loop:
 	FMOVD 0(R6), F17
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
 	FMOVD 8(R6), F18
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
 	FMOVS 0(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
 	FMOVS 4(R8), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
+	WORD $0x6ea28e75 // cmeq v21.4s, v19.4s, v2.4s
+	FMOVQ 304(R4), F22
+	WORD $0x4e751ed5 // bic v21.16b, v22.16b, v21.16b
+	WORD $0x6ea28e97 // cmeq v23.4s, v20.4s, v2.4s
+	WORD $0x4e771ed6 // bic v22.16b, v22.16b, v23.16b
+	WORD $0x6e25de37 // fmul v23.4s, v17.4s, v5.4s
+	WORD $0x6e25de58 // fmul v24.4s, v18.4s, v5.4s
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb68694 // add v20.4s, v20.4s, v22.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e31def7 // fmul v23.4s, v23.4s, v17.4s
+	WORD $0x6e32df18 // fmul v24.4s, v24.4s, v18.4s
 	FMOVS 0(R7), F21
 	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
 	FMOVS 4(R7), F22
 	WORD $0x2f08a6d6 // uxtl v22.8h, v22.8b
 	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
-	FMOVD 0(R5), F23
-	WORD $0x2f10a6f7 // uxtl v23.4s, v23.4h
-	FMOVD 8(R5), F24
-	WORD $0x2f10a718 // uxtl v24.4s, v24.4h
-	FMOVD 0(R9), F25
-	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
-	FMOVD 8(R9), F26
-	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
-	WORD $0x4f305631 // shl v17.4s, v17.4s, #16
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6ea28e7b // cmeq v27.4s, v19.4s, v2.4s
-	FMOVQ 304(R4), F28
-	WORD $0x4e7b1f9b // bic v27.16b, v28.16b, v27.16b
-	WORD $0x6ea28e9d // cmeq v29.4s, v20.4s, v2.4s
-	WORD $0x4e7d1f9c // bic v28.16b, v28.16b, v29.16b
-	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x6e25de3d // fmul v29.4s, v17.4s, v5.4s
-	WORD $0x6e25de5e // fmul v30.4s, v18.4s, v5.4s
-	WORD $0x4ebb8673 // add v19.4s, v19.4s, v27.4s
-	WORD $0x4ebc8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x6e31dfbd // fmul v29.4s, v29.4s, v17.4s
-	WORD $0x6e32dfde // fmul v30.4s, v30.4s, v18.4s
-	WORD $0x4e271ebb // and v27.16b, v21.16b, v7.16b
-	WORD $0x4e271edc // and v28.16b, v22.16b, v7.16b
+	WORD $0x4e271eb9 // and v25.16b, v21.16b, v7.16b
+	WORD $0x4e271eda // and v26.16b, v22.16b, v7.16b
+	WORD $0x4e37d673 // fadd v19.4s, v19.4s, v23.4s
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
 	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
 	WORD $0x4f3856d6 // shl v22.4s, v22.4s, #24
-	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
-	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
 	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
 	WORD $0x4f3c06d6 // sshr v22.4s, v22.4s, #4
-	WORD $0x6ea28f7b // cmeq v27.4s, v27.4s, v2.4s
-	FMOVQ 320(R4), F29
-	WORD $0x4e7b1fbb // bic v27.16b, v29.16b, v27.16b
-	WORD $0x6ea28f9c // cmeq v28.4s, v28.4s, v2.4s
-	WORD $0x4e7c1fbd // bic v29.16b, v29.16b, v28.16b
-	WORD $0x6ea1fa7c // fsqrt v28.4s, v19.4s
-	WORD $0x6ea1fa9e // fsqrt v30.4s, v20.4s
+	WORD $0x6ea1fa77 // fsqrt v23.4s, v19.4s
+	WORD $0x6ea1fa98 // fsqrt v24.4s, v20.4s
+	WORD $0x6ea28f39 // cmeq v25.4s, v25.4s, v2.4s
+	FMOVQ 320(R4), F27
+	WORD $0x4e791f79 // bic v25.16b, v27.16b, v25.16b
+	WORD $0x6ea28f5a // cmeq v26.4s, v26.4s, v2.4s
+	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
 	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
 	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
-	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
-	WORD $0x4ebd86d6 // add v22.4s, v22.4s, v29.4s
+	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
+	WORD $0x4ebb86d6 // add v22.4s, v22.4s, v27.4s
 	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
 	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
 	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
-	WORD $0x4f305718 // shl v24.4s, v24.4s, #16
-	WORD $0x4eb986f9 // add v25.4s, v23.4s, v25.4s
-	WORD $0x4eba871a // add v26.4s, v24.4s, v26.4s
+	FMOVD 0(R5), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 8(R5), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
+	FMOVD 0(R9), F27
+	WORD $0x0f10a77b // sxtl v27.4s, v27.4h
+	FMOVD 8(R9), F28
+	WORD $0x0f10a79c // sxtl v28.4s, v28.4h
 	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
 	WORD $0x4e32d6d6 // fadd v22.4s, v22.4s, v18.4s
-	WORD $0x4e39e731 // fcmeq v17.4s, v25.4s, v25.4s
-	WORD $0x6e771f31 // bsl v17.16b, v25.16b, v23.16b
-	WORD $0x4e3ae752 // fcmeq v18.4s, v26.4s, v26.4s
-	WORD $0x6e781f52 // bsl v18.16b, v26.16b, v24.16b
-	WORD $0x4ea0fa77 // fabs v23.4s, v19.4s
-	WORD $0x4ea0fa98 // fabs v24.4s, v20.4s
+	WORD $0x4ebb873b // add v27.4s, v25.4s, v27.4s
+	WORD $0x4ebc875c // add v28.4s, v26.4s, v28.4s
+	WORD $0x4e3be771 // fcmeq v17.4s, v27.4s, v27.4s
+	WORD $0x6e791f71 // bsl v17.16b, v27.16b, v25.16b
+	WORD $0x4e3ce792 // fcmeq v18.4s, v28.4s, v28.4s
+	WORD $0x6e7a1f92 // bsl v18.16b, v28.16b, v26.16b
 	WORD $0x6e2ddeb9 // fmul v25.4s, v21.4s, v13.4s
 	WORD $0x6e2ddeda // fmul v26.4s, v22.4s, v13.4s
 	WORD $0x6e2ede31 // fmul v17.4s, v17.4s, v14.4s
 	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
 	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
-	WORD $0x4ea0fadd // fabs v29.4s, v22.4s
+	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
+	WORD $0x4ea0fa7d // fabs v29.4s, v19.4s
+	WORD $0x4ea0fa9e // fabs v30.4s, v20.4s
 	WORD $0x6ebbe47f // fcmgt v31.4s, v3.4s, v27.4s
 	WORD $0x6e631f7f // bsl v31.16b, v27.16b, v3.16b
-	WORD $0x6ebde47b // fcmgt v27.4s, v3.4s, v29.4s
-	WORD $0x6e631fbb // bsl v27.16b, v29.16b, v3.16b
-	WORD $0x6eb7e47d // fcmgt v29.4s, v3.4s, v23.4s
-	WORD $0x6e631efd // bsl v29.16b, v23.16b, v3.16b
-	WORD $0x6eb8e477 // fcmgt v23.4s, v3.4s, v24.4s
-	WORD $0x6e631f17 // bsl v23.16b, v24.16b, v3.16b
+	WORD $0x6ebce47b // fcmgt v27.4s, v3.4s, v28.4s
+	WORD $0x6e631f9b // bsl v27.16b, v28.16b, v3.16b
+	WORD $0x6ebde47c // fcmgt v28.4s, v3.4s, v29.4s
+	WORD $0x6e631fbc // bsl v28.16b, v29.16b, v3.16b
+	WORD $0x6ebee47d // fcmgt v29.4s, v3.4s, v30.4s
+	WORD $0x6e631fdd // bsl v29.16b, v30.16b, v3.16b
 	FMOVQ F21, 8320(R12)
 	FMOVQ F22, 8336(R12)
 	WORD $0x4ebf6400 // smax v0.4s, v0.4s, v31.4s
 	WORD $0x4ebb6400 // smax v0.4s, v0.4s, v27.4s
 	FMOVQ F19, 12480(R12)
 	FMOVQ F20, 12496(R12)
+	WORD $0x6e2bdef7 // fmul v23.4s, v23.4s, v11.4s
+	WORD $0x6e2bdf18 // fmul v24.4s, v24.4s, v11.4s
+	WORD $0x4ebc6421 // smax v1.4s, v1.4s, v28.4s
 	WORD $0x4ebd6421 // smax v1.4s, v1.4s, v29.4s
-	WORD $0x4eb76421 // smax v1.4s, v1.4s, v23.4s
-	WORD $0x6e2bdf9c // fmul v28.4s, v28.4s, v11.4s
-	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
-	WORD $0x4e2cd79c // fadd v28.4s, v28.4s, v12.4s
-	WORD $0x4e2cd7de // fadd v30.4s, v30.4s, v12.4s
-	WORD $0x6e3cff39 // fdiv v25.4s, v25.4s, v28.4s
-	WORD $0x6e3eff5a // fdiv v26.4s, v26.4s, v30.4s
+	WORD $0x4e2cd6f7 // fadd v23.4s, v23.4s, v12.4s
+	WORD $0x4e2cd718 // fadd v24.4s, v24.4s, v12.4s
+	WORD $0x6e37ff39 // fdiv v25.4s, v25.4s, v23.4s
+	WORD $0x6e38ff5a // fdiv v26.4s, v26.4s, v24.4s
 	WORD $0x4eb9d631 // fsub v17.4s, v17.4s, v25.4s
 	WORD $0x4ebad652 // fsub v18.4s, v18.4s, v26.4s
 	WORD $0x6f300633 // ushr v19.4s, v17.4s, #16
@@ -2253,7 +2187,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $432-24
+TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $400-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2264,7 +2198,7 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $432-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-432(SP), R4
+	MOVD $slots-400(SP), R4
 	MOVD ZR, R0
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -2296,61 +2230,58 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $432-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 160(R4)
 	MOVWU 76(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
 	MOVWU 72(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 192(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	VDUP R3, V1.S4
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 224(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 240(R4)
+	FMOVQ F2, 176(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 256(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 192(R4)
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 208(R4)
 	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 272(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 224(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 288(R4)
-	MOVD $constants<>+76(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 304(R4)
-	MOVD $constants<>+80(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 320(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 240(R4)
 	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 336(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 256(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 272(R4)
+	MOVD $constants<>+76(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 288(R4)
+	MOVD $constants<>+80(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 304(R4)
 	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 352(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 320(R4)
 	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 368(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 336(R4)
 	MOVD $constants<>+116(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 384(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 352(R4)
 	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 400(R4)
-	FMOVQ 160(R4), F0
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 368(R4)
+	FMOVQ 176(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 336(R4), F2
-	FMOVQ 352(R4), F3
+	FMOVQ 256(R4), F2
+	FMOVQ 320(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -2360,139 +2291,131 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $432-24
 	FMOVQ 112(R4), F10
 	FMOVQ 128(R4), F11
 	FMOVQ 144(R4), F12
-	FMOVQ 208(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 256(R4), F15
+	FMOVQ 192(R4), F13
+	FMOVQ 208(R4), F14
 	B test
 
 loop:
-	FMOVQ 0(R6), F16
-	FMOVQ 0(R8), F17
-	FMOVQ 0(R7), F18
-	FMOVQ 0(R9), F19
-	FMOVQ 0(R5), F20
-	FMOVQ 176(R4), F21
-	WORD $0x4eb59c15 // mul v21.4s, v0.4s, v21.4s
-	WORD $0x4f305616 // shl v22.4s, v16.4s, #16
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	FMOVQ 0(R6), F15
+	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
 	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
-	WORD $0x6e25ded8 // fmul v24.4s, v22.4s, v5.4s
-	WORD $0x6e25de19 // fmul v25.4s, v16.4s, v5.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	FMOVQ 0(R8), F17
+	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
+	WORD $0x6e25ddf3 // fmul v19.4s, v15.4s, v5.4s
+	WORD $0x4f305634 // shl v20.4s, v17.4s, #16
 	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x6e36df18 // fmul v24.4s, v24.4s, v22.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e30de52 // fmul v18.4s, v18.4s, v16.4s
 	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x6e30df39 // fmul v25.4s, v25.4s, v16.4s
-	WORD $0x4e38d6f7 // fadd v23.4s, v23.4s, v24.4s
-	WORD $0x4f305658 // shl v24.4s, v18.4s, #16
-	WORD $0x4e39d631 // fadd v17.4s, v17.4s, v25.4s
-	WORD $0x6ea1faf9 // fsqrt v25.4s, v23.4s
+	WORD $0x6e2fde73 // fmul v19.4s, v19.4s, v15.4s
+	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
+	FMOVQ 0(R7), F18
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
+	WORD $0x6ea1fa93 // fsqrt v19.4s, v20.4s
+	WORD $0x4f305655 // shl v21.4s, v18.4s, #16
+	WORD $0x6ea1fa36 // fsqrt v22.4s, v17.4s
 	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x6ea1fa3a // fsqrt v26.4s, v17.4s
-	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
 	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	WORD $0x4e30d652 // fadd v18.4s, v18.4s, v16.4s
-	WORD $0x6e2bdf10 // fmul v16.4s, v24.4s, v11.4s
-	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
-	WORD $0x6e2bde5b // fmul v27.4s, v18.4s, v11.4s
-	WORD $0x4f30569c // shl v28.4s, v20.4s, #16
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x4f3006d6 // sshr v22.4s, v22.4s, #16
-	WORD $0x4f300673 // sshr v19.4s, v19.4s, #16
-	WORD $0x4eb68796 // add v22.4s, v28.4s, v22.4s
-	WORD $0x4eb38693 // add v19.4s, v20.4s, v19.4s
-	WORD $0x4e36e6dd // fcmeq v29.4s, v22.4s, v22.4s
-	WORD $0x6e7c1edd // bsl v29.16b, v22.16b, v28.16b
-	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
-	WORD $0x4e33e676 // fcmeq v22.4s, v19.4s, v19.4s
-	WORD $0x6e741e76 // bsl v22.16b, v19.16b, v20.16b
-	WORD $0x6e29df5a // fmul v26.4s, v26.4s, v9.4s
-	WORD $0x4e2ad739 // fadd v25.4s, v25.4s, v10.4s
-	FMOVQ 192(R4), F19
-	WORD $0x4eb386b3 // add v19.4s, v21.4s, v19.4s
-	WORD $0x4e2ad75a // fadd v26.4s, v26.4s, v10.4s
-	WORD $0x6e39fe10 // fdiv v16.4s, v16.4s, v25.4s
-	FMOVQ 224(R4), F20
-	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
-	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
-	WORD $0x6e2e1e73 // eor v19.16b, v19.16b, v14.16b
-	WORD $0x6e2e1eb5 // eor v21.16b, v21.16b, v14.16b
-	WORD $0x6e2fdfbd // fmul v29.4s, v29.4s, v15.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	FMOVQ 272(R4), F20
-	WORD $0x4eb49e73 // mul v19.4s, v19.4s, v20.4s
-	WORD $0x4eb49eb5 // mul v21.4s, v21.4s, v20.4s
-	WORD $0x6eb7e474 // fcmgt v20.4s, v3.4s, v23.4s
-	WORD $0x6e771c74 // bsl v20.16b, v3.16b, v23.16b
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x4e30d6b5 // fadd v21.4s, v21.4s, v16.4s
+	FMOVQ 0(R9), F16
+	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
+	WORD $0x6e2bdeaf // fmul v15.4s, v21.4s, v11.4s
+	FMOVQ 0(R5), F23
+	WORD $0x6e2bde58 // fmul v24.4s, v18.4s, v11.4s
+	WORD $0x4f305619 // shl v25.4s, v16.4s, #16
+	WORD $0x4f3056fa // shl v26.4s, v23.4s, #16
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4f300739 // sshr v25.4s, v25.4s, #16
+	WORD $0x4f300610 // sshr v16.4s, v16.4s, #16
+	WORD $0x4eb98759 // add v25.4s, v26.4s, v25.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
+	WORD $0x4eb086f0 // add v16.4s, v23.4s, v16.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x4e2ad673 // fadd v19.4s, v19.4s, v10.4s
+	WORD $0x4e39e73b // fcmeq v27.4s, v25.4s, v25.4s
+	WORD $0x6e7a1f3b // bsl v27.16b, v25.16b, v26.16b
+	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
+	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
+	WORD $0x4e30e613 // fcmeq v19.4s, v16.4s, v16.4s
+	WORD $0x6e771e13 // bsl v19.16b, v16.16b, v23.16b
+	WORD $0x6e36ff18 // fdiv v24.4s, v24.4s, v22.4s
+	FMOVQ 160(R4), F16
+	WORD $0x4eb08410 // add v16.4s, v0.4s, v16.4s
+	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
+	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
+	WORD $0x6e2e1c16 // eor v22.16b, v0.16b, v14.16b
+	WORD $0x6e2e1e10 // eor v16.16b, v16.16b, v14.16b
+	FMOVQ 224(R4), F23
+	WORD $0x4eb79ed6 // mul v22.4s, v22.4s, v23.4s
+	WORD $0x4eb79e10 // mul v16.4s, v16.4s, v23.4s
+	WORD $0x6eb4e477 // fcmgt v23.4s, v3.4s, v20.4s
+	WORD $0x6e741c77 // bsl v23.16b, v3.16b, v20.16b
 	WORD $0x6eb1e479 // fcmgt v25.4s, v3.4s, v17.4s
 	WORD $0x6e711c79 // bsl v25.16b, v3.16b, v17.16b
-	WORD $0x6f31067a // ushr v26.4s, v19.4s, #15
-	WORD $0x6f3106bc // ushr v28.4s, v21.4s, #15
-	WORD $0x6e3a1e73 // eor v19.16b, v19.16b, v26.16b
-	WORD $0x4eb0d7bd // fsub v29.4s, v29.4s, v16.4s
-	WORD $0x6e3c1eb5 // eor v21.16b, v21.16b, v28.16b
-	WORD $0x4ebbd6d6 // fsub v22.4s, v22.4s, v27.4s
-	FMOVQ 288(R4), F16
-	WORD $0x4eb08673 // add v19.4s, v19.4s, v16.4s
-	WORD $0x4eb086b5 // add v21.4s, v21.4s, v16.4s
-	WORD $0x6f3007b0 // ushr v16.4s, v29.4s, #16
-	WORD $0x6f3006da // ushr v26.4s, v22.4s, #16
-	FMOVQ 304(R4), F27
-	WORD $0x4ebb9e7c // mul v28.4s, v19.4s, v27.4s
-	WORD $0x4ebb9ebb // mul v27.4s, v21.4s, v27.4s
-	FMOVQ 320(R4), F30
-	WORD $0x4ebe9e73 // mul v19.4s, v19.4s, v30.4s
-	WORD $0x4ebe9eb5 // mul v21.4s, v21.4s, v30.4s
-	WORD $0x4ea287be // add v30.4s, v29.4s, v2.4s
-	WORD $0x4e2d1e10 // and v16.16b, v16.16b, v13.16b
-	WORD $0x4ea286df // add v31.4s, v22.4s, v2.4s
-	WORD $0x4e2d1f5a // and v26.16b, v26.16b, v13.16b
-	WORD $0x4eb087de // add v30.4s, v30.4s, v16.4s
-	WORD $0x4eba87ff // add v31.4s, v31.4s, v26.4s
-	WORD $0x4e211fde // and v30.16b, v30.16b, v1.16b
-	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
-	WORD $0x4e2ce6f7 // fcmeq v23.4s, v23.4s, v12.4s
-	WORD $0x4e771e94 // bic v20.16b, v20.16b, v23.16b
+	WORD $0x6f3106da // ushr v26.4s, v22.4s, #15
+	WORD $0x4eafd77b // fsub v27.4s, v27.4s, v15.4s
+	WORD $0x6f31060f // ushr v15.4s, v16.4s, #15
+	WORD $0x4eb8d673 // fsub v19.4s, v19.4s, v24.4s
+	WORD $0x6e3a1ed6 // eor v22.16b, v22.16b, v26.16b
+	WORD $0x6e2f1e10 // eor v16.16b, v16.16b, v15.16b
+	WORD $0x6f30076f // ushr v15.4s, v27.4s, #16
+	WORD $0x6f300678 // ushr v24.4s, v19.4s, #16
+	FMOVQ 240(R4), F26
+	WORD $0x4eba86d6 // add v22.4s, v22.4s, v26.4s
+	WORD $0x4eba8610 // add v16.4s, v16.4s, v26.4s
+	WORD $0x4ea2877a // add v26.4s, v27.4s, v2.4s
+	FMOVQ 272(R4), F28
+	WORD $0x4e3c1def // and v15.16b, v15.16b, v28.16b
+	WORD $0x4ea2867d // add v29.4s, v19.4s, v2.4s
+	WORD $0x4e3c1f18 // and v24.16b, v24.16b, v28.16b
+	FMOVQ 288(R4), F28
+	WORD $0x4ebc9ede // mul v30.4s, v22.4s, v28.4s
+	WORD $0x4ebc9e1c // mul v28.4s, v16.4s, v28.4s
+	FMOVQ 304(R4), F31
+	WORD $0x4ebf9ed6 // mul v22.4s, v22.4s, v31.4s
+	WORD $0x4ebf9e10 // mul v16.4s, v16.4s, v31.4s
+	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
+	WORD $0x4eb887bd // add v29.4s, v29.4s, v24.4s
+	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
+	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
+	WORD $0x6eba877b // sub v27.4s, v27.4s, v26.4s
+	WORD $0x6ebd8673 // sub v19.4s, v19.4s, v29.4s
+	WORD $0x4e2ce694 // fcmeq v20.4s, v20.4s, v12.4s
+	WORD $0x4e741ef7 // bic v23.16b, v23.16b, v20.16b
 	WORD $0x4e2ce631 // fcmeq v17.4s, v17.4s, v12.4s
 	WORD $0x4e711f39 // bic v25.16b, v25.16b, v17.16b
-	WORD $0x6ebe87bd // sub v29.4s, v29.4s, v30.4s
-	WORD $0x6ebf86d6 // sub v22.4s, v22.4s, v31.4s
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	FMOVQ 368(R4), F16
-	WORD $0x4eb067bd // smax v29.4s, v29.4s, v16.4s
-	WORD $0x4eb066d6 // smax v22.4s, v22.4s, v16.4s
-	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
-	WORD $0x4eb38694 // add v20.4s, v20.4s, v19.4s
-	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
-	WORD $0x4ea26fbd // smin v29.4s, v29.4s, v2.4s
-	WORD $0x4ea26ed6 // smin v22.4s, v22.4s, v2.4s
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	FMOVQ 336(R4), F15
+	WORD $0x4eaf677b // smax v27.4s, v27.4s, v15.4s
+	WORD $0x4eaf6673 // smax v19.4s, v19.4s, v15.4s
 	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	FMOVQ 384(R4), F16
-	WORD $0x4e301fbd // and v29.16b, v29.16b, v16.16b
-	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
-	WORD $0x4eb21f18 // orr v24.16b, v24.16b, v18.16b
-	WORD $0x4eb91e94 // orr v20.16b, v20.16b, v25.16b
-	WORD $0x4ebf1fde // orr v30.16b, v30.16b, v31.16b
-	WORD $0x4eb61fbd // orr v29.16b, v29.16b, v22.16b
-	FMOVQ F24, 0(R7)
-	FMOVQ F20, 0(R8)
-	FMOVQ F30, 0(R5)
-	FMOVQ F29, 0(R9)
-	FMOVQ 400(R4), F16
-	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x4ea26f7b // smin v27.4s, v27.4s, v2.4s
+	WORD $0x4ea26e73 // smin v19.4s, v19.4s, v2.4s
+	WORD $0x4ebe86b5 // add v21.4s, v21.4s, v30.4s
+	WORD $0x4ebc8652 // add v18.4s, v18.4s, v28.4s
+	WORD $0x4eb686f7 // add v23.4s, v23.4s, v22.4s
+	WORD $0x4eb08739 // add v25.4s, v25.4s, v16.4s
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	FMOVQ 352(R4), F15
+	WORD $0x4e2f1f7b // and v27.16b, v27.16b, v15.16b
+	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
+	WORD $0x4e526ab5 // trn2 v21.8h, v21.8h, v18.8h
+	WORD $0x4e596af7 // trn2 v23.8h, v23.8h, v25.8h
+	WORD $0x4ebd1f5a // orr v26.16b, v26.16b, v29.16b
+	WORD $0x4eb31f7b // orr v27.16b, v27.16b, v19.16b
+	FMOVQ F21, 0(R7)
+	FMOVQ F23, 0(R8)
+	FMOVQ F26, 0(R5)
+	FMOVQ F27, 0(R9)
+	FMOVQ 368(R4), F15
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2714,71 +2637,67 @@ TEXT ·neonAmsgradBFloat16Float32Nearest(SB), 0, $208-24
 
 loop:
 	FMOVD 0(R6), F12
-	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R6), F13
-	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
-	FMOVQ 0(R8), F14
-	FMOVQ 16(R8), F15
-	FMOVQ 0(R9), F16
-	FMOVQ 16(R9), F17
-	FMOVQ 0(R7), F18
-	FMOVQ 16(R7), F19
-	FMOVD 0(R5), F20
-	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVD 8(R5), F21
-	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
 	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
 	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
-	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
-	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
-	WORD $0x6e21dd96 // fmul v22.4s, v12.4s, v1.4s
-	WORD $0x6e21ddb7 // fmul v23.4s, v13.4s, v1.4s
-	WORD $0x6e24dd98 // fmul v24.4s, v12.4s, v4.4s
-	WORD $0x6e24ddb9 // fmul v25.4s, v13.4s, v4.4s
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
-	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
-	WORD $0x4e38d652 // fadd v18.4s, v18.4s, v24.4s
-	WORD $0x4e39d673 // fadd v19.4s, v19.4s, v25.4s
-	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
-	WORD $0x4e36d5ce // fadd v14.4s, v14.4s, v22.4s
-	WORD $0x4e37d5ef // fadd v15.4s, v15.4s, v23.4s
-	WORD $0x6e27de4c // fmul v12.4s, v18.4s, v7.4s
-	WORD $0x6e27de6d // fmul v13.4s, v19.4s, v7.4s
-	FMOVQ F18, 0(R7)
-	FMOVQ F19, 16(R7)
-	WORD $0x6eaee612 // fcmgt v18.4s, v16.4s, v14.4s
-	WORD $0x6e6e1e12 // bsl v18.16b, v16.16b, v14.16b
-	WORD $0x6eafe633 // fcmgt v19.4s, v17.4s, v15.4s
-	WORD $0x6e6f1e33 // bsl v19.16b, v17.16b, v15.16b
-	WORD $0x4e30e616 // fcmeq v22.4s, v16.4s, v16.4s
-	WORD $0x6e701e56 // bsl v22.16b, v18.16b, v16.16b
-	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
-	WORD $0x6e711e70 // bsl v16.16b, v19.16b, v17.16b
+	WORD $0x6e21dd90 // fmul v16.4s, v12.4s, v1.4s
+	WORD $0x6e21ddb1 // fmul v17.4s, v13.4s, v1.4s
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 0(R7), F20
+	FMOVQ 16(R7), F21
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x6e2dde31 // fmul v17.4s, v17.4s, v13.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	FMOVD 0(R5), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R5), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	WORD $0x4e2cd694 // fadd v20.4s, v20.4s, v12.4s
+	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
+	WORD $0x6eaee64c // fcmgt v12.4s, v18.4s, v14.4s
+	WORD $0x6e6e1e4c // bsl v12.16b, v18.16b, v14.16b
+	WORD $0x6eafe66d // fcmgt v13.4s, v19.4s, v15.4s
+	WORD $0x6e6f1e6d // bsl v13.16b, v19.16b, v15.16b
+	WORD $0x4e32e656 // fcmeq v22.4s, v18.4s, v18.4s
+	WORD $0x6e721d96 // bsl v22.16b, v12.16b, v18.16b
+	WORD $0x4e33e66c // fcmeq v12.4s, v19.4s, v19.4s
+	WORD $0x6e731dac // bsl v12.16b, v13.16b, v19.16b
+	WORD $0x6e27de8d // fmul v13.4s, v20.4s, v7.4s
+	WORD $0x6e27deb2 // fmul v18.4s, v21.4s, v7.4s
+	WORD $0x6ea1fad3 // fsqrt v19.4s, v22.4s
+	WORD $0x6ea1f997 // fsqrt v23.4s, v12.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	FMOVQ F20, 0(R7)
+	FMOVQ F21, 16(R7)
 	FMOVQ F14, 0(R8)
 	FMOVQ F15, 16(R8)
-	WORD $0x6ea1face // fsqrt v14.4s, v22.4s
-	WORD $0x6ea1fa0f // fsqrt v15.4s, v16.4s
 	FMOVQ F22, 0(R9)
-	FMOVQ F16, 16(R9)
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
-	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
-	WORD $0x6e2efd8c // fdiv v12.4s, v12.4s, v14.4s
-	WORD $0x6e2ffdad // fdiv v13.4s, v13.4s, v15.4s
-	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
-	WORD $0x4eadd6b5 // fsub v21.4s, v21.4s, v13.4s
-	WORD $0x4e34e68c // fcmeq v12.4s, v20.4s, v20.4s
-	WORD $0x6e691e8c // bsl v12.16b, v20.16b, v9.16b
-	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
-	WORD $0x6e691ead // bsl v13.16b, v21.16b, v9.16b
+	FMOVQ F12, 16(R9)
+	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
+	WORD $0x4e26d6f7 // fadd v23.4s, v23.4s, v6.4s
+	WORD $0x6e33fdad // fdiv v13.4s, v13.4s, v19.4s
+	WORD $0x6e37fe52 // fdiv v18.4s, v18.4s, v23.4s
+	WORD $0x4eadd610 // fsub v16.4s, v16.4s, v13.4s
+	WORD $0x4eb2d631 // fsub v17.4s, v17.4s, v18.4s
+	WORD $0x4e30e60c // fcmeq v12.4s, v16.4s, v16.4s
+	WORD $0x6e691e0c // bsl v12.16b, v16.16b, v9.16b
+	WORD $0x4e31e62d // fcmeq v13.4s, v17.4s, v17.4s
+	WORD $0x6e691e2d // bsl v13.16b, v17.16b, v9.16b
 	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
 	WORD $0x6f3005af // ushr v15.4s, v13.4s, #16
 	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
@@ -2863,34 +2782,34 @@ TEXT ·neonAmsgradFloat16Float32Nearest(SB), 0, $160-24
 loop:
 	FMOVD 0(R6), F9
 	FMOVD 8(R6), F10
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
 	FMOVQ 0(R8), F11
 	FMOVQ 16(R8), F12
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
 	FMOVQ 0(R9), F13
 	FMOVQ 16(R9), F14
 	FMOVQ 0(R7), F15
 	FMOVQ 16(R7), F16
-	FMOVD 0(R5), F17
-	FMOVD 8(R5), F18
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
 	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
 	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	FMOVD 0(R5), F17
+	FMOVD 8(R5), F18
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
 	WORD $0x6e21dd33 // fmul v19.4s, v9.4s, v1.4s
 	WORD $0x6e21dd54 // fmul v20.4s, v10.4s, v1.4s
 	WORD $0x6e24dd35 // fmul v21.4s, v9.4s, v4.4s
 	WORD $0x6e24dd56 // fmul v22.4s, v10.4s, v4.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
 	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
 	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
 	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
 	WORD $0x4e33d56b // fadd v11.4s, v11.4s, v19.4s
 	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
 	WORD $0x6e27dde9 // fmul v9.4s, v15.4s, v7.4s
@@ -3013,81 +2932,77 @@ TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 
 loop:
 	FMOVD 0(R6), F14
-	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
 	FMOVD 8(R6), F15
-	WORD $0x2f10a5ef // uxtl v15.4s, v15.4h
-	FMOVQ 0(R8), F16
-	FMOVQ 16(R8), F17
-	FMOVQ 0(R9), F18
-	FMOVQ 16(R9), F19
-	FMOVQ 0(R7), F20
-	FMOVQ 16(R7), F21
-	FMOVD 0(R5), F22
-	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
-	FMOVD 8(R5), F23
-	WORD $0x2f10a6f7 // uxtl v23.4s, v23.4h
-	FMOVD 0(R10), F24
-	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
-	FMOVD 8(R10), F25
-	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
-	WORD $0x4f3055ef // shl v15.4s, v15.4s, #16
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
 	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
 	WORD $0x6e20ddef // fmul v15.4s, v15.4s, v0.4s
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
 	WORD $0x6e22de10 // fmul v16.4s, v16.4s, v2.4s
 	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
-	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
-	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
-	WORD $0x6e21ddda // fmul v26.4s, v14.4s, v1.4s
-	WORD $0x6e21ddfb // fmul v27.4s, v15.4s, v1.4s
-	WORD $0x6e24dddc // fmul v28.4s, v14.4s, v4.4s
-	WORD $0x6e24ddfd // fmul v29.4s, v15.4s, v4.4s
-	WORD $0x4f3056d6 // shl v22.4s, v22.4s, #16
-	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
-	WORD $0x6e2edf5a // fmul v26.4s, v26.4s, v14.4s
-	WORD $0x6e2fdf7b // fmul v27.4s, v27.4s, v15.4s
-	WORD $0x4e3cd694 // fadd v20.4s, v20.4s, v28.4s
-	WORD $0x4e3dd6b5 // fadd v21.4s, v21.4s, v29.4s
-	WORD $0x4eb886d8 // add v24.4s, v22.4s, v24.4s
-	WORD $0x4eb986f9 // add v25.4s, v23.4s, v25.4s
-	WORD $0x4e3ad610 // fadd v16.4s, v16.4s, v26.4s
-	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
-	WORD $0x6e27de8e // fmul v14.4s, v20.4s, v7.4s
-	WORD $0x6e27deaf // fmul v15.4s, v21.4s, v7.4s
-	WORD $0x4e38e71a // fcmeq v26.4s, v24.4s, v24.4s
-	WORD $0x6e761f1a // bsl v26.16b, v24.16b, v22.16b
-	WORD $0x4e39e736 // fcmeq v22.4s, v25.4s, v25.4s
-	WORD $0x6e771f36 // bsl v22.16b, v25.16b, v23.16b
-	WORD $0x6eb0e657 // fcmgt v23.4s, v18.4s, v16.4s
-	WORD $0x6e701e57 // bsl v23.16b, v18.16b, v16.16b
-	WORD $0x6eb1e678 // fcmgt v24.4s, v19.4s, v17.4s
-	WORD $0x6e711e78 // bsl v24.16b, v19.16b, v17.16b
-	WORD $0x4e32e659 // fcmeq v25.4s, v18.4s, v18.4s
-	WORD $0x6e721ef9 // bsl v25.16b, v23.16b, v18.16b
-	WORD $0x4e33e672 // fcmeq v18.4s, v19.4s, v19.4s
-	WORD $0x6e731f12 // bsl v18.16b, v24.16b, v19.16b
-	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
-	WORD $0x6ea1fb33 // fsqrt v19.4s, v25.4s
-	WORD $0x6ea1fa57 // fsqrt v23.4s, v18.4s
-	FMOVQ F20, 0(R7)
-	FMOVQ F21, 16(R7)
+	WORD $0x6e21ddd2 // fmul v18.4s, v14.4s, v1.4s
+	WORD $0x6e21ddf3 // fmul v19.4s, v15.4s, v1.4s
+	FMOVQ 0(R9), F20
+	FMOVQ 16(R9), F21
+	FMOVQ 0(R7), F22
+	FMOVQ 16(R7), F23
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x6e2fde73 // fmul v19.4s, v19.4s, v15.4s
+	WORD $0x6e23ded6 // fmul v22.4s, v22.4s, v3.4s
+	WORD $0x6e23def7 // fmul v23.4s, v23.4s, v3.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
+	FMOVD 0(R5), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	FMOVD 8(R5), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	WORD $0x4e2ed6d6 // fadd v22.4s, v22.4s, v14.4s
+	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
+	WORD $0x6eb0e68e // fcmgt v14.4s, v20.4s, v16.4s
+	WORD $0x6e701e8e // bsl v14.16b, v20.16b, v16.16b
+	WORD $0x6eb1e6af // fcmgt v15.4s, v21.4s, v17.4s
+	WORD $0x6e711eaf // bsl v15.16b, v21.16b, v17.16b
+	WORD $0x4e34e698 // fcmeq v24.4s, v20.4s, v20.4s
+	WORD $0x6e741dd8 // bsl v24.16b, v14.16b, v20.16b
+	WORD $0x4e35e6ae // fcmeq v14.4s, v21.4s, v21.4s
+	WORD $0x6e751dee // bsl v14.16b, v15.16b, v21.16b
+	WORD $0x6e27decf // fmul v15.4s, v22.4s, v7.4s
+	WORD $0x6e27def4 // fmul v20.4s, v23.4s, v7.4s
+	WORD $0x6ea1fb15 // fsqrt v21.4s, v24.4s
+	WORD $0x6ea1f9d9 // fsqrt v25.4s, v14.4s
+	FMOVD 0(R10), F26
+	WORD $0x0f10a75a // sxtl v26.4s, v26.4h
+	FMOVD 8(R10), F27
+	WORD $0x0f10a77b // sxtl v27.4s, v27.4h
+	WORD $0x4eba865a // add v26.4s, v18.4s, v26.4s
+	WORD $0x4ebb867b // add v27.4s, v19.4s, v27.4s
+	WORD $0x4e3ae75c // fcmeq v28.4s, v26.4s, v26.4s
+	WORD $0x6e721f5c // bsl v28.16b, v26.16b, v18.16b
+	WORD $0x4e3be772 // fcmeq v18.4s, v27.4s, v27.4s
+	WORD $0x6e731f72 // bsl v18.16b, v27.16b, v19.16b
+	FMOVQ F22, 0(R7)
+	FMOVQ F23, 16(R7)
+	WORD $0x6e28df9c // fmul v28.4s, v28.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
 	FMOVQ F16, 0(R8)
 	FMOVQ F17, 16(R8)
-	FMOVQ F25, 0(R9)
-	FMOVQ F18, 16(R9)
-	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
-	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
-	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
-	WORD $0x4e26d6f7 // fadd v23.4s, v23.4s, v6.4s
-	WORD $0x6e33fdce // fdiv v14.4s, v14.4s, v19.4s
-	WORD $0x6e37fdef // fdiv v15.4s, v15.4s, v23.4s
-	WORD $0x4eaed75a // fsub v26.4s, v26.4s, v14.4s
-	WORD $0x4eafd6d6 // fsub v22.4s, v22.4s, v15.4s
-	WORD $0x4e3ae74e // fcmeq v14.4s, v26.4s, v26.4s
-	WORD $0x6e691f4e // bsl v14.16b, v26.16b, v9.16b
-	WORD $0x4e36e6cf // fcmeq v15.4s, v22.4s, v22.4s
-	WORD $0x6e691ecf // bsl v15.16b, v22.16b, v9.16b
+	FMOVQ F24, 0(R9)
+	FMOVQ F14, 16(R9)
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
+	WORD $0x4e26d6b5 // fadd v21.4s, v21.4s, v6.4s
+	WORD $0x4e26d739 // fadd v25.4s, v25.4s, v6.4s
+	WORD $0x6e35fdef // fdiv v15.4s, v15.4s, v21.4s
+	WORD $0x6e39fe94 // fdiv v20.4s, v20.4s, v25.4s
+	WORD $0x4eafd79c // fsub v28.4s, v28.4s, v15.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
+	WORD $0x4e3ce78e // fcmeq v14.4s, v28.4s, v28.4s
+	WORD $0x6e691f8e // bsl v14.16b, v28.16b, v9.16b
+	WORD $0x4e32e64f // fcmeq v15.4s, v18.4s, v18.4s
+	WORD $0x6e691e4f // bsl v15.16b, v18.16b, v9.16b
 	WORD $0x6f3005d0 // ushr v16.4s, v14.4s, #16
 	WORD $0x6f3005f1 // ushr v17.4s, v15.4s, #16
 	WORD $0x4eaa85d2 // add v18.4s, v14.4s, v10.4s
@@ -3211,144 +3126,144 @@ TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	FMOVQ 48(R4), F10
 	FMOVQ 64(R4), F11
 	FMOVQ 80(R4), F12
+	FMOVQ 96(R4), F13
 	B test
 
 loop:
-	FMOVD 0(R6), F13
-	FMOVD 8(R6), F14
-	FMOVQ 0(R8), F15
-	FMOVQ 16(R8), F16
-	FMOVQ 0(R9), F17
-	FMOVQ 16(R9), F18
-	FMOVQ 0(R7), F19
-	FMOVQ 16(R7), F20
-	FMOVD 0(R5), F21
-	FMOVD 8(R5), F22
-	FMOVD 0(R10), F23
-	WORD $0x0f10a6f7 // sxtl v23.4s, v23.4h
-	FMOVD 8(R10), F24
-	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 0(R6), F14
+	FMOVD 8(R6), F15
 	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
 	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
-	WORD $0x4e21daf9 // scvtf v25.4s, v23.4s
-	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 0(R7), F20
+	FMOVQ 16(R7), F21
+	FMOVD 0(R5), F22
+	FMOVD 8(R5), F23
 	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x6e28ddbb // fmul v27.4s, v13.4s, v8.4s
-	WORD $0x6e28dddc // fmul v28.4s, v14.4s, v8.4s
-	WORD $0x6e2bddbd // fmul v29.4s, v13.4s, v11.4s
-	WORD $0x6e2bddde // fmul v30.4s, v14.4s, v11.4s
-	WORD $0x6e351ef7 // eor v23.16b, v23.16b, v21.16b
-	WORD $0x6e361f18 // eor v24.16b, v24.16b, v22.16b
-	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
-	WORD $0x6e2edf9c // fmul v28.4s, v28.4s, v14.4s
-	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
-	WORD $0x4e3ed694 // fadd v20.4s, v20.4s, v30.4s
-	WORD $0x4f2106f7 // sshr v23.4s, v23.4s, #31
-	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
-	WORD $0x4e3bd5ef // fadd v15.4s, v15.4s, v27.4s
-	WORD $0x4e3cd610 // fadd v16.4s, v16.4s, v28.4s
-	FMOVQ 112(R4), F13
-	WORD $0x6e2dde6e // fmul v14.4s, v19.4s, v13.4s
-	WORD $0x6e2dde8d // fmul v13.4s, v20.4s, v13.4s
-	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
-	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
-	WORD $0x6eafe63d // fcmgt v29.4s, v17.4s, v15.4s
-	WORD $0x6e6f1e3d // bsl v29.16b, v17.16b, v15.16b
-	WORD $0x6eb0e65e // fcmgt v30.4s, v18.4s, v16.4s
-	WORD $0x6e701e5e // bsl v30.16b, v18.16b, v16.16b
-	WORD $0x4e31e63f // fcmeq v31.4s, v17.4s, v17.4s
-	WORD $0x6e711fbf // bsl v31.16b, v29.16b, v17.16b
-	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
-	WORD $0x6e721fd1 // bsl v17.16b, v30.16b, v18.16b
-	WORD $0x4eb7877b // add v27.4s, v27.4s, v23.4s
-	WORD $0x4eb8879c // add v28.4s, v28.4s, v24.4s
-	WORD $0x6ea1fbf2 // fsqrt v18.4s, v31.4s
-	WORD $0x6ea1fa37 // fsqrt v23.4s, v17.4s
-	FMOVQ 128(R4), F24
-	WORD $0x4eb8677b // smax v27.4s, v27.4s, v24.4s
-	WORD $0x4eb8679c // smax v28.4s, v28.4s, v24.4s
-	WORD $0x4e221f7b // and v27.16b, v27.16b, v2.16b
-	WORD $0x4e221f9c // and v28.16b, v28.16b, v2.16b
-	WORD $0x6ea0e778 // fcmgt v24.4s, v27.4s, v0.4s
-	WORD $0x6e601f78 // bsl v24.16b, v27.16b, v0.16b
-	WORD $0x6ea0e79b // fcmgt v27.4s, v28.4s, v0.4s
-	WORD $0x6e601f9b // bsl v27.16b, v28.16b, v0.16b
-	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
-	WORD $0x6e611f1c // bsl v28.16b, v24.16b, v1.16b
-	WORD $0x6ebbe438 // fcmgt v24.4s, v1.4s, v27.4s
-	WORD $0x6e611f78 // bsl v24.16b, v27.16b, v1.16b
-	WORD $0x6ea3879c // sub v28.4s, v28.4s, v3.4s
-	WORD $0x6ea38718 // sub v24.4s, v24.4s, v3.4s
-	WORD $0x6e3cdf39 // fmul v25.4s, v25.4s, v28.4s
-	WORD $0x6e38df5a // fmul v26.4s, v26.4s, v24.4s
-	FMOVQ F19, 0(R7)
-	FMOVQ F20, 16(R7)
-	FMOVQ F15, 0(R8)
-	FMOVQ F16, 16(R8)
-	WORD $0x4e39d6b5 // fadd v21.4s, v21.4s, v25.4s
-	WORD $0x4e3ad6d6 // fadd v22.4s, v22.4s, v26.4s
-	FMOVQ F31, 0(R9)
-	FMOVQ F17, 16(R9)
-	FMOVQ 208(R4), F15
-	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	WORD $0x6e2cde52 // fmul v18.4s, v18.4s, v12.4s
-	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
-	FMOVQ 96(R4), F15
-	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
-	WORD $0x6e32fdce // fdiv v14.4s, v14.4s, v18.4s
-	WORD $0x6e37fdad // fdiv v13.4s, v13.4s, v23.4s
-	WORD $0x4eaed6b5 // fsub v21.4s, v21.4s, v14.4s
-	WORD $0x4eadd6d6 // fsub v22.4s, v22.4s, v13.4s
-	WORD $0x0e216aad // fcvtn v13.4h, v21.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
+	WORD $0x6e28ddd8 // fmul v24.4s, v14.4s, v8.4s
+	WORD $0x6e28ddf9 // fmul v25.4s, v15.4s, v8.4s
+	WORD $0x6e2bddda // fmul v26.4s, v14.4s, v11.4s
+	WORD $0x6e2bddfb // fmul v27.4s, v15.4s, v11.4s
+	FMOVD 0(R10), F28
+	WORD $0x0f10a79c // sxtl v28.4s, v28.4h
+	FMOVD 8(R10), F29
+	WORD $0x0f10a7bd // sxtl v29.4s, v29.4h
+	WORD $0x6e2edf18 // fmul v24.4s, v24.4s, v14.4s
+	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x4e3ad694 // fadd v20.4s, v20.4s, v26.4s
+	WORD $0x4e3bd6b5 // fadd v21.4s, v21.4s, v27.4s
+	WORD $0x6e361f8e // eor v14.16b, v28.16b, v22.16b
+	WORD $0x6e371faf // eor v15.16b, v29.16b, v23.16b
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	WORD $0x4e39d631 // fadd v17.4s, v17.4s, v25.4s
+	FMOVQ 112(R4), F24
+	WORD $0x6e38de99 // fmul v25.4s, v20.4s, v24.4s
+	WORD $0x6e38deb8 // fmul v24.4s, v21.4s, v24.4s
+	WORD $0x4f2105ce // sshr v14.4s, v14.4s, #31
+	WORD $0x4f2105ef // sshr v15.4s, v15.4s, #31
+	WORD $0x6eb0e65a // fcmgt v26.4s, v18.4s, v16.4s
+	WORD $0x6e701e5a // bsl v26.16b, v18.16b, v16.16b
+	WORD $0x6eb1e67b // fcmgt v27.4s, v19.4s, v17.4s
+	WORD $0x6e711e7b // bsl v27.16b, v19.16b, v17.16b
+	WORD $0x4e32e65e // fcmeq v30.4s, v18.4s, v18.4s
+	WORD $0x6e721f5e // bsl v30.16b, v26.16b, v18.16b
+	WORD $0x4e33e672 // fcmeq v18.4s, v19.4s, v19.4s
+	WORD $0x6e731f72 // bsl v18.16b, v27.16b, v19.16b
+	WORD $0x4ea0fad3 // fabs v19.4s, v22.4s
+	WORD $0x4ea0fafa // fabs v26.4s, v23.4s
+	WORD $0x6ea1fbdb // fsqrt v27.4s, v30.4s
+	WORD $0x6ea1fa5f // fsqrt v31.4s, v18.4s
+	WORD $0x4eae8673 // add v19.4s, v19.4s, v14.4s
+	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
+	FMOVQ 128(R4), F14
+	WORD $0x4eae6673 // smax v19.4s, v19.4s, v14.4s
+	WORD $0x4eae675a // smax v26.4s, v26.4s, v14.4s
+	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
+	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
+	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
+	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
+	WORD $0x6ea0e66e // fcmgt v14.4s, v19.4s, v0.4s
+	WORD $0x6e601e6e // bsl v14.16b, v19.16b, v0.16b
+	WORD $0x6ea0e74f // fcmgt v15.4s, v26.4s, v0.4s
+	WORD $0x6e601f4f // bsl v15.16b, v26.16b, v0.16b
+	WORD $0x6eaee433 // fcmgt v19.4s, v1.4s, v14.4s
+	WORD $0x6e611dd3 // bsl v19.16b, v14.16b, v1.16b
+	WORD $0x6eafe42e // fcmgt v14.4s, v1.4s, v15.4s
+	WORD $0x6e611dee // bsl v14.16b, v15.16b, v1.16b
+	WORD $0x6ea38673 // sub v19.4s, v19.4s, v3.4s
+	WORD $0x6ea385ce // sub v14.4s, v14.4s, v3.4s
+	WORD $0x6e33df9c // fmul v28.4s, v28.4s, v19.4s
+	WORD $0x6e2edfbd // fmul v29.4s, v29.4s, v14.4s
+	FMOVQ F20, 0(R7)
+	FMOVQ F21, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	WORD $0x4e3cd6d6 // fadd v22.4s, v22.4s, v28.4s
+	WORD $0x4e3dd6f7 // fadd v23.4s, v23.4s, v29.4s
+	FMOVQ F30, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ 208(R4), F14
+	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
+	WORD $0x6e2edef7 // fmul v23.4s, v23.4s, v14.4s
+	WORD $0x6e2cdf7b // fmul v27.4s, v27.4s, v12.4s
+	WORD $0x6e2cdfff // fmul v31.4s, v31.4s, v12.4s
+	WORD $0x4e2dd77b // fadd v27.4s, v27.4s, v13.4s
+	WORD $0x4e2dd7ff // fadd v31.4s, v31.4s, v13.4s
+	WORD $0x6e3bff39 // fdiv v25.4s, v25.4s, v27.4s
+	WORD $0x6e3fff18 // fdiv v24.4s, v24.4s, v31.4s
+	WORD $0x4eb9d6d6 // fsub v22.4s, v22.4s, v25.4s
+	WORD $0x4eb8d6f7 // fsub v23.4s, v23.4s, v24.4s
 	WORD $0x0e216ace // fcvtn v14.4h, v22.4s
-	WORD $0x4e221eaf // and v15.16b, v21.16b, v2.16b
+	WORD $0x0e216aef // fcvtn v15.4h, v23.4s
 	WORD $0x4e221ed0 // and v16.16b, v22.16b, v2.16b
-	WORD $0x6ea0e5f1 // fcmgt v17.4s, v15.4s, v0.4s
-	WORD $0x6e601df1 // bsl v17.16b, v15.16b, v0.16b
-	WORD $0x6ea0e60f // fcmgt v15.4s, v16.4s, v0.4s
-	WORD $0x6e601e0f // bsl v15.16b, v16.16b, v0.16b
-	WORD $0x6eb1e430 // fcmgt v16.4s, v1.4s, v17.4s
-	WORD $0x6e611e30 // bsl v16.16b, v17.16b, v1.16b
-	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
-	WORD $0x6e611df1 // bsl v17.16b, v15.16b, v1.16b
-	WORD $0x6ea38610 // sub v16.4s, v16.4s, v3.4s
+	WORD $0x4e221ef1 // and v17.16b, v23.16b, v2.16b
+	WORD $0x6ea0e612 // fcmgt v18.4s, v16.4s, v0.4s
+	WORD $0x6e601e12 // bsl v18.16b, v16.16b, v0.16b
+	WORD $0x6ea0e630 // fcmgt v16.4s, v17.4s, v0.4s
+	WORD $0x6e601e30 // bsl v16.16b, v17.16b, v0.16b
+	WORD $0x6eb2e431 // fcmgt v17.4s, v1.4s, v18.4s
+	WORD $0x6e611e51 // bsl v17.16b, v18.16b, v1.16b
+	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
+	WORD $0x6e611e12 // bsl v18.16b, v16.16b, v1.16b
 	WORD $0x6ea38631 // sub v17.4s, v17.4s, v3.4s
-	FMOVQ 224(R4), F15
-	WORD $0x6eb085f0 // sub v16.4s, v15.4s, v16.4s
-	WORD $0x6eb185ef // sub v15.4s, v15.4s, v17.4s
-	WORD $0x0e2179b1 // fcvtl v17.4s, v13.4h
+	WORD $0x6ea38652 // sub v18.4s, v18.4s, v3.4s
+	FMOVQ 224(R4), F16
+	WORD $0x6eb18611 // sub v17.4s, v16.4s, v17.4s
+	WORD $0x6eb28610 // sub v16.4s, v16.4s, v18.4s
 	WORD $0x0e2179d2 // fcvtl v18.4s, v14.4h
-	FMOVD F13, 0(R5)
-	FMOVD F14, 8(R5)
-	WORD $0x4eb1d6b5 // fsub v21.4s, v21.4s, v17.4s
+	WORD $0x0e2179f3 // fcvtl v19.4s, v15.4h
+	FMOVD F14, 0(R5)
+	FMOVD F15, 8(R5)
 	WORD $0x4eb2d6d6 // fsub v22.4s, v22.4s, v18.4s
-	WORD $0x6e30deb5 // fmul v21.4s, v21.4s, v16.4s
-	WORD $0x6e2fded6 // fmul v22.4s, v22.4s, v15.4s
-	WORD $0x6eb5e48d // fcmgt v13.4s, v4.4s, v21.4s
-	WORD $0x6e641ead // bsl v13.16b, v21.16b, v4.16b
+	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
+	WORD $0x6e31ded6 // fmul v22.4s, v22.4s, v17.4s
+	WORD $0x6e30def7 // fmul v23.4s, v23.4s, v16.4s
 	WORD $0x6eb6e48e // fcmgt v14.4s, v4.4s, v22.4s
 	WORD $0x6e641ece // bsl v14.16b, v22.16b, v4.16b
-	WORD $0x6ea5e5af // fcmgt v15.4s, v13.4s, v5.4s
-	WORD $0x6e651daf // bsl v15.16b, v13.16b, v5.16b
-	WORD $0x6ea5e5cd // fcmgt v13.4s, v14.4s, v5.4s
-	WORD $0x6e651dcd // bsl v13.16b, v14.16b, v5.16b
-	WORD $0x4e26d5ef // fadd v15.4s, v15.4s, v6.4s
-	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
-	WORD $0x6ea685ef // sub v15.4s, v15.4s, v6.4s
-	WORD $0x6ea685ad // sub v13.4s, v13.4s, v6.4s
-	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
-	FMOVD F15, 0(R10)
-	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
-	FMOVD F13, 8(R10)
+	WORD $0x6eb7e48f // fcmgt v15.4s, v4.4s, v23.4s
+	WORD $0x6e641eef // bsl v15.16b, v23.16b, v4.16b
+	WORD $0x6ea5e5d0 // fcmgt v16.4s, v14.4s, v5.4s
+	WORD $0x6e651dd0 // bsl v16.16b, v14.16b, v5.16b
+	WORD $0x6ea5e5ee // fcmgt v14.4s, v15.4s, v5.4s
+	WORD $0x6e651dee // bsl v14.16b, v15.16b, v5.16b
+	WORD $0x4e26d610 // fadd v16.4s, v16.4s, v6.4s
+	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
+	WORD $0x6ea68610 // sub v16.4s, v16.4s, v6.4s
+	WORD $0x6ea685ce // sub v14.4s, v14.4s, v6.4s
+	WORD $0x0e614a10 // sqxtn v16.4h, v16.4s
+	FMOVD F16, 0(R10)
+	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
+	FMOVD F14, 8(R10)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3422,153 +3337,153 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	FMOVQ 96(R4), F0
 	FMOVQ 112(R4), F1
 	FMOVQ 192(R4), F2
-	FMOVQ 160(R4), F3
 	B test
 
 loop:
-	FMOVD 0(R6), F4
-	FMOVD 8(R6), F5
-	FMOVD 0(R8), F6
-	FMOVD 8(R8), F7
-	FMOVD 0(R9), F8
-	FMOVD 8(R9), F9
-	FMOVD 0(R7), F10
-	FMOVD 8(R7), F11
-	FMOVD 0(R5), F12
-	FMOVD 8(R5), F13
+	FMOVD 0(R6), F3
+	FMOVD 8(R6), F4
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 0(R8), F5
+	FMOVD 8(R8), F6
 	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
 	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 0(R9), F7
+	FMOVD 8(R9), F8
 	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 0(R7), F9
+	FMOVD 8(R7), F10
+	FMOVQ 0(R4), F11
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
 	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
 	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	FMOVQ 0(R4), F14
-	WORD $0x6e2edc84 // fmul v4.4s, v4.4s, v14.4s
-	WORD $0x6e2edca5 // fmul v5.4s, v5.4s, v14.4s
-	FMOVQ 32(R4), F14
-	WORD $0x6e2edcc6 // fmul v6.4s, v6.4s, v14.4s
-	WORD $0x6e2edce7 // fmul v7.4s, v7.4s, v14.4s
-	FMOVQ 16(R4), F14
-	WORD $0x6e2edc8f // fmul v15.4s, v4.4s, v14.4s
-	WORD $0x6e2edcae // fmul v14.4s, v5.4s, v14.4s
-	FMOVQ 48(R4), F16
-	WORD $0x6e30dd4a // fmul v10.4s, v10.4s, v16.4s
-	WORD $0x6e30dd6b // fmul v11.4s, v11.4s, v16.4s
-	FMOVQ 64(R4), F16
-	WORD $0x6e30dc91 // fmul v17.4s, v4.4s, v16.4s
-	WORD $0x6e30dcb0 // fmul v16.4s, v5.4s, v16.4s
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	FMOVQ 176(R4), F4
-	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x4e31d54a // fadd v10.4s, v10.4s, v17.4s
-	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
-	WORD $0x4e2fd4c6 // fadd v6.4s, v6.4s, v15.4s
-	WORD $0x4e2ed4e7 // fadd v7.4s, v7.4s, v14.4s
-	FMOVQ 144(R4), F4
-	WORD $0x6e24dd45 // fmul v5.4s, v10.4s, v4.4s
-	WORD $0x6e24dd64 // fmul v4.4s, v11.4s, v4.4s
-	WORD $0x6ea6e50e // fcmgt v14.4s, v8.4s, v6.4s
-	WORD $0x6e661d0e // bsl v14.16b, v8.16b, v6.16b
-	WORD $0x6ea7e52f // fcmgt v15.4s, v9.4s, v7.4s
-	WORD $0x6e671d2f // bsl v15.16b, v9.16b, v7.16b
-	WORD $0x4e28e510 // fcmeq v16.4s, v8.4s, v8.4s
-	WORD $0x6e681dd0 // bsl v16.16b, v14.16b, v8.16b
-	WORD $0x4e29e528 // fcmeq v8.4s, v9.4s, v9.4s
-	WORD $0x6e691de8 // bsl v8.16b, v15.16b, v9.16b
-	WORD $0x4ea0f8c9 // fabs v9.4s, v6.4s
-	WORD $0x4ea0f8ee // fabs v14.4s, v7.4s
-	WORD $0x6ea1fa0f // fsqrt v15.4s, v16.4s
-	WORD $0x6ea1f911 // fsqrt v17.4s, v8.4s
-	WORD $0x4ea0fa12 // fabs v18.4s, v16.4s
-	WORD $0x4ea0f913 // fabs v19.4s, v8.4s
-	WORD $0x6ea9e409 // fcmgt v9.4s, v0.4s, v9.4s
-	WORD $0x4e291cd4 // and v20.16b, v6.16b, v9.16b
+	FMOVQ 32(R4), F11
+	WORD $0x6e2bdca5 // fmul v5.4s, v5.4s, v11.4s
+	WORD $0x6e2bdcc6 // fmul v6.4s, v6.4s, v11.4s
+	FMOVQ 16(R4), F11
+	WORD $0x6e2bdc6c // fmul v12.4s, v3.4s, v11.4s
+	WORD $0x6e2bdc8b // fmul v11.4s, v4.4s, v11.4s
+	FMOVQ 64(R4), F13
+	WORD $0x6e2ddc6e // fmul v14.4s, v3.4s, v13.4s
+	WORD $0x6e2ddc8d // fmul v13.4s, v4.4s, v13.4s
+	FMOVD 0(R5), F15
+	FMOVD 8(R5), F16
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
+	FMOVQ 48(R4), F3
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	WORD $0x4e2bd4c6 // fadd v6.4s, v6.4s, v11.4s
+	WORD $0x4e2ed529 // fadd v9.4s, v9.4s, v14.4s
+	WORD $0x4e2dd54a // fadd v10.4s, v10.4s, v13.4s
+	WORD $0x6ea5e4e3 // fcmgt v3.4s, v7.4s, v5.4s
+	WORD $0x6e651ce3 // bsl v3.16b, v7.16b, v5.16b
+	WORD $0x6ea6e504 // fcmgt v4.4s, v8.4s, v6.4s
+	WORD $0x6e661d04 // bsl v4.16b, v8.16b, v6.16b
+	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
+	WORD $0x6e671c6b // bsl v11.16b, v3.16b, v7.16b
+	WORD $0x4e28e503 // fcmeq v3.4s, v8.4s, v8.4s
+	WORD $0x6e681c83 // bsl v3.16b, v4.16b, v8.16b
+	WORD $0x4ea0f8a4 // fabs v4.4s, v5.4s
+	WORD $0x4ea0f8c7 // fabs v7.4s, v6.4s
+	WORD $0x6ea1f968 // fsqrt v8.4s, v11.4s
+	WORD $0x6ea1f86c // fsqrt v12.4s, v3.4s
+	WORD $0x4ea0f96d // fabs v13.4s, v11.4s
+	WORD $0x4ea0f86e // fabs v14.4s, v3.4s
+	WORD $0x6ea4e404 // fcmgt v4.4s, v0.4s, v4.4s
+	WORD $0x4e241cb1 // and v17.16b, v5.16b, v4.16b
+	WORD $0x6ea7e407 // fcmgt v7.4s, v0.4s, v7.4s
+	WORD $0x4e271cd2 // and v18.16b, v6.16b, v7.16b
+	WORD $0x6eade40d // fcmgt v13.4s, v0.4s, v13.4s
+	WORD $0x4e2d1d73 // and v19.16b, v11.16b, v13.16b
 	WORD $0x6eaee40e // fcmgt v14.4s, v0.4s, v14.4s
-	WORD $0x4e2e1cf5 // and v21.16b, v7.16b, v14.16b
-	WORD $0x6eb2e412 // fcmgt v18.4s, v0.4s, v18.4s
-	WORD $0x4e321e16 // and v22.16b, v16.16b, v18.16b
-	WORD $0x6eb3e413 // fcmgt v19.4s, v0.4s, v19.4s
-	WORD $0x4e331d17 // and v23.16b, v8.16b, v19.16b
+	WORD $0x4e2e1c74 // and v20.16b, v3.16b, v14.16b
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
 	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
-	WORD $0x6e21deb5 // fmul v21.4s, v21.4s, v1.4s
-	WORD $0x6e21ded6 // fmul v22.4s, v22.4s, v1.4s
-	WORD $0x6e21def7 // fmul v23.4s, v23.4s, v1.4s
+	FMOVQ 144(R4), F21
+	WORD $0x6e35dd36 // fmul v22.4s, v9.4s, v21.4s
+	WORD $0x6e35dd55 // fmul v21.4s, v10.4s, v21.4s
+	WORD $0x4ea0f937 // fabs v23.4s, v9.4s
 	WORD $0x4ea0f958 // fabs v24.4s, v10.4s
-	WORD $0x4ea0f979 // fabs v25.4s, v11.4s
+	WORD $0x6eb7e417 // fcmgt v23.4s, v0.4s, v23.4s
+	WORD $0x4e371d39 // and v25.16b, v9.16b, v23.16b
 	WORD $0x6eb8e418 // fcmgt v24.4s, v0.4s, v24.4s
 	WORD $0x4e381d5a // and v26.16b, v10.16b, v24.16b
-	WORD $0x6eb9e419 // fcmgt v25.4s, v0.4s, v25.4s
-	WORD $0x4e391d7b // and v27.16b, v11.16b, v25.16b
-	WORD $0x4ea1ba9c // fcvtzs v28.4s, v20.4s
-	WORD $0x4ea1babd // fcvtzs v29.4s, v21.4s
-	WORD $0x4ea1bade // fcvtzs v30.4s, v22.4s
-	WORD $0x4ea1baff // fcvtzs v31.4s, v23.4s
+	WORD $0x4ea1ba3b // fcvtzs v27.4s, v17.4s
+	WORD $0x4ea1ba5c // fcvtzs v28.4s, v18.4s
+	WORD $0x4ea1ba7d // fcvtzs v29.4s, v19.4s
+	WORD $0x4ea1ba9e // fcvtzs v30.4s, v20.4s
+	WORD $0x6e21df39 // fmul v25.4s, v25.4s, v1.4s
 	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
-	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	FMOVQ 176(R4), F31
+	WORD $0x6e3fddef // fmul v15.4s, v15.4s, v31.4s
+	WORD $0x6e3fde10 // fmul v16.4s, v16.4s, v31.4s
+	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
 	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
 	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
 	WORD $0x4e21dbde // scvtf v30.4s, v30.4s
-	WORD $0x4e21dbff // scvtf v31.4s, v31.4s
+	WORD $0x4ea1bb39 // fcvtzs v25.4s, v25.4s
 	WORD $0x4ea1bb5a // fcvtzs v26.4s, v26.4s
-	WORD $0x4ea1bb7b // fcvtzs v27.4s, v27.4s
-	WORD $0x6ebce694 // fcmgt v20.4s, v20.4s, v28.4s
-	WORD $0x4e341c74 // and v20.16b, v3.16b, v20.16b
-	WORD $0x6ebde6b5 // fcmgt v21.4s, v21.4s, v29.4s
-	WORD $0x4e351c75 // and v21.16b, v3.16b, v21.16b
-	WORD $0x6ebee6d6 // fcmgt v22.4s, v22.4s, v30.4s
-	WORD $0x4e361c76 // and v22.16b, v3.16b, v22.16b
-	WORD $0x6ebfe6f7 // fcmgt v23.4s, v23.4s, v31.4s
-	WORD $0x4e371c77 // and v23.16b, v3.16b, v23.16b
+	WORD $0x6ebbe631 // fcmgt v17.4s, v17.4s, v27.4s
+	FMOVQ 160(R4), F31
+	WORD $0x4e311ff1 // and v17.16b, v31.16b, v17.16b
+	WORD $0x6ebce652 // fcmgt v18.4s, v18.4s, v28.4s
+	WORD $0x4e321ff2 // and v18.16b, v31.16b, v18.16b
+	WORD $0x6ebde673 // fcmgt v19.4s, v19.4s, v29.4s
+	WORD $0x4e331ff3 // and v19.16b, v31.16b, v19.16b
+	WORD $0x6ebee694 // fcmgt v20.4s, v20.4s, v30.4s
+	WORD $0x4e341fff // and v31.16b, v31.16b, v20.16b
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
 	WORD $0x4e21db5a // scvtf v26.4s, v26.4s
-	WORD $0x4e21db7b // scvtf v27.4s, v27.4s
-	WORD $0x4e34d79c // fadd v28.4s, v28.4s, v20.4s
-	WORD $0x4e35d7bd // fadd v29.4s, v29.4s, v21.4s
 	FMOVQ 80(R4), F20
-	WORD $0x6e34ddef // fmul v15.4s, v15.4s, v20.4s
-	WORD $0x6e34de31 // fmul v17.4s, v17.4s, v20.4s
-	WORD $0x4e36d7de // fadd v30.4s, v30.4s, v22.4s
-	WORD $0x4e37d7ff // fadd v31.4s, v31.4s, v23.4s
+	WORD $0x6e34dd08 // fmul v8.4s, v8.4s, v20.4s
+	WORD $0x6e34dd8c // fmul v12.4s, v12.4s, v20.4s
+	WORD $0x4e31d77b // fadd v27.4s, v27.4s, v17.4s
+	WORD $0x4e32d79c // fadd v28.4s, v28.4s, v18.4s
+	WORD $0x4e33d7bd // fadd v29.4s, v29.4s, v19.4s
+	WORD $0x4e3fd7de // fadd v30.4s, v30.4s, v31.4s
+	FMOVQ 128(R4), F17
+	WORD $0x4e31d508 // fadd v8.4s, v8.4s, v17.4s
+	WORD $0x4e31d58c // fadd v12.4s, v12.4s, v17.4s
+	WORD $0x6e22df39 // fmul v25.4s, v25.4s, v2.4s
 	WORD $0x6e22df5a // fmul v26.4s, v26.4s, v2.4s
 	WORD $0x6e22df7b // fmul v27.4s, v27.4s, v2.4s
-	FMOVQ 128(R4), F20
-	WORD $0x4e34d5ef // fadd v15.4s, v15.4s, v20.4s
-	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
 	WORD $0x6e22df9c // fmul v28.4s, v28.4s, v2.4s
+	WORD $0x6e28fed6 // fdiv v22.4s, v22.4s, v8.4s
+	WORD $0x6e2cfeb5 // fdiv v21.4s, v21.4s, v12.4s
 	WORD $0x6e22dfbd // fmul v29.4s, v29.4s, v2.4s
 	WORD $0x6e22dfde // fmul v30.4s, v30.4s, v2.4s
-	WORD $0x6e22dfff // fmul v31.4s, v31.4s, v2.4s
-	WORD $0x6e2ffca5 // fdiv v5.4s, v5.4s, v15.4s
-	WORD $0x6e31fc84 // fdiv v4.4s, v4.4s, v17.4s
+	WORD $0x6e691f37 // bsl v23.16b, v25.16b, v9.16b
 	WORD $0x6e6a1f58 // bsl v24.16b, v26.16b, v10.16b
-	WORD $0x6e6b1f79 // bsl v25.16b, v27.16b, v11.16b
-	WORD $0x6e661f89 // bsl v9.16b, v28.16b, v6.16b
-	WORD $0x6e671fae // bsl v14.16b, v29.16b, v7.16b
-	WORD $0x6e701fd2 // bsl v18.16b, v30.16b, v16.16b
-	WORD $0x6e681ff3 // bsl v19.16b, v31.16b, v8.16b
+	WORD $0x6e651f64 // bsl v4.16b, v27.16b, v5.16b
+	WORD $0x6e661f87 // bsl v7.16b, v28.16b, v6.16b
+	WORD $0x6e6b1fad // bsl v13.16b, v29.16b, v11.16b
+	WORD $0x6e631fce // bsl v14.16b, v30.16b, v3.16b
+	WORD $0x0e216af7 // fcvtn v23.4h, v23.4s
 	WORD $0x0e216b18 // fcvtn v24.4h, v24.4s
-	WORD $0x0e216b39 // fcvtn v25.4h, v25.4s
-	WORD $0x0e216929 // fcvtn v9.4h, v9.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
-	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
-	FMOVD F24, 0(R7)
-	FMOVD F25, 8(R7)
-	FMOVD F9, 0(R8)
-	FMOVD F14, 8(R8)
-	FMOVD F18, 0(R9)
-	FMOVD F19, 8(R9)
-	WORD $0x4ea5d58c // fsub v12.4s, v12.4s, v5.4s
-	WORD $0x4ea4d5ad // fsub v13.4s, v13.4s, v4.4s
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e216884 // fcvtn v4.4h, v4.4s
+	WORD $0x0e2168e7 // fcvtn v7.4h, v7.4s
 	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	FMOVD F12, 0(R5)
-	FMOVD F13, 8(R5)
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	FMOVD F23, 0(R7)
+	FMOVD F24, 8(R7)
+	FMOVD F4, 0(R8)
+	FMOVD F7, 8(R8)
+	FMOVD F13, 0(R9)
+	FMOVD F14, 8(R9)
+	WORD $0x4eb6d5ef // fsub v15.4s, v15.4s, v22.4s
+	WORD $0x4eb5d610 // fsub v16.4s, v16.4s, v21.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	FMOVD F15, 0(R5)
+	FMOVD F16, 8(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3611,28 +3526,28 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
+	FMOVQ F0, 80(R4)
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 96(R4)
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
+	FMOVQ F0, 128(R4)
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
+	FMOVQ F0, 144(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+0(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+8(SB), R3
@@ -3641,140 +3556,132 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 192(R4), F2
-	FMOVQ 208(R4), F3
-	FMOVQ 176(R4), F4
+	FMOVQ 176(R4), F0
+	FMOVQ 192(R4), F1
+	FMOVQ 208(R4), F2
+	FMOVQ 0(R4), F3
+	FMOVQ 64(R4), F4
 	FMOVQ 16(R4), F5
 	FMOVQ 32(R4), F6
 	FMOVQ 48(R4), F7
-	FMOVQ 64(R4), F8
-	FMOVQ 80(R4), F9
-	FMOVQ 96(R4), F10
-	FMOVQ 112(R4), F11
-	FMOVQ 128(R4), F12
-	FMOVQ 144(R4), F13
+	FMOVQ 80(R4), F8
+	FMOVQ 96(R4), F9
+	FMOVQ 112(R4), F10
+	FMOVQ 128(R4), F11
+	FMOVQ 144(R4), F12
+	FMOVQ 160(R4), F13
 	B test
 
 loop:
 	FMOVQ 0(R6), F14
-	FMOVQ 0(R8), F15
-	FMOVQ 0(R9), F16
-	FMOVQ 0(R7), F17
-	FMOVQ 0(R5), F18
-	WORD $0x4f3055d3 // shl v19.4s, v14.4s, #16
-	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
-	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
-	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
-	WORD $0x6e26ddd6 // fmul v22.4s, v14.4s, v6.4s
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e33deb5 // fmul v21.4s, v21.4s, v19.4s
-	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
-	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x4e35d694 // fadd v20.4s, v20.4s, v21.4s
-	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
-	WORD $0x4e36d5ef // fadd v15.4s, v15.4s, v22.4s
-	WORD $0x4e201e10 // and v16.16b, v16.16b, v0.16b
-	WORD $0x6eb4e6b6 // fcmgt v22.4s, v21.4s, v20.4s
-	WORD $0x6e741eb6 // bsl v22.16b, v21.16b, v20.16b
-	WORD $0x6eafe617 // fcmgt v23.4s, v16.4s, v15.4s
-	WORD $0x6e6f1e17 // bsl v23.16b, v16.16b, v15.16b
-	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
-	WORD $0x6e751ed8 // bsl v24.16b, v22.16b, v21.16b
-	WORD $0x4e30e615 // fcmeq v21.4s, v16.4s, v16.4s
-	WORD $0x6e701ef5 // bsl v21.16b, v23.16b, v16.16b
-	WORD $0x6ea1fb10 // fsqrt v16.4s, v24.4s
-	WORD $0x6ea1fab6 // fsqrt v22.4s, v21.4s
-	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
-	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
-	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
-	WORD $0x4e33d6f7 // fadd v23.4s, v23.4s, v19.4s
-	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
-	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
-	WORD $0x6e2cdeee // fmul v14.4s, v23.4s, v12.4s
-	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x6e2cde39 // fmul v25.4s, v17.4s, v12.4s
-	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
-	WORD $0x6e2dde52 // fmul v18.4s, v18.4s, v13.4s
-	WORD $0x6eb4e43a // fcmgt v26.4s, v1.4s, v20.4s
-	WORD $0x6e741c3a // bsl v26.16b, v1.16b, v20.16b
-	WORD $0x6eafe43b // fcmgt v27.4s, v1.4s, v15.4s
-	WORD $0x6e6f1c3b // bsl v27.16b, v1.16b, v15.16b
-	WORD $0x6eb8e43c // fcmgt v28.4s, v1.4s, v24.4s
-	WORD $0x6e781c3c // bsl v28.16b, v1.16b, v24.16b
-	WORD $0x6eb5e43d // fcmgt v29.4s, v1.4s, v21.4s
-	WORD $0x6e751c3d // bsl v29.16b, v1.16b, v21.16b
-	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
-	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
-	WORD $0x4e24e694 // fcmeq v20.4s, v20.4s, v4.4s
-	WORD $0x4e741f5a // bic v26.16b, v26.16b, v20.16b
-	WORD $0x4e2bd610 // fadd v16.4s, v16.4s, v11.4s
-	WORD $0x4e2bd6d6 // fadd v22.4s, v22.4s, v11.4s
-	WORD $0x4e24e5ef // fcmeq v15.4s, v15.4s, v4.4s
-	WORD $0x4e6f1f7b // bic v27.16b, v27.16b, v15.16b
-	WORD $0x6e30fdce // fdiv v14.4s, v14.4s, v16.4s
-	WORD $0x6e36ff39 // fdiv v25.4s, v25.4s, v22.4s
-	WORD $0x4e24e718 // fcmeq v24.4s, v24.4s, v4.4s
-	WORD $0x4e781f9c // bic v28.16b, v28.16b, v24.16b
-	WORD $0x4e24e6b5 // fcmeq v21.4s, v21.4s, v4.4s
-	WORD $0x4e751fbd // bic v29.16b, v29.16b, v21.16b
-	WORD $0x6f3006ef // ushr v15.4s, v23.4s, #16
-	WORD $0x6f300630 // ushr v16.4s, v17.4s, #16
-	WORD $0x6f300754 // ushr v20.4s, v26.4s, #16
-	WORD $0x6f300775 // ushr v21.4s, v27.4s, #16
-	WORD $0x6f300796 // ushr v22.4s, v28.4s, #16
-	WORD $0x6f3007b8 // ushr v24.4s, v29.4s, #16
-	WORD $0x4ea286f7 // add v23.4s, v23.4s, v2.4s
-	WORD $0x4e231def // and v15.16b, v15.16b, v3.16b
-	WORD $0x4ea28631 // add v17.4s, v17.4s, v2.4s
-	WORD $0x4e231e10 // and v16.16b, v16.16b, v3.16b
-	WORD $0x4eaed673 // fsub v19.4s, v19.4s, v14.4s
-	WORD $0x4eb9d652 // fsub v18.4s, v18.4s, v25.4s
-	WORD $0x4ea2875a // add v26.4s, v26.4s, v2.4s
-	WORD $0x6f30066e // ushr v14.4s, v19.4s, #16
-	WORD $0x6f300659 // ushr v25.4s, v18.4s, #16
-	WORD $0x4e231e94 // and v20.16b, v20.16b, v3.16b
-	WORD $0x4ea2877b // add v27.4s, v27.4s, v2.4s
-	WORD $0x4e231eb5 // and v21.16b, v21.16b, v3.16b
-	WORD $0x4ea2879c // add v28.4s, v28.4s, v2.4s
-	WORD $0x4e231ed6 // and v22.16b, v22.16b, v3.16b
-	WORD $0x4ea287bd // add v29.4s, v29.4s, v2.4s
-	WORD $0x4e231f18 // and v24.16b, v24.16b, v3.16b
-	WORD $0x4ea28673 // add v19.4s, v19.4s, v2.4s
+	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
 	WORD $0x4e231dce // and v14.16b, v14.16b, v3.16b
-	WORD $0x4ea28652 // add v18.4s, v18.4s, v2.4s
-	WORD $0x4e231f39 // and v25.16b, v25.16b, v3.16b
-	WORD $0x4eaf86f7 // add v23.4s, v23.4s, v15.4s
-	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
-	WORD $0x4eb4875a // add v26.4s, v26.4s, v20.4s
-	WORD $0x4eb5877b // add v27.4s, v27.4s, v21.4s
-	WORD $0x4eb6879c // add v28.4s, v28.4s, v22.4s
-	WORD $0x4eb887bd // add v29.4s, v29.4s, v24.4s
-	WORD $0x4eae8673 // add v19.4s, v19.4s, v14.4s
-	WORD $0x4eb98652 // add v18.4s, v18.4s, v25.4s
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4e201e31 // and v17.16b, v17.16b, v0.16b
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x4e201f7b // and v27.16b, v27.16b, v0.16b
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4e201fbd // and v29.16b, v29.16b, v0.16b
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x4e201e52 // and v18.16b, v18.16b, v0.16b
-	WORD $0x4eb11ef7 // orr v23.16b, v23.16b, v17.16b
-	WORD $0x4ebb1f5a // orr v26.16b, v26.16b, v27.16b
-	WORD $0x4ebd1f9c // orr v28.16b, v28.16b, v29.16b
-	WORD $0x4eb21e73 // orr v19.16b, v19.16b, v18.16b
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	FMOVQ 0(R8), F16
+	WORD $0x6e26ddf1 // fmul v17.4s, v15.4s, v6.4s
+	WORD $0x6e26ddd2 // fmul v18.4s, v14.4s, v6.4s
+	WORD $0x4f305613 // shl v19.4s, v16.4s, #16
+	WORD $0x4e231e10 // and v16.16b, v16.16b, v3.16b
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e2fde31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	FMOVQ 0(R9), F17
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e231e31 // and v17.16b, v17.16b, v3.16b
+	WORD $0x6eb3e654 // fcmgt v20.4s, v18.4s, v19.4s
+	WORD $0x6e731e54 // bsl v20.16b, v18.16b, v19.16b
+	WORD $0x6eb0e635 // fcmgt v21.4s, v17.4s, v16.4s
+	WORD $0x6e701e35 // bsl v21.16b, v17.16b, v16.16b
+	WORD $0x4e32e656 // fcmeq v22.4s, v18.4s, v18.4s
+	WORD $0x6e721e96 // bsl v22.16b, v20.16b, v18.16b
+	WORD $0x4e31e632 // fcmeq v18.4s, v17.4s, v17.4s
+	WORD $0x6e711eb2 // bsl v18.16b, v21.16b, v17.16b
+	WORD $0x6ea1fad1 // fsqrt v17.4s, v22.4s
+	WORD $0x6ea1fa54 // fsqrt v20.4s, v18.4s
+	FMOVQ 0(R7), F21
+	WORD $0x4f3056b7 // shl v23.4s, v21.4s, #16
+	WORD $0x4e231eb5 // and v21.16b, v21.16b, v3.16b
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
+	FMOVQ 0(R5), F15
+	WORD $0x4e2ed6b5 // fadd v21.4s, v21.4s, v14.4s
+	WORD $0x6e2cdeee // fmul v14.4s, v23.4s, v12.4s
+	WORD $0x4f3055f8 // shl v24.4s, v15.4s, #16
+	WORD $0x6e2cdeb9 // fmul v25.4s, v21.4s, v12.4s
+	WORD $0x4e231def // and v15.16b, v15.16b, v3.16b
+	WORD $0x6e2ddf18 // fmul v24.4s, v24.4s, v13.4s
+	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6eb3e41a // fcmgt v26.4s, v0.4s, v19.4s
+	WORD $0x6e731c1a // bsl v26.16b, v0.16b, v19.16b
+	WORD $0x6eb0e41b // fcmgt v27.4s, v0.4s, v16.4s
+	WORD $0x6e701c1b // bsl v27.16b, v0.16b, v16.16b
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6eb6e41c // fcmgt v28.4s, v0.4s, v22.4s
+	WORD $0x6e761c1c // bsl v28.16b, v0.16b, v22.16b
+	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
+	WORD $0x4e2bd694 // fadd v20.4s, v20.4s, v11.4s
+	WORD $0x6eb2e41d // fcmgt v29.4s, v0.4s, v18.4s
+	WORD $0x6e721c1d // bsl v29.16b, v0.16b, v18.16b
+	WORD $0x6e31fdce // fdiv v14.4s, v14.4s, v17.4s
+	WORD $0x6e34ff39 // fdiv v25.4s, v25.4s, v20.4s
+	WORD $0x4e24e673 // fcmeq v19.4s, v19.4s, v4.4s
+	WORD $0x4e731f5a // bic v26.16b, v26.16b, v19.16b
+	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
+	WORD $0x4e701f7b // bic v27.16b, v27.16b, v16.16b
+	WORD $0x4e24e6d6 // fcmeq v22.4s, v22.4s, v4.4s
+	WORD $0x4e761f9c // bic v28.16b, v28.16b, v22.16b
+	WORD $0x4e24e652 // fcmeq v18.4s, v18.4s, v4.4s
+	WORD $0x4e721fbd // bic v29.16b, v29.16b, v18.16b
+	WORD $0x6f3006f0 // ushr v16.4s, v23.4s, #16
+	WORD $0x6f3006b1 // ushr v17.4s, v21.4s, #16
+	WORD $0x6f300752 // ushr v18.4s, v26.4s, #16
+	WORD $0x6f300773 // ushr v19.4s, v27.4s, #16
+	WORD $0x6f300794 // ushr v20.4s, v28.4s, #16
+	WORD $0x6f3007b6 // ushr v22.4s, v29.4s, #16
+	WORD $0x4ea186f7 // add v23.4s, v23.4s, v1.4s
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
+	WORD $0x4eaed718 // fsub v24.4s, v24.4s, v14.4s
+	WORD $0x4eb9d5ef // fsub v15.4s, v15.4s, v25.4s
+	WORD $0x4ea186b5 // add v21.4s, v21.4s, v1.4s
+	WORD $0x6f30070e // ushr v14.4s, v24.4s, #16
+	WORD $0x6f3005f9 // ushr v25.4s, v15.4s, #16
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
+	WORD $0x4ea1875a // add v26.4s, v26.4s, v1.4s
+	WORD $0x4e221e52 // and v18.16b, v18.16b, v2.16b
+	WORD $0x4ea1877b // add v27.4s, v27.4s, v1.4s
+	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
+	WORD $0x4ea1879c // add v28.4s, v28.4s, v1.4s
+	WORD $0x4e221e94 // and v20.16b, v20.16b, v2.16b
+	WORD $0x4ea187bd // add v29.4s, v29.4s, v1.4s
+	WORD $0x4e221ed6 // and v22.16b, v22.16b, v2.16b
+	WORD $0x4ea18718 // add v24.4s, v24.4s, v1.4s
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x4ea185ef // add v15.4s, v15.4s, v1.4s
+	WORD $0x4e221f39 // and v25.16b, v25.16b, v2.16b
+	WORD $0x4eb086f7 // add v23.4s, v23.4s, v16.4s
+	WORD $0x4eb186b5 // add v21.4s, v21.4s, v17.4s
+	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
+	WORD $0x4eb3877b // add v27.4s, v27.4s, v19.4s
+	WORD $0x4eb4879c // add v28.4s, v28.4s, v20.4s
+	WORD $0x4eb687bd // add v29.4s, v29.4s, v22.4s
+	WORD $0x4eae8718 // add v24.4s, v24.4s, v14.4s
+	WORD $0x4eb985ef // add v15.4s, v15.4s, v25.4s
+	WORD $0x4e556af7 // trn2 v23.8h, v23.8h, v21.8h
+	WORD $0x4e5b6b5a // trn2 v26.8h, v26.8h, v27.8h
+	WORD $0x4e5d6b9c // trn2 v28.8h, v28.8h, v29.8h
+	WORD $0x4e4f6b18 // trn2 v24.8h, v24.8h, v15.8h
 	FMOVQ F23, 0(R7)
 	FMOVQ F26, 0(R8)
 	FMOVQ F28, 0(R9)
-	FMOVQ F19, 0(R5)
+	FMOVQ F24, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3792,7 +3699,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
+TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $352-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3803,7 +3710,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-384(SP), R4
+	MOVD $slots-352(SP), R4
 	MOVD ZR, R0
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -3817,212 +3724,195 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $384-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 160(R4)
 	MOVWU 76(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
 	MOVWU 72(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 192(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	VDUP R3, V1.S4
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 208(R4)
+	FMOVQ F2, 176(R4)
 	MOVWU 64(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 224(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 192(R4)
 	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 240(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 208(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 256(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 224(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 272(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 240(R4)
 	MOVD $constants<>+76(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 288(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 256(R4)
 	MOVD $constants<>+80(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 304(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 272(R4)
 	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 320(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 288(R4)
 	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 336(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 304(R4)
 	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 352(R4)
-	FMOVQ 160(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 336(R4), F2
-	FMOVQ 144(R4), F3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 320(R4)
+	FMOVQ 176(R4), F0
+	FMOVQ 304(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 64(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
-	FMOVQ 64(R4), F7
-	FMOVQ 80(R4), F8
-	FMOVQ 96(R4), F9
-	FMOVQ 112(R4), F10
-	FMOVQ 128(R4), F11
-	FMOVQ 224(R4), F12
-	FMOVQ 240(R4), F13
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 208(R4), F13
 	B test
 
 loop:
 	FMOVQ 0(R6), F14
-	FMOVQ 0(R8), F15
-	FMOVQ 0(R9), F16
-	FMOVQ 0(R7), F17
-	FMOVQ 176(R4), F18
-	WORD $0x4eb29c12 // mul v18.4s, v0.4s, v18.4s
-	WORD $0x4f3055d3 // shl v19.4s, v14.4s, #16
-	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
-	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
-	WORD $0x6e25de75 // fmul v21.4s, v19.4s, v5.4s
-	WORD $0x6e25ddd6 // fmul v22.4s, v14.4s, v5.4s
-	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x6e33deb5 // fmul v21.4s, v21.4s, v19.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e2eded6 // fmul v22.4s, v22.4s, v14.4s
-	WORD $0x4e35d694 // fadd v20.4s, v20.4s, v21.4s
-	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
-	WORD $0x4e36d5ef // fadd v15.4s, v15.4s, v22.4s
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6eb4e6b6 // fcmgt v22.4s, v21.4s, v20.4s
-	WORD $0x6e741eb6 // bsl v22.16b, v21.16b, v20.16b
-	WORD $0x6eafe617 // fcmgt v23.4s, v16.4s, v15.4s
-	WORD $0x6e6f1e17 // bsl v23.16b, v16.16b, v15.16b
-	WORD $0x4e35e6b8 // fcmeq v24.4s, v21.4s, v21.4s
-	WORD $0x6e751ed8 // bsl v24.16b, v22.16b, v21.16b
-	WORD $0x4e30e615 // fcmeq v21.4s, v16.4s, v16.4s
-	WORD $0x6e701ef5 // bsl v21.16b, v23.16b, v16.16b
-	WORD $0x6ea1fb10 // fsqrt v16.4s, v24.4s
-	WORD $0x6ea1fab6 // fsqrt v22.4s, v21.4s
-	WORD $0x4f305637 // shl v23.4s, v17.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	FMOVQ 0(R8), F16
+	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e25ddd2 // fmul v18.4s, v14.4s, v5.4s
+	WORD $0x4f305613 // shl v19.4s, v16.4s, #16
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e2fde31 // fmul v17.4s, v17.4s, v15.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
+	FMOVQ 0(R9), F17
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
+	WORD $0x6eb3e654 // fcmgt v20.4s, v18.4s, v19.4s
+	WORD $0x6e731e54 // bsl v20.16b, v18.16b, v19.16b
+	WORD $0x6eb0e635 // fcmgt v21.4s, v17.4s, v16.4s
+	WORD $0x6e701e35 // bsl v21.16b, v17.16b, v16.16b
+	WORD $0x4e32e656 // fcmeq v22.4s, v18.4s, v18.4s
+	WORD $0x6e721e96 // bsl v22.16b, v20.16b, v18.16b
+	WORD $0x4e31e632 // fcmeq v18.4s, v17.4s, v17.4s
+	WORD $0x6e711eb2 // bsl v18.16b, v21.16b, v17.16b
+	WORD $0x6ea1fad1 // fsqrt v17.4s, v22.4s
+	WORD $0x6ea1fa54 // fsqrt v20.4s, v18.4s
+	FMOVQ 0(R7), F21
+	WORD $0x4f3056b7 // shl v23.4s, v21.4s, #16
+	WORD $0x4e221eb5 // and v21.16b, v21.16b, v2.16b
 	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
 	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e33d6f7 // fadd v23.4s, v23.4s, v19.4s
-	FMOVQ 0(R5), F19
-	WORD $0x4e2ed631 // fadd v17.4s, v17.4s, v14.4s
+	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
+	WORD $0x4e2ed6b5 // fadd v21.4s, v21.4s, v14.4s
 	WORD $0x6e2bdeee // fmul v14.4s, v23.4s, v11.4s
-	FMOVQ 192(R4), F25
-	WORD $0x4eb98659 // add v25.4s, v18.4s, v25.4s
-	WORD $0x6e2bde3a // fmul v26.4s, v17.4s, v11.4s
-	FMOVQ 208(R4), F27
-	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
-	WORD $0x6e2c1f39 // eor v25.16b, v25.16b, v12.16b
-	WORD $0x6e2c1e52 // eor v18.16b, v18.16b, v12.16b
+	FMOVQ 160(R4), F15
+	WORD $0x4eaf840f // add v15.4s, v0.4s, v15.4s
+	WORD $0x6e2bdeb8 // fmul v24.4s, v21.4s, v11.4s
+	WORD $0x6e2c1c19 // eor v25.16b, v0.16b, v12.16b
+	WORD $0x6e2c1def // eor v15.16b, v15.16b, v12.16b
 	WORD $0x4ead9f39 // mul v25.4s, v25.4s, v13.4s
-	WORD $0x4ead9e52 // mul v18.4s, v18.4s, v13.4s
-	WORD $0x4f30567b // shl v27.4s, v19.4s, #16
-	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x6f31073c // ushr v28.4s, v25.4s, #15
-	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
-	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
-	WORD $0x6f31065d // ushr v29.4s, v18.4s, #15
-	WORD $0x6e30fdce // fdiv v14.4s, v14.4s, v16.4s
-	WORD $0x6e36ff5a // fdiv v26.4s, v26.4s, v22.4s
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6e3c1f39 // eor v25.16b, v25.16b, v28.16b
-	WORD $0x6e3d1e52 // eor v18.16b, v18.16b, v29.16b
-	FMOVQ 256(R4), F16
-	WORD $0x6e30df7b // fmul v27.4s, v27.4s, v16.4s
-	WORD $0x6e30de73 // fmul v19.4s, v19.4s, v16.4s
-	FMOVQ 272(R4), F16
-	WORD $0x4eb08739 // add v25.4s, v25.4s, v16.4s
-	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
-	FMOVQ 288(R4), F16
-	WORD $0x4eb09f36 // mul v22.4s, v25.4s, v16.4s
-	WORD $0x4eb09e50 // mul v16.4s, v18.4s, v16.4s
-	FMOVQ 304(R4), F28
+	WORD $0x4ead9def // mul v15.4s, v15.4s, v13.4s
+	FMOVQ 0(R5), F26
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
+	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
+	WORD $0x4e2ad631 // fadd v17.4s, v17.4s, v10.4s
+	WORD $0x4e2ad694 // fadd v20.4s, v20.4s, v10.4s
+	WORD $0x6f3105fc // ushr v28.4s, v15.4s, #15
+	WORD $0x6e31fdce // fdiv v14.4s, v14.4s, v17.4s
+	WORD $0x6e34ff18 // fdiv v24.4s, v24.4s, v20.4s
+	WORD $0x4f305751 // shl v17.4s, v26.4s, #16
+	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
+	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
+	WORD $0x6e3c1def // eor v15.16b, v15.16b, v28.16b
+	FMOVQ 224(R4), F20
+	WORD $0x6e34de31 // fmul v17.4s, v17.4s, v20.4s
+	WORD $0x6e34df5a // fmul v26.4s, v26.4s, v20.4s
+	FMOVQ 240(R4), F20
+	WORD $0x4eb48739 // add v25.4s, v25.4s, v20.4s
+	WORD $0x4eb485ef // add v15.4s, v15.4s, v20.4s
+	FMOVQ 256(R4), F20
+	WORD $0x4eb49f3b // mul v27.4s, v25.4s, v20.4s
+	WORD $0x4eb49df4 // mul v20.4s, v15.4s, v20.4s
+	FMOVQ 272(R4), F28
 	WORD $0x4ebc9f3d // mul v29.4s, v25.4s, v28.4s
-	WORD $0x4ebc9e5c // mul v28.4s, v18.4s, v28.4s
-	FMOVQ 320(R4), F30
+	WORD $0x4ebc9dfc // mul v28.4s, v15.4s, v28.4s
+	FMOVQ 288(R4), F30
 	WORD $0x4ebe9f39 // mul v25.4s, v25.4s, v30.4s
-	WORD $0x4ebe9e52 // mul v18.4s, v18.4s, v30.4s
-	WORD $0x4eaed77b // fsub v27.4s, v27.4s, v14.4s
-	WORD $0x4ebad673 // fsub v19.4s, v19.4s, v26.4s
-	WORD $0x6eb4e44e // fcmgt v14.4s, v2.4s, v20.4s
-	WORD $0x6e741c4e // bsl v14.16b, v2.16b, v20.16b
-	WORD $0x6eafe45a // fcmgt v26.4s, v2.4s, v15.4s
-	WORD $0x6e6f1c5a // bsl v26.16b, v2.16b, v15.16b
-	WORD $0x6eb8e45e // fcmgt v30.4s, v2.4s, v24.4s
-	WORD $0x6e781c5e // bsl v30.16b, v2.16b, v24.16b
-	WORD $0x6eb5e45f // fcmgt v31.4s, v2.4s, v21.4s
-	WORD $0x6e751c5f // bsl v31.16b, v2.16b, v21.16b
-	WORD $0x4e23e694 // fcmeq v20.4s, v20.4s, v3.4s
-	WORD $0x4e741dce // bic v14.16b, v14.16b, v20.16b
-	WORD $0x4e23e5ef // fcmeq v15.4s, v15.4s, v3.4s
-	WORD $0x4e6f1f5a // bic v26.16b, v26.16b, v15.16b
-	WORD $0x4e23e718 // fcmeq v24.4s, v24.4s, v3.4s
-	WORD $0x4e781fde // bic v30.16b, v30.16b, v24.16b
-	WORD $0x4e23e6b5 // fcmeq v21.4s, v21.4s, v3.4s
-	WORD $0x4e751fff // bic v31.16b, v31.16b, v21.16b
-	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x4ebe9def // mul v15.4s, v15.4s, v30.4s
+	WORD $0x4eaed631 // fsub v17.4s, v17.4s, v14.4s
+	WORD $0x4eb8d75a // fsub v26.4s, v26.4s, v24.4s
+	WORD $0x6eb3e42e // fcmgt v14.4s, v1.4s, v19.4s
+	WORD $0x6e731c2e // bsl v14.16b, v1.16b, v19.16b
+	WORD $0x6eb0e438 // fcmgt v24.4s, v1.4s, v16.4s
+	WORD $0x6e701c38 // bsl v24.16b, v1.16b, v16.16b
+	WORD $0x6eb6e43e // fcmgt v30.4s, v1.4s, v22.4s
+	WORD $0x6e761c3e // bsl v30.16b, v1.16b, v22.16b
+	WORD $0x6eb2e43f // fcmgt v31.4s, v1.4s, v18.4s
+	WORD $0x6e721c3f // bsl v31.16b, v1.16b, v18.16b
+	WORD $0x4e23e673 // fcmeq v19.4s, v19.4s, v3.4s
+	WORD $0x4e731dce // bic v14.16b, v14.16b, v19.16b
+	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
+	WORD $0x4e701f18 // bic v24.16b, v24.16b, v16.16b
+	WORD $0x4e23e6d6 // fcmeq v22.4s, v22.4s, v3.4s
+	WORD $0x4e761fde // bic v30.16b, v30.16b, v22.16b
+	WORD $0x4e23e652 // fcmeq v18.4s, v18.4s, v3.4s
+	WORD $0x4e721fff // bic v31.16b, v31.16b, v18.16b
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
 	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
 	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x4eb686f7 // add v23.4s, v23.4s, v22.4s
-	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x4ebb86f7 // add v23.4s, v23.4s, v27.4s
+	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
 	WORD $0x4ebd85ce // add v14.4s, v14.4s, v29.4s
-	WORD $0x4ebc875a // add v26.4s, v26.4s, v28.4s
+	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
 	WORD $0x4ebd87de // add v30.4s, v30.4s, v29.4s
 	WORD $0x4ebc87ff // add v31.4s, v31.4s, v28.4s
-	WORD $0x4eb9877b // add v27.4s, v27.4s, v25.4s
-	WORD $0x4eb28673 // add v19.4s, v19.4s, v18.4s
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x4eb11ef7 // orr v23.16b, v23.16b, v17.16b
-	WORD $0x4eba1dce // orr v14.16b, v14.16b, v26.16b
-	WORD $0x4ebf1fde // orr v30.16b, v30.16b, v31.16b
-	WORD $0x4eb31f7b // orr v27.16b, v27.16b, v19.16b
+	WORD $0x4eb98631 // add v17.4s, v17.4s, v25.4s
+	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
+	WORD $0x4e556af7 // trn2 v23.8h, v23.8h, v21.8h
+	WORD $0x4e5869ce // trn2 v14.8h, v14.8h, v24.8h
+	WORD $0x4e5f6bde // trn2 v30.8h, v30.8h, v31.8h
+	WORD $0x4e5a6a31 // trn2 v17.8h, v17.8h, v26.8h
 	FMOVQ F23, 0(R7)
 	FMOVQ F14, 0(R8)
 	FMOVQ F30, 0(R9)
-	FMOVQ F27, 0(R5)
-	FMOVQ 352(R4), F14
+	FMOVQ F17, 0(R5)
+	FMOVQ 320(R4), F14
 	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -4193,11 +4083,11 @@ TEXT ·neonAdamaxBFloat16Float32Nearest(SB), 0, $192-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -4223,63 +4113,59 @@ TEXT ·neonAdamaxBFloat16Float32Nearest(SB), 0, $192-24
 
 loop:
 	FMOVD 0(R6), F11
-	WORD $0x2f10a56b // uxtl v11.4s, v11.4h
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
 	FMOVD 8(R6), F12
-	WORD $0x2f10a58c // uxtl v12.4s, v12.4h
-	FMOVQ 0(R7), F13
-	FMOVQ 16(R7), F14
-	FMOVQ 0(R8), F15
-	FMOVQ 16(R8), F16
-	FMOVD 0(R5), F17
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	FMOVD 8(R5), F18
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
-	WORD $0x4f30558c // shl v12.4s, v12.4s, #16
+	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
 	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
 	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e22dd73 // fmul v19.4s, v11.4s, v2.4s
-	WORD $0x6e22dd94 // fmul v20.4s, v12.4s, v2.4s
+	WORD $0x6e22dd6f // fmul v15.4s, v11.4s, v2.4s
+	WORD $0x6e22dd90 // fmul v16.4s, v12.4s, v2.4s
+	FMOVQ 0(R8), F17
+	FMOVQ 16(R8), F18
 	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
 	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
 	WORD $0x4e24d56b // fadd v11.4s, v11.4s, v4.4s
 	WORD $0x4e24d58c // fadd v12.4s, v12.4s, v4.4s
-	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
-	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
-	WORD $0x4f305631 // shl v17.4s, v17.4s, #16
-	WORD $0x4f305652 // shl v18.4s, v18.4s, #16
-	WORD $0x6eabe5f3 // fcmgt v19.4s, v15.4s, v11.4s
-	WORD $0x6e6b1df3 // bsl v19.16b, v15.16b, v11.16b
-	WORD $0x6eace60b // fcmgt v11.4s, v16.4s, v12.4s
-	WORD $0x6e6c1e0b // bsl v11.16b, v16.16b, v12.16b
+	WORD $0x4e2fd5ad // fadd v13.4s, v13.4s, v15.4s
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	FMOVD 0(R5), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVD 8(R5), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6eabe633 // fcmgt v19.4s, v17.4s, v11.4s
+	WORD $0x6e6b1e33 // bsl v19.16b, v17.16b, v11.16b
+	WORD $0x6eace64b // fcmgt v11.4s, v18.4s, v12.4s
+	WORD $0x6e6c1e4b // bsl v11.16b, v18.16b, v12.16b
 	WORD $0x6e25ddac // fmul v12.4s, v13.4s, v5.4s
 	WORD $0x6e25ddd4 // fmul v20.4s, v14.4s, v5.4s
-	WORD $0x4e2fe5f5 // fcmeq v21.4s, v15.4s, v15.4s
-	WORD $0x6e6f1e75 // bsl v21.16b, v19.16b, v15.16b
-	WORD $0x4e30e60f // fcmeq v15.4s, v16.4s, v16.4s
-	WORD $0x6e701d6f // bsl v15.16b, v11.16b, v16.16b
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
+	WORD $0x6e711e75 // bsl v21.16b, v19.16b, v17.16b
+	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
+	WORD $0x6e721d71 // bsl v17.16b, v11.16b, v18.16b
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
 	WORD $0x6e35fd8c // fdiv v12.4s, v12.4s, v21.4s
-	WORD $0x6e2ffe94 // fdiv v20.4s, v20.4s, v15.4s
+	WORD $0x6e31fe94 // fdiv v20.4s, v20.4s, v17.4s
 	FMOVQ F13, 0(R7)
 	FMOVQ F14, 16(R7)
 	FMOVQ F21, 0(R8)
-	FMOVQ F15, 16(R8)
-	WORD $0x4e27e6b5 // fcmeq v21.4s, v21.4s, v7.4s
+	FMOVQ F17, 16(R8)
+	WORD $0x4e26e6b5 // fcmeq v21.4s, v21.4s, v6.4s
 	WORD $0x4e751d8c // bic v12.16b, v12.16b, v21.16b
-	WORD $0x4e27e5ef // fcmeq v15.4s, v15.4s, v7.4s
-	WORD $0x4e6f1e94 // bic v20.16b, v20.16b, v15.16b
-	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
-	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
-	WORD $0x4e31e62b // fcmeq v11.4s, v17.4s, v17.4s
-	WORD $0x6e681e2b // bsl v11.16b, v17.16b, v8.16b
-	WORD $0x4e32e64c // fcmeq v12.4s, v18.4s, v18.4s
-	WORD $0x6e681e4c // bsl v12.16b, v18.16b, v8.16b
+	WORD $0x4e26e631 // fcmeq v17.4s, v17.4s, v6.4s
+	WORD $0x4e711e94 // bic v20.16b, v20.16b, v17.16b
+	WORD $0x4eacd5ef // fsub v15.4s, v15.4s, v12.4s
+	WORD $0x4eb4d610 // fsub v16.4s, v16.4s, v20.4s
+	WORD $0x4e2fe5eb // fcmeq v11.4s, v15.4s, v15.4s
+	WORD $0x6e681deb // bsl v11.16b, v15.16b, v8.16b
+	WORD $0x4e30e60c // fcmeq v12.4s, v16.4s, v16.4s
+	WORD $0x6e681e0c // bsl v12.16b, v16.16b, v8.16b
 	WORD $0x6f30056d // ushr v13.4s, v11.4s, #16
 	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
 	WORD $0x4ea9856b // add v11.4s, v11.4s, v9.4s
@@ -4357,22 +4243,22 @@ TEXT ·neonAdamaxFloat16Float32Nearest(SB), 0, $144-24
 loop:
 	FMOVD 0(R6), F8
 	FMOVD 8(R6), F9
-	FMOVQ 0(R7), F10
-	FMOVQ 16(R7), F11
-	FMOVQ 0(R8), F12
-	FMOVQ 16(R8), F13
-	FMOVD 0(R5), F14
-	FMOVD 8(R5), F15
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
 	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
 	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
 	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVD 0(R5), F14
+	FMOVD 8(R5), F15
 	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
 	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
 	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
 	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
@@ -4454,11 +4340,11 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -4492,87 +4378,83 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 
 loop:
 	FMOVD 0(R6), F13
-	WORD $0x2f10a5ad // uxtl v13.4s, v13.4h
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
 	FMOVD 8(R6), F14
-	WORD $0x2f10a5ce // uxtl v14.4s, v14.4h
-	FMOVQ 0(R7), F15
-	FMOVQ 16(R7), F16
-	FMOVQ 0(R8), F17
-	FMOVQ 16(R8), F18
-	FMOVD 0(R5), F19
-	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	FMOVD 8(R5), F20
-	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVD 0(R9), F21
-	WORD $0x0f10a6b5 // sxtl v21.4s, v21.4h
-	FMOVD 8(R9), F22
-	WORD $0x0f10a6d6 // sxtl v22.4s, v22.4h
-	WORD $0x4f3055ad // shl v13.4s, v13.4s, #16
-	WORD $0x4f3055ce // shl v14.4s, v14.4s, #16
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
 	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
 	WORD $0x6e20ddce // fmul v14.4s, v14.4s, v0.4s
+	FMOVQ 0(R7), F15
+	FMOVQ 16(R7), F16
 	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
 	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
-	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
-	WORD $0x6e22ddb7 // fmul v23.4s, v13.4s, v2.4s
-	WORD $0x6e22ddd8 // fmul v24.4s, v14.4s, v2.4s
+	WORD $0x6e22ddb1 // fmul v17.4s, v13.4s, v2.4s
+	WORD $0x6e22ddd2 // fmul v18.4s, v14.4s, v2.4s
+	FMOVQ 0(R8), F19
+	FMOVQ 16(R8), F20
 	WORD $0x4ea0f9ad // fabs v13.4s, v13.4s
 	WORD $0x4ea0f9ce // fabs v14.4s, v14.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
 	WORD $0x4e24d5ad // fadd v13.4s, v13.4s, v4.4s
 	WORD $0x4e24d5ce // fadd v14.4s, v14.4s, v4.4s
-	WORD $0x4e37d5ef // fadd v15.4s, v15.4s, v23.4s
-	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
-	WORD $0x4f305694 // shl v20.4s, v20.4s, #16
-	WORD $0x6eade637 // fcmgt v23.4s, v17.4s, v13.4s
-	WORD $0x6e6d1e37 // bsl v23.16b, v17.16b, v13.16b
-	WORD $0x6eaee64d // fcmgt v13.4s, v18.4s, v14.4s
-	WORD $0x6e6e1e4d // bsl v13.16b, v18.16b, v14.16b
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	FMOVD 0(R5), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 8(R5), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	WORD $0x6eade675 // fcmgt v21.4s, v19.4s, v13.4s
+	WORD $0x6e6d1e75 // bsl v21.16b, v19.16b, v13.16b
+	WORD $0x6eaee68d // fcmgt v13.4s, v20.4s, v14.4s
+	WORD $0x6e6e1e8d // bsl v13.16b, v20.16b, v14.16b
 	WORD $0x6e25ddee // fmul v14.4s, v15.4s, v5.4s
-	WORD $0x6e25de18 // fmul v24.4s, v16.4s, v5.4s
-	WORD $0x4e31e639 // fcmeq v25.4s, v17.4s, v17.4s
-	WORD $0x6e711ef9 // bsl v25.16b, v23.16b, v17.16b
-	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
-	WORD $0x6e721db1 // bsl v17.16b, v13.16b, v18.16b
-	WORD $0x4eb58675 // add v21.4s, v19.4s, v21.4s
-	WORD $0x4eb68696 // add v22.4s, v20.4s, v22.4s
-	WORD $0x6e39fdce // fdiv v14.4s, v14.4s, v25.4s
-	WORD $0x6e31ff18 // fdiv v24.4s, v24.4s, v17.4s
-	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
-	WORD $0x6e731ead // bsl v13.16b, v21.16b, v19.16b
-	WORD $0x4e36e6d2 // fcmeq v18.4s, v22.4s, v22.4s
-	WORD $0x6e741ed2 // bsl v18.16b, v22.16b, v20.16b
+	WORD $0x6e25de16 // fmul v22.4s, v16.4s, v5.4s
+	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
+	WORD $0x6e731eb7 // bsl v23.16b, v21.16b, v19.16b
+	WORD $0x4e34e693 // fcmeq v19.4s, v20.4s, v20.4s
+	WORD $0x6e741db3 // bsl v19.16b, v13.16b, v20.16b
+	FMOVD 0(R9), F13
+	WORD $0x0f10a5ad // sxtl v13.4s, v13.4h
+	FMOVD 8(R9), F20
+	WORD $0x0f10a694 // sxtl v20.4s, v20.4h
+	WORD $0x6e37fdce // fdiv v14.4s, v14.4s, v23.4s
+	WORD $0x6e33fed6 // fdiv v22.4s, v22.4s, v19.4s
+	WORD $0x4ead862d // add v13.4s, v17.4s, v13.4s
+	WORD $0x4eb48654 // add v20.4s, v18.4s, v20.4s
+	WORD $0x4e2de5b5 // fcmeq v21.4s, v13.4s, v13.4s
+	WORD $0x6e711db5 // bsl v21.16b, v13.16b, v17.16b
+	WORD $0x4e34e68d // fcmeq v13.4s, v20.4s, v20.4s
+	WORD $0x6e721e8d // bsl v13.16b, v20.16b, v18.16b
 	FMOVQ F15, 0(R7)
 	FMOVQ F16, 16(R7)
-	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	FMOVQ F25, 0(R8)
-	FMOVQ F17, 16(R8)
-	WORD $0x4e27e739 // fcmeq v25.4s, v25.4s, v7.4s
-	WORD $0x4e791dce // bic v14.16b, v14.16b, v25.16b
-	WORD $0x4e27e631 // fcmeq v17.4s, v17.4s, v7.4s
-	WORD $0x4e711f18 // bic v24.16b, v24.16b, v17.16b
-	WORD $0x4eaed5ad // fsub v13.4s, v13.4s, v14.4s
-	WORD $0x4eb8d652 // fsub v18.4s, v18.4s, v24.4s
-	WORD $0x4e2de5ae // fcmeq v14.4s, v13.4s, v13.4s
-	WORD $0x6e681dae // bsl v14.16b, v13.16b, v8.16b
-	WORD $0x4e32e64d // fcmeq v13.4s, v18.4s, v18.4s
-	WORD $0x6e681e4d // bsl v13.16b, v18.16b, v8.16b
-	WORD $0x6f3005cf // ushr v15.4s, v14.4s, #16
-	WORD $0x6f3005b0 // ushr v16.4s, v13.4s, #16
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	FMOVQ F23, 0(R8)
+	FMOVQ F19, 16(R8)
+	WORD $0x4e26e6f7 // fcmeq v23.4s, v23.4s, v6.4s
+	WORD $0x4e771dce // bic v14.16b, v14.16b, v23.16b
+	WORD $0x4e26e673 // fcmeq v19.4s, v19.4s, v6.4s
+	WORD $0x4e731ed6 // bic v22.16b, v22.16b, v19.16b
+	WORD $0x4eaed6b5 // fsub v21.4s, v21.4s, v14.4s
+	WORD $0x4eb6d5ad // fsub v13.4s, v13.4s, v22.4s
+	WORD $0x4e35e6ae // fcmeq v14.4s, v21.4s, v21.4s
+	WORD $0x6e681eae // bsl v14.16b, v21.16b, v8.16b
+	WORD $0x4e2de5af // fcmeq v15.4s, v13.4s, v13.4s
+	WORD $0x6e681daf // bsl v15.16b, v13.16b, v8.16b
+	WORD $0x6f3005cd // ushr v13.4s, v14.4s, #16
+	WORD $0x6f3005f0 // ushr v16.4s, v15.4s, #16
 	WORD $0x4ea985d1 // add v17.4s, v14.4s, v9.4s
-	WORD $0x4ea985b2 // add v18.4s, v13.4s, v9.4s
-	WORD $0x4e2a1def // and v15.16b, v15.16b, v10.16b
+	WORD $0x4ea985f2 // add v18.4s, v15.4s, v9.4s
+	WORD $0x4e2a1dad // and v13.16b, v13.16b, v10.16b
 	WORD $0x4e2a1e10 // and v16.16b, v16.16b, v10.16b
-	WORD $0x4eaf8631 // add v17.4s, v17.4s, v15.4s
+	WORD $0x4ead8631 // add v17.4s, v17.4s, v13.4s
 	WORD $0x4eb08652 // add v18.4s, v18.4s, v16.4s
 	WORD $0x4e2b1e31 // and v17.16b, v17.16b, v11.16b
 	WORD $0x4e2b1e52 // and v18.16b, v18.16b, v11.16b
 	WORD $0x6eb185ce // sub v14.4s, v14.4s, v17.4s
-	WORD $0x6eb285ad // sub v13.4s, v13.4s, v18.4s
+	WORD $0x6eb285ef // sub v15.4s, v15.4s, v18.4s
 	WORD $0x4eac65ce // smax v14.4s, v14.4s, v12.4s
-	WORD $0x4eac65ad // smax v13.4s, v13.4s, v12.4s
+	WORD $0x4eac65ef // smax v15.4s, v15.4s, v12.4s
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
 	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
 	WORD $0x0e612a31 // xtn v17.4h, v17.4s
@@ -4581,8 +4463,8 @@ loop:
 	FMOVD F18, 8(R5)
 	WORD $0x0e6149ce // sqxtn v14.4h, v14.4s
 	FMOVD F14, 0(R9)
-	WORD $0x0e6149ad // sqxtn v13.4h, v13.4s
-	FMOVD F13, 8(R9)
+	WORD $0x0e6149ef // sqxtn v15.4h, v15.4s
+	FMOVD F15, 8(R9)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4681,40 +4563,36 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 loop:
 	FMOVD 0(R6), F16
 	FMOVD 8(R6), F17
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
 	FMOVQ 0(R7), F18
 	FMOVQ 16(R7), F19
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	FMOVD 0(R5), F20
 	FMOVD 8(R5), F21
 	FMOVQ 0(R8), F22
 	FMOVQ 16(R8), F23
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
+	WORD $0x6e2bdef7 // fmul v23.4s, v23.4s, v11.4s
 	FMOVD 0(R9), F24
 	WORD $0x0f10a718 // sxtl v24.4s, v24.4h
 	FMOVD 8(R9), F25
 	WORD $0x0f10a739 // sxtl v25.4s, v25.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
-	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
-	WORD $0x6e2bdef7 // fmul v23.4s, v23.4s, v11.4s
-	WORD $0x4e21db1a // scvtf v26.4s, v24.4s
-	WORD $0x4e21db3b // scvtf v27.4s, v25.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e341f18 // eor v24.16b, v24.16b, v20.16b
-	WORD $0x6e351f39 // eor v25.16b, v25.16b, v21.16b
-	WORD $0x6e2ade1c // fmul v28.4s, v16.4s, v10.4s
-	WORD $0x6e2ade3d // fmul v29.4s, v17.4s, v10.4s
+	WORD $0x6e2ade1a // fmul v26.4s, v16.4s, v10.4s
+	WORD $0x6e2ade3b // fmul v27.4s, v17.4s, v10.4s
 	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
 	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
 	WORD $0x4e2cd610 // fadd v16.4s, v16.4s, v12.4s
 	WORD $0x4e2cd631 // fadd v17.4s, v17.4s, v12.4s
-	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
-	WORD $0x4e3dd673 // fadd v19.4s, v19.4s, v29.4s
-	WORD $0x4f210718 // sshr v24.4s, v24.4s, #31
-	WORD $0x4f210739 // sshr v25.4s, v25.4s, #31
+	WORD $0x4e3ad652 // fadd v18.4s, v18.4s, v26.4s
+	WORD $0x4e3bd673 // fadd v19.4s, v19.4s, v27.4s
+	WORD $0x6e341f1a // eor v26.16b, v24.16b, v20.16b
+	WORD $0x6e351f3b // eor v27.16b, v25.16b, v21.16b
 	WORD $0x6eb0e6dc // fcmgt v28.4s, v22.4s, v16.4s
 	WORD $0x6e701edc // bsl v28.16b, v22.16b, v16.16b
 	WORD $0x6eb1e6f0 // fcmgt v16.4s, v23.4s, v17.4s
@@ -4725,34 +4603,38 @@ loop:
 	WORD $0x6e761f9e // bsl v30.16b, v28.16b, v22.16b
 	WORD $0x4e37e6f6 // fcmeq v22.4s, v23.4s, v23.4s
 	WORD $0x6e771e16 // bsl v22.16b, v16.16b, v23.16b
+	WORD $0x4f21075a // sshr v26.4s, v26.4s, #31
+	WORD $0x4f21077b // sshr v27.4s, v27.4s, #31
 	WORD $0x4ea0fa90 // fabs v16.4s, v20.4s
 	WORD $0x4ea0fab7 // fabs v23.4s, v21.4s
 	WORD $0x6e3efe31 // fdiv v17.4s, v17.4s, v30.4s
 	WORD $0x6e36ffbd // fdiv v29.4s, v29.4s, v22.4s
-	WORD $0x4eb88610 // add v16.4s, v16.4s, v24.4s
-	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
+	WORD $0x4eba8610 // add v16.4s, v16.4s, v26.4s
+	WORD $0x4ebb86f7 // add v23.4s, v23.4s, v27.4s
 	WORD $0x4ea26610 // smax v16.4s, v16.4s, v2.4s
 	WORD $0x4ea266f7 // smax v23.4s, v23.4s, v2.4s
 	WORD $0x4e231e10 // and v16.16b, v16.16b, v3.16b
 	WORD $0x4e231ef7 // and v23.16b, v23.16b, v3.16b
-	WORD $0x6ea0e618 // fcmgt v24.4s, v16.4s, v0.4s
-	WORD $0x6e601e18 // bsl v24.16b, v16.16b, v0.16b
+	WORD $0x4e21db18 // scvtf v24.4s, v24.4s
+	WORD $0x4e21db39 // scvtf v25.4s, v25.4s
+	WORD $0x6ea0e61a // fcmgt v26.4s, v16.4s, v0.4s
+	WORD $0x6e601e1a // bsl v26.16b, v16.16b, v0.16b
 	WORD $0x6ea0e6f0 // fcmgt v16.4s, v23.4s, v0.4s
 	WORD $0x6e601ef0 // bsl v16.16b, v23.16b, v0.16b
-	WORD $0x6eb8e437 // fcmgt v23.4s, v1.4s, v24.4s
-	WORD $0x6e611f17 // bsl v23.16b, v24.16b, v1.16b
-	WORD $0x6eb0e438 // fcmgt v24.4s, v1.4s, v16.4s
-	WORD $0x6e611e18 // bsl v24.16b, v16.16b, v1.16b
+	WORD $0x6ebae437 // fcmgt v23.4s, v1.4s, v26.4s
+	WORD $0x6e611f57 // bsl v23.16b, v26.16b, v1.16b
+	WORD $0x6eb0e43a // fcmgt v26.4s, v1.4s, v16.4s
+	WORD $0x6e611e1a // bsl v26.16b, v16.16b, v1.16b
 	WORD $0x6ea486f7 // sub v23.4s, v23.4s, v4.4s
-	WORD $0x6ea48718 // sub v24.4s, v24.4s, v4.4s
-	WORD $0x6e37df5a // fmul v26.4s, v26.4s, v23.4s
-	WORD $0x6e38df7b // fmul v27.4s, v27.4s, v24.4s
+	WORD $0x6ea4875a // sub v26.4s, v26.4s, v4.4s
+	WORD $0x6e37df18 // fmul v24.4s, v24.4s, v23.4s
+	WORD $0x6e3adf39 // fmul v25.4s, v25.4s, v26.4s
 	FMOVQ F18, 0(R7)
 	FMOVQ F19, 16(R7)
 	FMOVQ F30, 0(R8)
 	FMOVQ F22, 16(R8)
-	WORD $0x4e3ad694 // fadd v20.4s, v20.4s, v26.4s
-	WORD $0x4e3bd6b5 // fadd v21.4s, v21.4s, v27.4s
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
+	WORD $0x4e39d6b5 // fadd v21.4s, v21.4s, v25.4s
 	WORD $0x6e2ede94 // fmul v20.4s, v20.4s, v14.4s
 	WORD $0x6e2edeb5 // fmul v21.4s, v21.4s, v14.4s
 	WORD $0x4e22e7de // fcmeq v30.4s, v30.4s, v2.4s
@@ -4882,34 +4764,32 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 loop:
 	FMOVD 0(R6), F12
 	FMOVD 8(R6), F13
-	FMOVD 0(R8), F14
-	FMOVD 8(R8), F15
-	FMOVD 0(R7), F16
-	FMOVD 8(R7), F17
-	FMOVD 0(R5), F18
-	FMOVD 8(R5), F19
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 0(R8), F14
+	FMOVD 8(R8), F15
 	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
 	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	FMOVD 0(R7), F16
+	FMOVD 8(R7), F17
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	FMOVD 0(R5), F18
+	FMOVD 8(R5), F19
 	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
 	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
 	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
 	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
 	WORD $0x4ea0f994 // fabs v20.4s, v12.4s
 	WORD $0x4ea0f9b5 // fabs v21.4s, v13.4s
 	WORD $0x4e25d694 // fadd v20.4s, v20.4s, v5.4s
 	WORD $0x4e25d6b5 // fadd v21.4s, v21.4s, v5.4s
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
 	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
 	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x6eb4e5d6 // fcmgt v22.4s, v14.4s, v20.4s
 	WORD $0x6e741dd6 // bsl v22.16b, v14.16b, v20.16b
 	WORD $0x6eb5e5f4 // fcmgt v20.4s, v15.4s, v21.4s
@@ -4942,6 +4822,8 @@ loop:
 	WORD $0x4ea1ba9d // fcvtzs v29.4s, v20.4s
 	WORD $0x6e21df5a // fmul v26.4s, v26.4s, v1.4s
 	WORD $0x6e21df7b // fmul v27.4s, v27.4s, v1.4s
+	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x4e21db9c // scvtf v28.4s, v28.4s
 	WORD $0x4e21dbbd // scvtf v29.4s, v29.4s
 	WORD $0x4ea1bb5a // fcvtzs v26.4s, v26.4s
@@ -5028,11 +4910,11 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 96(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -5043,9 +4925,9 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 176(R4), F2
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 0(R4), F2
 	FMOVQ 144(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
@@ -5059,93 +4941,87 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 
 loop:
 	FMOVQ 0(R6), F12
-	FMOVQ 0(R7), F13
-	FMOVQ 0(R8), F14
-	FMOVQ 0(R5), F15
-	WORD $0x4f305590 // shl v16.4s, v12.4s, #16
-	WORD $0x4e201d8c // and v12.16b, v12.16b, v0.16b
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
-	WORD $0x4f3055b1 // shl v17.4s, v13.4s, #16
-	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e26de12 // fmul v18.4s, v16.4s, v6.4s
-	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
-	WORD $0x6e26dd93 // fmul v19.4s, v12.4s, v6.4s
-	WORD $0x4f3055d4 // shl v20.4s, v14.4s, #16
-	WORD $0x4e201dce // and v14.16b, v14.16b, v0.16b
-	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
-	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x4e28d610 // fadd v16.4s, v16.4s, v8.4s
-	WORD $0x4e32d631 // fadd v17.4s, v17.4s, v18.4s
-	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
-	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
-	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
-	WORD $0x6eb0e692 // fcmgt v18.4s, v20.4s, v16.4s
-	WORD $0x6e701e92 // bsl v18.16b, v20.16b, v16.16b
-	WORD $0x6e29de30 // fmul v16.4s, v17.4s, v9.4s
-	WORD $0x6eace5d3 // fcmgt v19.4s, v14.4s, v12.4s
-	WORD $0x6e6c1dd3 // bsl v19.16b, v14.16b, v12.16b
-	WORD $0x6e29ddac // fmul v12.4s, v13.4s, v9.4s
-	WORD $0x4e34e695 // fcmeq v21.4s, v20.4s, v20.4s
-	WORD $0x6e741e55 // bsl v21.16b, v18.16b, v20.16b
-	WORD $0x4e2ee5d2 // fcmeq v18.4s, v14.4s, v14.4s
-	WORD $0x6e6e1e72 // bsl v18.16b, v19.16b, v14.16b
-	WORD $0x6e35fe10 // fdiv v16.4s, v16.4s, v21.4s
-	WORD $0x6e32fd8c // fdiv v12.4s, v12.4s, v18.4s
-	WORD $0x4f3055ee // shl v14.4s, v15.4s, #16
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x6e2addce // fmul v14.4s, v14.4s, v10.4s
-	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
-	WORD $0x6eb5e473 // fcmgt v19.4s, v3.4s, v21.4s
-	WORD $0x6e751c73 // bsl v19.16b, v3.16b, v21.16b
-	WORD $0x6eb2e474 // fcmgt v20.4s, v3.4s, v18.4s
-	WORD $0x6e721c74 // bsl v20.16b, v3.16b, v18.16b
-	WORD $0x4e2be6b5 // fcmeq v21.4s, v21.4s, v11.4s
-	WORD $0x4e751e73 // bic v19.16b, v19.16b, v21.16b
-	WORD $0x4e2be652 // fcmeq v18.4s, v18.4s, v11.4s
-	WORD $0x4e721e94 // bic v20.16b, v20.16b, v18.16b
-	WORD $0x6f300636 // ushr v22.4s, v17.4s, #16
-	WORD $0x6f3005b7 // ushr v23.4s, v13.4s, #16
-	WORD $0x6f300678 // ushr v24.4s, v19.4s, #16
-	WORD $0x6f300699 // ushr v25.4s, v20.4s, #16
-	WORD $0x4e751e10 // bic v16.16b, v16.16b, v21.16b
-	WORD $0x4e721d8c // bic v12.16b, v12.16b, v18.16b
-	WORD $0x4eb0d5ce // fsub v14.4s, v14.4s, v16.4s
-	WORD $0x4eacd5ef // fsub v15.4s, v15.4s, v12.4s
-	WORD $0x4ea18631 // add v17.4s, v17.4s, v1.4s
-	WORD $0x6f3005cc // ushr v12.4s, v14.4s, #16
-	WORD $0x6f3005f0 // ushr v16.4s, v15.4s, #16
-	WORD $0x4e221ed6 // and v22.16b, v22.16b, v2.16b
-	WORD $0x4ea185ad // add v13.4s, v13.4s, v1.4s
-	WORD $0x4e221ef7 // and v23.16b, v23.16b, v2.16b
-	WORD $0x4ea18673 // add v19.4s, v19.4s, v1.4s
-	WORD $0x4e221f18 // and v24.16b, v24.16b, v2.16b
-	WORD $0x4ea18694 // add v20.4s, v20.4s, v1.4s
-	WORD $0x4e221f39 // and v25.16b, v25.16b, v2.16b
-	WORD $0x4ea185ce // add v14.4s, v14.4s, v1.4s
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
 	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
-	WORD $0x4ea185ef // add v15.4s, v15.4s, v1.4s
-	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
-	WORD $0x4eb68631 // add v17.4s, v17.4s, v22.4s
-	WORD $0x4eb785ad // add v13.4s, v13.4s, v23.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	FMOVQ 0(R7), F14
+	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
+	WORD $0x6e26ddb0 // fmul v16.4s, v13.4s, v6.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e26dd91 // fmul v17.4s, v12.4s, v6.4s
+	FMOVQ 0(R8), F18
+	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
+	WORD $0x4e221e52 // and v18.16b, v18.16b, v2.16b
+	WORD $0x4ea0f9ad // fabs v13.4s, v13.4s
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x4e28d5ad // fadd v13.4s, v13.4s, v8.4s
+	WORD $0x4e30d5ef // fadd v15.4s, v15.4s, v16.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x4e31d5ce // fadd v14.4s, v14.4s, v17.4s
+	WORD $0x6eade670 // fcmgt v16.4s, v19.4s, v13.4s
+	WORD $0x6e6d1e70 // bsl v16.16b, v19.16b, v13.16b
+	WORD $0x6e29dded // fmul v13.4s, v15.4s, v9.4s
+	WORD $0x6eace651 // fcmgt v17.4s, v18.4s, v12.4s
+	WORD $0x6e6c1e51 // bsl v17.16b, v18.16b, v12.16b
+	WORD $0x6e29ddcc // fmul v12.4s, v14.4s, v9.4s
+	WORD $0x4e33e674 // fcmeq v20.4s, v19.4s, v19.4s
+	WORD $0x6e731e14 // bsl v20.16b, v16.16b, v19.16b
+	WORD $0x4e32e650 // fcmeq v16.4s, v18.4s, v18.4s
+	WORD $0x6e721e30 // bsl v16.16b, v17.16b, v18.16b
+	WORD $0x6e34fdad // fdiv v13.4s, v13.4s, v20.4s
+	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
+	FMOVQ 0(R5), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
+	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
+	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
+	WORD $0x6eb4e473 // fcmgt v19.4s, v3.4s, v20.4s
+	WORD $0x6e741c73 // bsl v19.16b, v3.16b, v20.16b
+	WORD $0x6eb0e475 // fcmgt v21.4s, v3.4s, v16.4s
+	WORD $0x6e701c75 // bsl v21.16b, v3.16b, v16.16b
+	WORD $0x4e2ae694 // fcmeq v20.4s, v20.4s, v10.4s
+	WORD $0x4e741e73 // bic v19.16b, v19.16b, v20.16b
+	WORD $0x4e2ae610 // fcmeq v16.4s, v16.4s, v10.4s
+	WORD $0x4e701eb5 // bic v21.16b, v21.16b, v16.16b
+	WORD $0x6f3005f6 // ushr v22.4s, v15.4s, #16
+	WORD $0x6f3005d7 // ushr v23.4s, v14.4s, #16
+	WORD $0x6f300678 // ushr v24.4s, v19.4s, #16
+	WORD $0x4e741dad // bic v13.16b, v13.16b, v20.16b
+	WORD $0x4e701d8c // bic v12.16b, v12.16b, v16.16b
+	WORD $0x4eadd652 // fsub v18.4s, v18.4s, v13.4s
+	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
+	WORD $0x6f3006ac // ushr v12.4s, v21.4s, #16
+	WORD $0x6f30064d // ushr v13.4s, v18.4s, #16
+	WORD $0x6f300630 // ushr v16.4s, v17.4s, #16
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea086b5 // add v21.4s, v21.4s, v0.4s
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4ea08652 // add v18.4s, v18.4s, v0.4s
+	WORD $0x4e211dad // and v13.16b, v13.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
+	WORD $0x4eb785ce // add v14.4s, v14.4s, v23.4s
 	WORD $0x4eb88673 // add v19.4s, v19.4s, v24.4s
-	WORD $0x4eb98694 // add v20.4s, v20.4s, v25.4s
-	WORD $0x4eac85ce // add v14.4s, v14.4s, v12.4s
-	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x4e201e94 // and v20.16b, v20.16b, v0.16b
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4e201def // and v15.16b, v15.16b, v0.16b
-	WORD $0x4ead1e31 // orr v17.16b, v17.16b, v13.16b
-	WORD $0x4eb41e73 // orr v19.16b, v19.16b, v20.16b
-	WORD $0x4eaf1dce // orr v14.16b, v14.16b, v15.16b
-	FMOVQ F17, 0(R7)
+	WORD $0x4eac86b5 // add v21.4s, v21.4s, v12.4s
+	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
+	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4e4e69ef // trn2 v15.8h, v15.8h, v14.8h
+	WORD $0x4e556a73 // trn2 v19.8h, v19.8h, v21.8h
+	WORD $0x4e516a52 // trn2 v18.8h, v18.8h, v17.8h
+	FMOVQ F15, 0(R7)
 	FMOVQ F19, 0(R8)
-	FMOVQ F14, 0(R5)
+	FMOVQ F18, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -5161,7 +5037,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
+TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $320-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -5171,7 +5047,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-352(SP), R4
+	MOVD $slots-320(SP), R4
 	MOVD ZR, R0
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
@@ -5197,53 +5073,48 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 128(R4)
 	MOVWU 76(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 144(R4)
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 72(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	WORD $0x4ea08440 // add v0.4s, v2.4s, v0.4s
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	VDUP R3, V1.S4
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 176(R4)
+	FMOVQ F2, 144(R4)
 	MOVWU 64(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 192(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 160(R4)
 	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 176(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 224(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 192(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 240(R4)
+	VDUP R3, V1.S4
+	FMOVQ F1, 208(R4)
 	MOVD $constants<>+76(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 256(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 224(R4)
 	MOVD $constants<>+80(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 272(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 240(R4)
 	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 288(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 256(R4)
 	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 304(R4)
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 272(R4)
 	MOVD $constants<>+88(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 320(R4)
-	FMOVQ 128(R4), F0
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 288(R4)
+	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 304(R4), F2
+	FMOVQ 272(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -5251,115 +5122,105 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $352-24
 	FMOVQ 80(R4), F7
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
-	FMOVQ 192(R4), F10
-	FMOVQ 208(R4), F11
-	FMOVQ 224(R4), F12
-	FMOVQ 240(R4), F13
-	FMOVQ 256(R4), F14
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 208(R4), F13
+	FMOVQ 224(R4), F14
 	B test
 
 loop:
 	FMOVQ 0(R6), F15
-	FMOVQ 0(R7), F16
-	FMOVQ 0(R8), F17
-	FMOVQ 144(R4), F18
-	WORD $0x4eb29c12 // mul v18.4s, v0.4s, v18.4s
-	FMOVQ 0(R5), F19
-	WORD $0x4f3055f4 // shl v20.4s, v15.4s, #16
+	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
 	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
 	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x4f305615 // shl v21.4s, v16.4s, #16
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
-	WORD $0x6e25de96 // fmul v22.4s, v20.4s, v5.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e25ddf7 // fmul v23.4s, v15.4s, v5.4s
-	WORD $0x4f305638 // shl v24.4s, v17.4s, #16
+	FMOVQ 0(R7), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
 	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	WORD $0x6e25de13 // fmul v19.4s, v16.4s, v5.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25ddf4 // fmul v20.4s, v15.4s, v5.4s
+	FMOVQ 0(R8), F21
+	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
 	WORD $0x4ea0f9ef // fabs v15.4s, v15.4s
-	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
-	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
-	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
+	WORD $0x4e27d610 // fadd v16.4s, v16.4s, v7.4s
+	WORD $0x4e33d652 // fadd v18.4s, v18.4s, v19.4s
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
 	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
-	WORD $0x4e37d610 // fadd v16.4s, v16.4s, v23.4s
-	WORD $0x6eb4e716 // fcmgt v22.4s, v24.4s, v20.4s
-	WORD $0x6e741f16 // bsl v22.16b, v24.16b, v20.16b
-	WORD $0x6e28deb4 // fmul v20.4s, v21.4s, v8.4s
-	WORD $0x6eafe637 // fcmgt v23.4s, v17.4s, v15.4s
-	WORD $0x6e6f1e37 // bsl v23.16b, v17.16b, v15.16b
-	WORD $0x6e28de0f // fmul v15.4s, v16.4s, v8.4s
-	WORD $0x4e38e719 // fcmeq v25.4s, v24.4s, v24.4s
-	WORD $0x6e781ed9 // bsl v25.16b, v22.16b, v24.16b
-	WORD $0x4e31e636 // fcmeq v22.4s, v17.4s, v17.4s
-	WORD $0x6e711ef6 // bsl v22.16b, v23.16b, v17.16b
-	WORD $0x6e39fe94 // fdiv v20.4s, v20.4s, v25.4s
-	WORD $0x6e36fdef // fdiv v15.4s, v15.4s, v22.4s
-	FMOVQ 160(R4), F17
-	WORD $0x4eb18651 // add v17.4s, v18.4s, v17.4s
-	FMOVQ 176(R4), F23
-	WORD $0x4eb78652 // add v18.4s, v18.4s, v23.4s
-	WORD $0x6e2a1e31 // eor v17.16b, v17.16b, v10.16b
-	WORD $0x6e2a1e52 // eor v18.16b, v18.16b, v10.16b
-	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
-	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
-	WORD $0x4f305677 // shl v23.4s, v19.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6f310638 // ushr v24.4s, v17.4s, #15
-	WORD $0x6f31065a // ushr v26.4s, v18.4s, #15
-	WORD $0x6e381e31 // eor v17.16b, v17.16b, v24.16b
-	WORD $0x6e3a1e52 // eor v18.16b, v18.16b, v26.16b
-	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
-	WORD $0x6e2cde73 // fmul v19.4s, v19.4s, v12.4s
-	WORD $0x4ead8631 // add v17.4s, v17.4s, v13.4s
-	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
-	WORD $0x4e29e738 // fcmeq v24.4s, v25.4s, v9.4s
-	WORD $0x4e781e94 // bic v20.16b, v20.16b, v24.16b
-	WORD $0x4e29e6da // fcmeq v26.4s, v22.4s, v9.4s
+	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
+	WORD $0x6eb0e6d3 // fcmgt v19.4s, v22.4s, v16.4s
+	WORD $0x6e701ed3 // bsl v19.16b, v22.16b, v16.16b
+	WORD $0x6e28de50 // fmul v16.4s, v18.4s, v8.4s
+	WORD $0x6eafe6b4 // fcmgt v20.4s, v21.4s, v15.4s
+	WORD $0x6e6f1eb4 // bsl v20.16b, v21.16b, v15.16b
+	WORD $0x6e28de2f // fmul v15.4s, v17.4s, v8.4s
+	WORD $0x4e36e6d7 // fcmeq v23.4s, v22.4s, v22.4s
+	WORD $0x6e761e77 // bsl v23.16b, v19.16b, v22.16b
+	WORD $0x4e35e6b3 // fcmeq v19.4s, v21.4s, v21.4s
+	WORD $0x6e751e93 // bsl v19.16b, v20.16b, v21.16b
+	WORD $0x6e37fe10 // fdiv v16.4s, v16.4s, v23.4s
+	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
+	FMOVQ 128(R4), F20
+	WORD $0x4eb48414 // add v20.4s, v0.4s, v20.4s
+	WORD $0x6e2a1c15 // eor v21.16b, v0.16b, v10.16b
+	WORD $0x6e2a1e94 // eor v20.16b, v20.16b, v10.16b
+	WORD $0x4eab9eb5 // mul v21.4s, v21.4s, v11.4s
+	WORD $0x4eab9e94 // mul v20.4s, v20.4s, v11.4s
+	FMOVQ 0(R5), F22
+	WORD $0x4f3056d8 // shl v24.4s, v22.4s, #16
+	WORD $0x6f3106b9 // ushr v25.4s, v21.4s, #15
+	WORD $0x6f31069a // ushr v26.4s, v20.4s, #15
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e391eb5 // eor v21.16b, v21.16b, v25.16b
+	WORD $0x6e3a1e94 // eor v20.16b, v20.16b, v26.16b
+	WORD $0x6e2cdf18 // fmul v24.4s, v24.4s, v12.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x4ead86b5 // add v21.4s, v21.4s, v13.4s
+	WORD $0x4ead8694 // add v20.4s, v20.4s, v13.4s
+	WORD $0x4e29e6f9 // fcmeq v25.4s, v23.4s, v9.4s
+	WORD $0x4e791e10 // bic v16.16b, v16.16b, v25.16b
+	WORD $0x4e29e67a // fcmeq v26.4s, v19.4s, v9.4s
 	WORD $0x4e7a1def // bic v15.16b, v15.16b, v26.16b
-	WORD $0x4eae9e3b // mul v27.4s, v17.4s, v14.4s
-	WORD $0x4eae9e5c // mul v28.4s, v18.4s, v14.4s
-	FMOVQ 272(R4), F29
-	WORD $0x4ebd9e3e // mul v30.4s, v17.4s, v29.4s
-	WORD $0x4ebd9e5d // mul v29.4s, v18.4s, v29.4s
-	FMOVQ 288(R4), F31
-	WORD $0x4ebf9e31 // mul v17.4s, v17.4s, v31.4s
-	WORD $0x4ebf9e52 // mul v18.4s, v18.4s, v31.4s
-	WORD $0x4eb4d6f7 // fsub v23.4s, v23.4s, v20.4s
-	WORD $0x4eafd673 // fsub v19.4s, v19.4s, v15.4s
-	WORD $0x6eb9e44f // fcmgt v15.4s, v2.4s, v25.4s
-	WORD $0x6e791c4f // bsl v15.16b, v2.16b, v25.16b
-	WORD $0x6eb6e454 // fcmgt v20.4s, v2.4s, v22.4s
-	WORD $0x6e761c54 // bsl v20.16b, v2.16b, v22.16b
-	WORD $0x4e781def // bic v15.16b, v15.16b, v24.16b
-	WORD $0x4e7a1e94 // bic v20.16b, v20.16b, v26.16b
+	WORD $0x4eae9ebb // mul v27.4s, v21.4s, v14.4s
+	WORD $0x4eae9e9c // mul v28.4s, v20.4s, v14.4s
+	FMOVQ 240(R4), F29
+	WORD $0x4ebd9ebe // mul v30.4s, v21.4s, v29.4s
+	WORD $0x4ebd9e9d // mul v29.4s, v20.4s, v29.4s
+	FMOVQ 256(R4), F31
+	WORD $0x4ebf9eb5 // mul v21.4s, v21.4s, v31.4s
+	WORD $0x4ebf9e94 // mul v20.4s, v20.4s, v31.4s
+	WORD $0x4eb0d718 // fsub v24.4s, v24.4s, v16.4s
+	WORD $0x4eafd6d6 // fsub v22.4s, v22.4s, v15.4s
+	WORD $0x6eb7e44f // fcmgt v15.4s, v2.4s, v23.4s
+	WORD $0x6e771c4f // bsl v15.16b, v2.16b, v23.16b
+	WORD $0x6eb3e450 // fcmgt v16.4s, v2.4s, v19.4s
+	WORD $0x6e731c50 // bsl v16.16b, v2.16b, v19.16b
+	WORD $0x4e791def // bic v15.16b, v15.16b, v25.16b
+	WORD $0x4e7a1e10 // bic v16.16b, v16.16b, v26.16b
 	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
 	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
 	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
-	WORD $0x4ebc8610 // add v16.4s, v16.4s, v28.4s
-	WORD $0x4ebe85ef // add v15.4s, v15.4s, v30.4s
-	WORD $0x4ebd8694 // add v20.4s, v20.4s, v29.4s
-	WORD $0x4eb186f7 // add v23.4s, v23.4s, v17.4s
-	WORD $0x4eb28673 // add v19.4s, v19.4s, v18.4s
 	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x4eb01eb5 // orr v21.16b, v21.16b, v16.16b
-	WORD $0x4eb41def // orr v15.16b, v15.16b, v20.16b
-	WORD $0x4eb31ef7 // orr v23.16b, v23.16b, v19.16b
-	FMOVQ F21, 0(R7)
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
+	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
+	WORD $0x4ebc8631 // add v17.4s, v17.4s, v28.4s
+	WORD $0x4ebe85ef // add v15.4s, v15.4s, v30.4s
+	WORD $0x4ebd8610 // add v16.4s, v16.4s, v29.4s
+	WORD $0x4eb58718 // add v24.4s, v24.4s, v21.4s
+	WORD $0x4eb486d6 // add v22.4s, v22.4s, v20.4s
+	WORD $0x4e516a52 // trn2 v18.8h, v18.8h, v17.8h
+	WORD $0x4e5069ef // trn2 v15.8h, v15.8h, v16.8h
+	WORD $0x4e566b18 // trn2 v24.8h, v24.8h, v22.8h
+	FMOVQ F18, 0(R7)
 	FMOVQ F15, 0(R8)
-	FMOVQ F23, 0(R5)
-	FMOVQ 320(R4), F15
+	FMOVQ F24, 0(R5)
+	FMOVQ 288(R4), F15
 	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -5469,54 +5330,52 @@ loop:
 	WORD $0x2f10a610 // uxtl v16.4s, v16.4h
 	FMOVQ 0(R6), F17
 	FMOVQ 16(R6), F18
+	WORD $0x4e241df3 // and v19.16b, v15.16b, v4.16b
+	WORD $0x4e241e14 // and v20.16b, v16.16b, v4.16b
+	WORD $0x4f3855ef // shl v15.4s, v15.4s, #24
+	WORD $0x4f385610 // shl v16.4s, v16.4s, #24
+	WORD $0x4f3c05ef // sshr v15.4s, v15.4s, #4
+	WORD $0x4f3c0610 // sshr v16.4s, v16.4s, #4
+	WORD $0x6ea28e73 // cmeq v19.4s, v19.4s, v2.4s
+	FMOVQ 208(R4), F21
+	WORD $0x4e731eb3 // bic v19.16b, v21.16b, v19.16b
+	WORD $0x6ea28e94 // cmeq v20.4s, v20.4s, v2.4s
+	WORD $0x4e741eb5 // bic v21.16b, v21.16b, v20.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e261def // and v15.16b, v15.16b, v6.16b
+	WORD $0x4e261e10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4eb385ef // add v15.4s, v15.4s, v19.4s
+	WORD $0x4eb58610 // add v16.4s, v16.4s, v21.4s
 	FMOVS 0(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
 	FMOVS 4(R8), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVQ 0(R5), F21
-	FMOVQ 16(R5), F22
-	WORD $0x4e241df7 // and v23.16b, v15.16b, v4.16b
-	WORD $0x4e241e18 // and v24.16b, v16.16b, v4.16b
-	WORD $0x4f3855ef // shl v15.4s, v15.4s, #24
-	WORD $0x4f385610 // shl v16.4s, v16.4s, #24
-	WORD $0x4f3c05ef // sshr v15.4s, v15.4s, #4
-	WORD $0x4f3c0610 // sshr v16.4s, v16.4s, #4
-	WORD $0x6ea28ef7 // cmeq v23.4s, v23.4s, v2.4s
-	FMOVQ 208(R4), F25
-	WORD $0x4e771f37 // bic v23.16b, v25.16b, v23.16b
-	WORD $0x6ea28f18 // cmeq v24.4s, v24.4s, v2.4s
-	WORD $0x4e781f39 // bic v25.16b, v25.16b, v24.16b
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4e261def // and v15.16b, v15.16b, v6.16b
-	WORD $0x4e261e10 // and v16.16b, v16.16b, v6.16b
-	WORD $0x4eb785ef // add v15.4s, v15.4s, v23.4s
-	WORD $0x4eb98610 // add v16.4s, v16.4s, v25.4s
-	WORD $0x6ea28e77 // cmeq v23.4s, v19.4s, v2.4s
-	FMOVQ 224(R4), F24
-	WORD $0x4e771f17 // bic v23.16b, v24.16b, v23.16b
-	WORD $0x6ea28e99 // cmeq v25.4s, v20.4s, v2.4s
-	WORD $0x4e791f18 // bic v24.16b, v24.16b, v25.16b
+	WORD $0x6ea28e75 // cmeq v21.4s, v19.4s, v2.4s
+	FMOVQ 224(R4), F22
+	WORD $0x4e751ed5 // bic v21.16b, v22.16b, v21.16b
+	WORD $0x6ea28e97 // cmeq v23.4s, v20.4s, v2.4s
+	WORD $0x4e771ed6 // bic v22.16b, v22.16b, v23.16b
 	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
 	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
-	WORD $0x6e28de39 // fmul v25.4s, v17.4s, v8.4s
-	WORD $0x6e28de5a // fmul v26.4s, v18.4s, v8.4s
+	WORD $0x6e28de37 // fmul v23.4s, v17.4s, v8.4s
+	WORD $0x6e28de58 // fmul v24.4s, v18.4s, v8.4s
 	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
 	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
-	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
-	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb68694 // add v20.4s, v20.4s, v22.4s
 	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
 	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
 	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
 	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
 	WORD $0x4e2ad631 // fadd v17.4s, v17.4s, v10.4s
 	WORD $0x4e2ad652 // fadd v18.4s, v18.4s, v10.4s
-	WORD $0x4e39d5ef // fadd v15.4s, v15.4s, v25.4s
-	WORD $0x4e3ad610 // fadd v16.4s, v16.4s, v26.4s
-	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x4e37d5ef // fadd v15.4s, v15.4s, v23.4s
+	WORD $0x4e38d610 // fadd v16.4s, v16.4s, v24.4s
+	FMOVQ 0(R5), F21
+	FMOVQ 16(R5), F22
 	WORD $0x6eb1e677 // fcmgt v23.4s, v19.4s, v17.4s
 	WORD $0x6e711e77 // bsl v23.16b, v19.16b, v17.16b
 	WORD $0x6eb2e691 // fcmgt v17.4s, v20.4s, v18.4s
@@ -5527,10 +5386,12 @@ loop:
 	WORD $0x6e731ef9 // bsl v25.16b, v23.16b, v19.16b
 	WORD $0x4e34e693 // fcmeq v19.4s, v20.4s, v20.4s
 	WORD $0x6e741e33 // bsl v19.16b, v17.16b, v20.16b
-	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
-	WORD $0x4ea0fa14 // fabs v20.4s, v16.4s
+	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x6e39fe52 // fdiv v18.4s, v18.4s, v25.4s
 	WORD $0x6e33ff18 // fdiv v24.4s, v24.4s, v19.4s
+	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
+	WORD $0x4ea0fa14 // fabs v20.4s, v16.4s
 	WORD $0x4ea0fb37 // fabs v23.4s, v25.4s
 	WORD $0x4ea0fa7a // fabs v26.4s, v19.4s
 	WORD $0x6eb1e47b // fcmgt v27.4s, v3.4s, v17.4s
@@ -7746,123 +7607,114 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16Plain(SB), 0, $224-24
+TEXT ·neonStochasticFloat16Plain(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-224(SP), R4
+	MOVD $slots-192(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 48(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 64(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+124(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+132(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+124(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+128(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+132(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 160(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 128(R4), F1
+	FMOVQ 96(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
 	FMOVQ 144(R4), F8
-	FMOVQ 160(R4), F9
-	FMOVQ 176(R4), F10
-	FMOVQ 32(R4), F11
-	FMOVQ 192(R4), F12
+	FMOVQ 32(R4), F9
+	FMOVQ 160(R4), F10
 	B test
 
 loop:
-	WORD $0x4eab840d // add v13.4s, v0.4s, v11.4s
-	WORD $0x4ea39c0e // mul v14.4s, v0.4s, v3.4s
-	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
-	WORD $0x4ea485ce // add v14.4s, v14.4s, v4.4s
-	WORD $0x4ea485ad // add v13.4s, v13.4s, v4.4s
-	WORD $0x6e251dce // eor v14.16b, v14.16b, v5.16b
-	WORD $0x6e251dad // eor v13.16b, v13.16b, v5.16b
-	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
-	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
-	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
-	WORD $0x6f3105b0 // ushr v16.4s, v13.4s, #15
-	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
-	WORD $0x6e301dad // eor v13.16b, v13.16b, v16.16b
-	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
-	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
-	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	FMOVQ 0(R5), F15
-	FMOVQ 16(R5), F16
-	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
-	WORD $0x4ea0fa12 // fabs v18.4s, v16.4s
-	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
-	WORD $0x4e331c33 // and v19.16b, v1.16b, v19.16b
-	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
-	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
-	WORD $0x4e33d635 // fadd v21.4s, v17.4s, v19.4s
-	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
-	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
-	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
-	WORD $0x4eae86b5 // add v21.4s, v21.4s, v14.4s
-	WORD $0x4ead86d6 // add v22.4s, v22.4s, v13.4s
-	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
-	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
-	WORD $0x4eb3d6b5 // fsub v21.4s, v21.4s, v19.4s
-	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
-	WORD $0x6eb1e52d // fcmgt v13.4s, v9.4s, v17.4s
-	WORD $0x6e711ead // bsl v13.16b, v21.16b, v17.16b
-	WORD $0x6eb2e52e // fcmgt v14.4s, v9.4s, v18.4s
-	WORD $0x6e721ece // bsl v14.16b, v22.16b, v18.16b
-	WORD $0x4e2a1def // and v15.16b, v15.16b, v10.16b
-	WORD $0x4e2a1e10 // and v16.16b, v16.16b, v10.16b
-	WORD $0x4eaf1dad // orr v13.16b, v13.16b, v15.16b
-	WORD $0x4eb01dce // orr v14.16b, v14.16b, v16.16b
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	FMOVD F13, 0(R6)
-	FMOVD F14, 8(R6)
-	WORD $0x4eac8400 // add v0.4s, v0.4s, v12.4s
+	WORD $0x4ea9840b // add v11.4s, v0.4s, v9.4s
+	WORD $0x6e231c0c // eor v12.16b, v0.16b, v3.16b
+	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
+	WORD $0x4ea59d8c // mul v12.4s, v12.4s, v5.4s
+	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6f31056e // ushr v14.4s, v11.4s, #15
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e2e1d6b // eor v11.16b, v11.16b, v14.16b
+	WORD $0x4ea4858c // add v12.4s, v12.4s, v4.4s
+	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
+	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
+	WORD $0x4ea0f9d0 // fabs v16.4s, v14.4s
+	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
+	WORD $0x4e311c31 // and v17.16b, v1.16b, v17.16b
+	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
+	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
+	WORD $0x4e31d5f3 // fadd v19.4s, v15.4s, v17.4s
+	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
+	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
+	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
+	WORD $0x4eab8694 // add v20.4s, v20.4s, v11.4s
+	WORD $0x4e261e73 // and v19.16b, v19.16b, v6.16b
+	WORD $0x4e261e94 // and v20.16b, v20.16b, v6.16b
+	WORD $0x4eb1d673 // fsub v19.4s, v19.4s, v17.4s
+	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
+	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
+	WORD $0x6e6f1e6b // bsl v11.16b, v19.16b, v15.16b
+	WORD $0x6eb0e4ec // fcmgt v12.4s, v7.4s, v16.4s
+	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
+	WORD $0x4e281dad // and v13.16b, v13.16b, v8.16b
+	WORD $0x4e281dce // and v14.16b, v14.16b, v8.16b
+	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
+	WORD $0x4eae1d8c // orr v12.16b, v12.16b, v14.16b
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	FMOVD F11, 0(R6)
+	FMOVD F12, 8(R6)
+	WORD $0x4eaa8400 // add v0.4s, v0.4s, v10.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -7955,123 +7807,114 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $224-24
+TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-224(SP), R4
+	MOVD $slots-192(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 48(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 64(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+124(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+132(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+124(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+128(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+132(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 160(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 128(R4), F1
+	FMOVQ 96(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
 	FMOVQ 144(R4), F8
-	FMOVQ 160(R4), F9
-	FMOVQ 176(R4), F10
-	FMOVQ 32(R4), F11
-	FMOVQ 192(R4), F12
+	FMOVQ 32(R4), F9
+	FMOVQ 160(R4), F10
 	B test
 
 loop:
-	WORD $0x4eab840d // add v13.4s, v0.4s, v11.4s
-	WORD $0x4ea39c0e // mul v14.4s, v0.4s, v3.4s
-	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
-	WORD $0x4ea485ce // add v14.4s, v14.4s, v4.4s
-	WORD $0x4ea485ad // add v13.4s, v13.4s, v4.4s
-	WORD $0x6e251dce // eor v14.16b, v14.16b, v5.16b
-	WORD $0x6e251dad // eor v13.16b, v13.16b, v5.16b
-	WORD $0x4ea79dce // mul v14.4s, v14.4s, v7.4s
-	WORD $0x4ea79dad // mul v13.4s, v13.4s, v7.4s
-	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
-	WORD $0x6f3105b0 // ushr v16.4s, v13.4s, #15
-	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
-	WORD $0x6e301dad // eor v13.16b, v13.16b, v16.16b
-	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
-	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
-	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	FMOVQ 0(R5), F15
-	FMOVQ 16(R5), F16
-	WORD $0x4ea0f9f1 // fabs v17.4s, v15.4s
-	WORD $0x4ea0fa12 // fabs v18.4s, v16.4s
-	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
-	WORD $0x4e331c33 // and v19.16b, v1.16b, v19.16b
-	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
-	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
-	WORD $0x4e33d635 // fadd v21.4s, v17.4s, v19.4s
-	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
-	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
-	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
-	WORD $0x4eae86b5 // add v21.4s, v21.4s, v14.4s
-	WORD $0x4ead86d6 // add v22.4s, v22.4s, v13.4s
-	WORD $0x4e281eb5 // and v21.16b, v21.16b, v8.16b
-	WORD $0x4e281ed6 // and v22.16b, v22.16b, v8.16b
-	WORD $0x4eb3d6b5 // fsub v21.4s, v21.4s, v19.4s
-	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
-	WORD $0x6eb1e52d // fcmgt v13.4s, v9.4s, v17.4s
-	WORD $0x6e711ead // bsl v13.16b, v21.16b, v17.16b
-	WORD $0x6eb2e52e // fcmgt v14.4s, v9.4s, v18.4s
-	WORD $0x6e721ece // bsl v14.16b, v22.16b, v18.16b
-	WORD $0x4e2a1def // and v15.16b, v15.16b, v10.16b
-	WORD $0x4e2a1e10 // and v16.16b, v16.16b, v10.16b
-	WORD $0x4eaf1dad // orr v13.16b, v13.16b, v15.16b
-	WORD $0x4eb01dce // orr v14.16b, v14.16b, v16.16b
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	FMOVD F13, 0(R6)
-	FMOVD F14, 8(R6)
-	WORD $0x4eac8400 // add v0.4s, v0.4s, v12.4s
+	WORD $0x4ea9840b // add v11.4s, v0.4s, v9.4s
+	WORD $0x6e231c0c // eor v12.16b, v0.16b, v3.16b
+	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
+	WORD $0x4ea59d8c // mul v12.4s, v12.4s, v5.4s
+	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6f31056e // ushr v14.4s, v11.4s, #15
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e2e1d6b // eor v11.16b, v11.16b, v14.16b
+	WORD $0x4ea4858c // add v12.4s, v12.4s, v4.4s
+	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
+	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
+	WORD $0x4ea0f9d0 // fabs v16.4s, v14.4s
+	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
+	WORD $0x4e311c31 // and v17.16b, v1.16b, v17.16b
+	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
+	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
+	WORD $0x4e31d5f3 // fadd v19.4s, v15.4s, v17.4s
+	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
+	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
+	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
+	WORD $0x4eab8694 // add v20.4s, v20.4s, v11.4s
+	WORD $0x4e261e73 // and v19.16b, v19.16b, v6.16b
+	WORD $0x4e261e94 // and v20.16b, v20.16b, v6.16b
+	WORD $0x4eb1d673 // fsub v19.4s, v19.4s, v17.4s
+	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
+	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
+	WORD $0x6e6f1e6b // bsl v11.16b, v19.16b, v15.16b
+	WORD $0x6eb0e4ec // fcmgt v12.4s, v7.4s, v16.4s
+	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
+	WORD $0x4e281dad // and v13.16b, v13.16b, v8.16b
+	WORD $0x4e281dce // and v14.16b, v14.16b, v8.16b
+	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
+	WORD $0x4eae1d8c // orr v12.16b, v12.16b, v14.16b
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	FMOVD F11, 0(R6)
+	FMOVD F12, 8(R6)
+	WORD $0x4eaa8400 // add v0.4s, v0.4s, v10.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -8174,127 +8017,120 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $240-24
+TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $208-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-240(SP), R4
+	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 48(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 64(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 80(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+64(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+124(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 144(R4), F1
-	FMOVQ 160(R4), F2
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+64(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+124(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+128(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 176(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 96(R4), F1
+	FMOVQ 128(R4), F2
 	FMOVQ 0(R4), F3
-	FMOVQ 16(R4), F4
+	FMOVQ 48(R4), F4
 	FMOVQ 64(R4), F5
 	FMOVQ 80(R4), F6
-	FMOVQ 96(R4), F7
-	FMOVQ 112(R4), F8
-	FMOVQ 128(R4), F9
-	FMOVQ 176(R4), F10
-	FMOVQ 192(R4), F11
-	FMOVQ 48(R4), F12
-	FMOVQ 208(R4), F13
+	FMOVQ 112(R4), F7
+	FMOVQ 144(R4), F8
+	FMOVQ 160(R4), F9
+	FMOVQ 32(R4), F10
+	FMOVQ 176(R4), F11
 	B test
 
 loop:
-	WORD $0x4eac840e // add v14.4s, v0.4s, v12.4s
-	WORD $0x4ea59c0f // mul v15.4s, v0.4s, v5.4s
-	WORD $0x4ea59dce // mul v14.4s, v14.4s, v5.4s
-	WORD $0x4ea685ef // add v15.4s, v15.4s, v6.4s
-	WORD $0x4ea685ce // add v14.4s, v14.4s, v6.4s
-	WORD $0x6e271def // eor v15.16b, v15.16b, v7.16b
-	WORD $0x6e271dce // eor v14.16b, v14.16b, v7.16b
-	WORD $0x4ea99def // mul v15.4s, v15.4s, v9.4s
-	WORD $0x4ea99dce // mul v14.4s, v14.4s, v9.4s
-	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
-	WORD $0x6f3105d1 // ushr v17.4s, v14.4s, #15
-	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
-	WORD $0x6e311dce // eor v14.16b, v14.16b, v17.16b
-	WORD $0x4ea885ef // add v15.4s, v15.4s, v8.4s
-	WORD $0x4ea885ce // add v14.4s, v14.4s, v8.4s
-	WORD $0x4ea39def // mul v15.4s, v15.4s, v3.4s
-	WORD $0x4ea39dce // mul v14.4s, v14.4s, v3.4s
-	FMOVQ 0(R5), F16
-	FMOVQ 16(R5), F17
-	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
-	WORD $0x6e701c32 // bsl v18.16b, v1.16b, v16.16b
-	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
-	WORD $0x6e711c33 // bsl v19.16b, v1.16b, v17.16b
-	WORD $0x4e24e610 // fcmeq v16.4s, v16.4s, v4.4s
-	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
-	WORD $0x4e24e631 // fcmeq v17.4s, v17.4s, v4.4s
-	WORD $0x4e711e73 // bic v19.16b, v19.16b, v17.16b
-	WORD $0x6eb2e450 // fcmgt v16.4s, v2.4s, v18.4s
-	WORD $0x4e301c50 // and v16.16b, v2.16b, v16.16b
-	WORD $0x6eb3e451 // fcmgt v17.4s, v2.4s, v19.4s
-	WORD $0x4e311c51 // and v17.16b, v2.16b, v17.16b
-	WORD $0x4e30d654 // fadd v20.4s, v18.4s, v16.4s
-	WORD $0x4e31d675 // fadd v21.4s, v19.4s, v17.4s
-	WORD $0x6f2d05ef // ushr v15.4s, v15.4s, #19
-	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
-	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
-	WORD $0x4eae86b5 // add v21.4s, v21.4s, v14.4s
-	WORD $0x4e2a1e94 // and v20.16b, v20.16b, v10.16b
-	WORD $0x4e2a1eb5 // and v21.16b, v21.16b, v10.16b
-	WORD $0x4eb0d694 // fsub v20.4s, v20.4s, v16.4s
-	WORD $0x4eb1d6b5 // fsub v21.4s, v21.4s, v17.4s
-	WORD $0x6eb2e56e // fcmgt v14.4s, v11.4s, v18.4s
-	WORD $0x6e721e8e // bsl v14.16b, v20.16b, v18.16b
-	WORD $0x6eb3e56f // fcmgt v15.4s, v11.4s, v19.4s
-	WORD $0x6e731eaf // bsl v15.16b, v21.16b, v19.16b
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	FMOVD F14, 0(R6)
-	FMOVD F15, 8(R6)
-	WORD $0x4ead8400 // add v0.4s, v0.4s, v13.4s
+	WORD $0x4eaa840c // add v12.4s, v0.4s, v10.4s
+	WORD $0x6e241c0d // eor v13.16b, v0.16b, v4.16b
+	WORD $0x6e241d8c // eor v12.16b, v12.16b, v4.16b
+	WORD $0x4ea69dad // mul v13.4s, v13.4s, v6.4s
+	WORD $0x4ea69d8c // mul v12.4s, v12.4s, v6.4s
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6f31058f // ushr v15.4s, v12.4s, #15
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e2f1d8c // eor v12.16b, v12.16b, v15.16b
+	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
+	WORD $0x4ea5858c // add v12.4s, v12.4s, v5.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
+	WORD $0x6e6e1c30 // bsl v16.16b, v1.16b, v14.16b
+	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
+	WORD $0x6e6f1c31 // bsl v17.16b, v1.16b, v15.16b
+	WORD $0x4e27e5ce // fcmeq v14.4s, v14.4s, v7.4s
+	WORD $0x4e6e1e10 // bic v16.16b, v16.16b, v14.16b
+	WORD $0x4e27e5ef // fcmeq v15.4s, v15.4s, v7.4s
+	WORD $0x4e6f1e31 // bic v17.16b, v17.16b, v15.16b
+	WORD $0x6eb0e44e // fcmgt v14.4s, v2.4s, v16.4s
+	WORD $0x4e2e1c4e // and v14.16b, v2.16b, v14.16b
+	WORD $0x6eb1e44f // fcmgt v15.4s, v2.4s, v17.4s
+	WORD $0x4e2f1c4f // and v15.16b, v2.16b, v15.16b
+	WORD $0x4e2ed612 // fadd v18.4s, v16.4s, v14.4s
+	WORD $0x4e2fd633 // fadd v19.4s, v17.4s, v15.4s
+	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
+	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
+	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
+	WORD $0x4e281e52 // and v18.16b, v18.16b, v8.16b
+	WORD $0x4e281e73 // and v19.16b, v19.16b, v8.16b
+	WORD $0x4eaed652 // fsub v18.4s, v18.4s, v14.4s
+	WORD $0x4eafd673 // fsub v19.4s, v19.4s, v15.4s
+	WORD $0x6eb0e52c // fcmgt v12.4s, v9.4s, v16.4s
+	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
+	WORD $0x6eb1e52d // fcmgt v13.4s, v9.4s, v17.4s
+	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
+	FMOVD F12, 0(R6)
+	FMOVD F13, 8(R6)
+	WORD $0x4eab8400 // add v0.4s, v0.4s, v11.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -8434,11 +8270,9 @@ TEXT ·neonJoinBFloat16(SB), 0, $16-24
 
 loop:
 	FMOVD 0(R6), F0
-	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVD 8(R6), F1
-	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
-	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
-	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
 	FMOVD 0(R7), F2
 	WORD $0x0f10a442 // sxtl v2.4s, v2.4h
 	FMOVD 8(R7), F3
@@ -8549,11 +8383,9 @@ TEXT ·neonDecodeBFloat16Plain(SB), 0, $16-24
 
 loop:
 	FMOVD 0(R6), F0
-	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVD 8(R6), F1
-	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
-	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
-	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
 	ADD $32, R5
@@ -8619,97 +8451,88 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16Plain(SB), 0, $176-24
+TEXT ·neonStochasticBFloat16Plain(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 48(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 64(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 112(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 48(R4), F2
 	FMOVQ 64(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
-	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 32(R4), F8
-	FMOVQ 144(R4), F9
+	FMOVQ 32(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
-	WORD $0x4ea29c0b // mul v11.4s, v0.4s, v2.4s
-	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
-	WORD $0x4ea3856b // add v11.4s, v11.4s, v3.4s
-	WORD $0x4ea3854a // add v10.4s, v10.4s, v3.4s
-	WORD $0x6e241d6b // eor v11.16b, v11.16b, v4.16b
-	WORD $0x6e241d4a // eor v10.16b, v10.16b, v4.16b
-	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
-	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
-	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
-	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
-	WORD $0x4ea5856b // add v11.4s, v11.4s, v5.4s
-	WORD $0x4ea5854a // add v10.4s, v10.4s, v5.4s
-	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
-	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
-	FMOVQ 0(R5), F12
-	FMOVQ 16(R5), F13
-	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
-	WORD $0x6e671d8e // bsl v14.16b, v12.16b, v7.16b
-	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
-	WORD $0x6e671dac // bsl v12.16b, v13.16b, v7.16b
-	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
-	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x4eab85ce // add v14.4s, v14.4s, v11.4s
-	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4ea68408 // add v8.4s, v0.4s, v6.4s
+	WORD $0x6e221c09 // eor v9.16b, v0.16b, v2.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x4ea49d29 // mul v9.4s, v9.4s, v4.4s
+	WORD $0x4ea49d08 // mul v8.4s, v8.4s, v4.4s
+	WORD $0x6f31052a // ushr v10.4s, v9.4s, #15
+	WORD $0x6f31050b // ushr v11.4s, v8.4s, #15
+	WORD $0x6e2a1d29 // eor v9.16b, v9.16b, v10.16b
+	WORD $0x6e2b1d08 // eor v8.16b, v8.16b, v11.16b
+	WORD $0x4ea38529 // add v9.4s, v9.4s, v3.4s
+	WORD $0x4ea38508 // add v8.4s, v8.4s, v3.4s
+	WORD $0x4ea19d29 // mul v9.4s, v9.4s, v1.4s
+	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	WORD $0x4e2ae54c // fcmeq v12.4s, v10.4s, v10.4s
+	WORD $0x6e651d4c // bsl v12.16b, v10.16b, v5.16b
+	WORD $0x4e2be56a // fcmeq v10.4s, v11.4s, v11.4s
+	WORD $0x6e651d6a // bsl v10.16b, v11.16b, v5.16b
+	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x4ea9858c // add v12.4s, v12.4s, v9.4s
+	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	FMOVD F14, 0(R6)
+	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
 	WORD $0x0e61298c // xtn v12.4h, v12.4s
-	FMOVD F12, 8(R6)
-	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
+	FMOVD F12, 0(R6)
+	WORD $0x0e61294a // xtn v10.4h, v10.4s
+	FMOVD F10, 8(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -8732,11 +8555,9 @@ TEXT ·neonDecodeBFloat16FirstMoment(SB), 0, $16-24
 
 loop:
 	FMOVD 0(R6), F0
-	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVD 8(R6), F1
-	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
-	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
-	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
 	ADD $32, R5
@@ -8802,97 +8623,88 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $176-24
+TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 48(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 64(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 112(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 48(R4), F2
 	FMOVQ 64(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
-	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 32(R4), F8
-	FMOVQ 144(R4), F9
+	FMOVQ 32(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
-	WORD $0x4ea29c0b // mul v11.4s, v0.4s, v2.4s
-	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
-	WORD $0x4ea3856b // add v11.4s, v11.4s, v3.4s
-	WORD $0x4ea3854a // add v10.4s, v10.4s, v3.4s
-	WORD $0x6e241d6b // eor v11.16b, v11.16b, v4.16b
-	WORD $0x6e241d4a // eor v10.16b, v10.16b, v4.16b
-	WORD $0x4ea69d6b // mul v11.4s, v11.4s, v6.4s
-	WORD $0x4ea69d4a // mul v10.4s, v10.4s, v6.4s
-	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
-	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
-	WORD $0x4ea5856b // add v11.4s, v11.4s, v5.4s
-	WORD $0x4ea5854a // add v10.4s, v10.4s, v5.4s
-	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
-	WORD $0x4ea19d4a // mul v10.4s, v10.4s, v1.4s
-	FMOVQ 0(R5), F12
-	FMOVQ 16(R5), F13
-	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
-	WORD $0x6e671d8e // bsl v14.16b, v12.16b, v7.16b
-	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
-	WORD $0x6e671dac // bsl v12.16b, v13.16b, v7.16b
-	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
-	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x4eab85ce // add v14.4s, v14.4s, v11.4s
-	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4ea68408 // add v8.4s, v0.4s, v6.4s
+	WORD $0x6e221c09 // eor v9.16b, v0.16b, v2.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x4ea49d29 // mul v9.4s, v9.4s, v4.4s
+	WORD $0x4ea49d08 // mul v8.4s, v8.4s, v4.4s
+	WORD $0x6f31052a // ushr v10.4s, v9.4s, #15
+	WORD $0x6f31050b // ushr v11.4s, v8.4s, #15
+	WORD $0x6e2a1d29 // eor v9.16b, v9.16b, v10.16b
+	WORD $0x6e2b1d08 // eor v8.16b, v8.16b, v11.16b
+	WORD $0x4ea38529 // add v9.4s, v9.4s, v3.4s
+	WORD $0x4ea38508 // add v8.4s, v8.4s, v3.4s
+	WORD $0x4ea19d29 // mul v9.4s, v9.4s, v1.4s
+	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	WORD $0x4e2ae54c // fcmeq v12.4s, v10.4s, v10.4s
+	WORD $0x6e651d4c // bsl v12.16b, v10.16b, v5.16b
+	WORD $0x4e2be56a // fcmeq v10.4s, v11.4s, v11.4s
+	WORD $0x6e651d6a // bsl v10.16b, v11.16b, v5.16b
+	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x4ea9858c // add v12.4s, v12.4s, v9.4s
+	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	FMOVD F14, 0(R6)
+	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
 	WORD $0x0e61298c // xtn v12.4h, v12.4s
-	FMOVD F12, 8(R6)
-	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
+	FMOVD F12, 0(R6)
+	WORD $0x0e61294a // xtn v10.4h, v10.4s
+	FMOVD F10, 8(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -8915,11 +8727,9 @@ TEXT ·neonDecodeBFloat16SecondMoment(SB), 0, $16-24
 
 loop:
 	FMOVD 0(R6), F0
-	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
+	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVD 8(R6), F1
-	WORD $0x2f10a421 // uxtl v1.4s, v1.4h
-	WORD $0x4f305400 // shl v0.4s, v0.4s, #16
-	WORD $0x4f305421 // shl v1.4s, v1.4s, #16
+	WORD $0x2e613821 // shll v1.4s, v1.4h, #16
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
 	ADD $32, R5
@@ -9001,111 +8811,104 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $208-24
+TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-208(SP), R4
+	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 32(R4)
-	MOVD $constants<>+112(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 48(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 12(R1), R3
-	VDUP R3, V2.S4
-	FMOVQ F2, 64(R4)
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 80(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
 	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 160(R4), F1
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+72(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+68(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+112(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 128(R4), F1
 	FMOVQ 0(R4), F2
-	FMOVQ 16(R4), F3
+	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
 	FMOVQ 96(R4), F6
 	FMOVQ 112(R4), F7
-	FMOVQ 128(R4), F8
+	FMOVQ 32(R4), F8
 	FMOVQ 144(R4), F9
-	FMOVQ 48(R4), F10
-	FMOVQ 176(R4), F11
 	B test
 
 loop:
-	WORD $0x4eaa840c // add v12.4s, v0.4s, v10.4s
-	WORD $0x4ea49c0d // mul v13.4s, v0.4s, v4.4s
-	WORD $0x4ea49d8c // mul v12.4s, v12.4s, v4.4s
-	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
-	WORD $0x4ea5858c // add v12.4s, v12.4s, v5.4s
-	WORD $0x6e261dad // eor v13.16b, v13.16b, v6.16b
-	WORD $0x6e261d8c // eor v12.16b, v12.16b, v6.16b
-	WORD $0x4ea89dad // mul v13.4s, v13.4s, v8.4s
-	WORD $0x4ea89d8c // mul v12.4s, v12.4s, v8.4s
-	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
-	WORD $0x6f31058f // ushr v15.4s, v12.4s, #15
-	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
-	WORD $0x6e2f1d8c // eor v12.16b, v12.16b, v15.16b
-	WORD $0x4ea785ad // add v13.4s, v13.4s, v7.4s
-	WORD $0x4ea7858c // add v12.4s, v12.4s, v7.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
-	FMOVQ 0(R5), F14
-	FMOVQ 16(R5), F15
-	WORD $0x4e2ee5d0 // fcmeq v16.4s, v14.4s, v14.4s
-	WORD $0x6e691dd0 // bsl v16.16b, v14.16b, v9.16b
-	WORD $0x4e2fe5ee // fcmeq v14.4s, v15.4s, v15.4s
-	WORD $0x6e691dee // bsl v14.16b, v15.16b, v9.16b
-	WORD $0x6eb0e42f // fcmgt v15.4s, v1.4s, v16.4s
-	WORD $0x6e701c2f // bsl v15.16b, v1.16b, v16.16b
-	WORD $0x6eaee431 // fcmgt v17.4s, v1.4s, v14.4s
-	WORD $0x6e6e1c31 // bsl v17.16b, v1.16b, v14.16b
-	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
-	WORD $0x4e701def // bic v15.16b, v15.16b, v16.16b
-	WORD $0x4e23e5ce // fcmeq v14.4s, v14.4s, v3.4s
-	WORD $0x4e6e1e31 // bic v17.16b, v17.16b, v14.16b
+	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
+	WORD $0x6e231c0b // eor v11.16b, v0.16b, v3.16b
+	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
+	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
+	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
+	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
+	WORD $0x4ea4854a // add v10.4s, v10.4s, v4.4s
+	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
+	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
+	FMOVQ 0(R5), F12
+	FMOVQ 16(R5), F13
+	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
+	WORD $0x6e661d8e // bsl v14.16b, v12.16b, v6.16b
+	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
+	WORD $0x6e661dac // bsl v12.16b, v13.16b, v6.16b
+	WORD $0x6eaee42d // fcmgt v13.4s, v1.4s, v14.4s
+	WORD $0x6e6e1c2d // bsl v13.16b, v1.16b, v14.16b
+	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
+	WORD $0x6e6c1c2f // bsl v15.16b, v1.16b, v12.16b
+	WORD $0x4e27e5ce // fcmeq v14.4s, v14.4s, v7.4s
+	WORD $0x4e6e1dad // bic v13.16b, v13.16b, v14.16b
+	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
+	WORD $0x4e6c1def // bic v15.16b, v15.16b, v12.16b
+	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
+	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
+	WORD $0x4eab85ad // add v13.4s, v13.4s, v11.4s
+	WORD $0x4eaa85ef // add v15.4s, v15.4s, v10.4s
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4ead85ef // add v15.4s, v15.4s, v13.4s
-	WORD $0x4eac8631 // add v17.4s, v17.4s, v12.4s
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x0e6129ad // xtn v13.4h, v13.4s
+	FMOVD F13, 0(R6)
 	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 0(R6)
-	WORD $0x0e612a31 // xtn v17.4h, v17.4s
-	FMOVD F17, 8(R6)
-	WORD $0x4eab8400 // add v0.4s, v0.4s, v11.4s
+	FMOVD F15, 8(R6)
+	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $8, R0
@@ -9152,17 +8955,13 @@ TEXT ·neonSumSquaresBFloat16(SB), 0, $144-24
 
 loop:
 	FMOVD 0(R5), F8
-	WORD $0x2f10a508 // uxtl v8.4s, v8.4h
+	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R5), F9
-	WORD $0x2f10a529 // uxtl v9.4s, v9.4h
+	WORD $0x2e613929 // shll v9.4s, v9.4h, #16
 	FMOVD 16(R5), F10
-	WORD $0x2f10a54a // uxtl v10.4s, v10.4h
+	WORD $0x2e61394a // shll v10.4s, v10.4h, #16
 	FMOVD 24(R5), F11
-	WORD $0x2f10a56b // uxtl v11.4s, v11.4h
-	WORD $0x4f305508 // shl v8.4s, v8.4s, #16
-	WORD $0x4f305529 // shl v9.4s, v9.4s, #16
-	WORD $0x4f30554a // shl v10.4s, v10.4s, #16
-	WORD $0x4f30556b // shl v11.4s, v11.4s, #16
+	WORD $0x2e61396b // shll v11.4s, v11.4h, #16
 	WORD $0x0e61790c // fcvtl v12.2d, v8.2s
 	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -9219,11 +9018,9 @@ loop:
 	FMOVQ 0(R5), F0
 	FMOVQ 16(R5), F1
 	FMOVD 0(R6), F2
-	WORD $0x2f10a442 // uxtl v2.4s, v2.4h
+	WORD $0x2e613842 // shll v2.4s, v2.4h, #16
 	FMOVD 8(R6), F3
-	WORD $0x2f10a463 // uxtl v3.4s, v3.4h
-	WORD $0x4f305442 // shl v2.4s, v2.4s, #16
-	WORD $0x4f305463 // shl v3.4s, v3.4s, #16
+	WORD $0x2e613863 // shll v3.4s, v3.4h, #16
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
 	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
 	FMOVQ F0, 0(R5)
@@ -9379,17 +9176,19 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	MOVD $ramps<>+128(SB), R3
+	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F0
+	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 16(R4)
 	MOVD $constants<>+140(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 16(R4)
-	MOVD $constants<>+144(SB), R3
-	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+148(SB), R3
+	MOVD $constants<>+144(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	MOVD $constants<>+0(SB), R3
@@ -9398,12 +9197,13 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
 	MOVD $constants<>+100(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 48(R4), F1
 	FMOVQ 64(R4), F2
@@ -9548,14 +9348,16 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	MOVD $ramps<>+128(SB), R3
+	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F0
+	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+140(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+144(SB), R3
+	MOVD $constants<>+140(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVD $constants<>+108(SB), R3
@@ -9570,9 +9372,10 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 48(R4), F1
 	FMOVQ 32(R4), F2
@@ -9645,125 +9448,129 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVD ZR, R0
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 0(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 16(R4)
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 0(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
+	FMOVQ F2, 16(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 16(R1), R3
 	VDUP R3, V2.S4
-	MOVWU 20(R1), R3
+	FMOVQ F2, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 16(R1), R3
 	VDUP R3, V3.S4
-	MOVWU 0(R1), R3
+	MOVWU 20(R1), R3
 	VDUP R3, V4.S4
-	MOVWU 4(R1), R3
+	MOVWU 0(R1), R3
 	VDUP R3, V5.S4
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V6.S4]
-	FMOVQ F6, 48(R4)
-	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
-	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
-	FMOVQ F3, 64(R4)
-	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V3.S4]
-	FMOVQ F3, 80(R4)
-	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
-	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
-	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
-	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
-	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	MOVWU 4(R1), R3
+	VDUP R3, V6.S4
+	MOVD $constants<>+152(SB), R3
+	VLD1R (R3), [V7.S4]
+	FMOVQ F7, 48(R4)
+	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
+	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
+	FMOVQ F4, 64(R4)
+	MOVD $constants<>+156(SB), R3
+	VLD1R (R3), [V4.S4]
+	FMOVQ F4, 80(R4)
+	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
+	WORD $0x6ea4c069 // umull2 v9.2d, v3.4s, v4.4s
+	WORD $0x4e895908 // uzp2 v8.4s, v8.4s, v9.4s
+	WORD $0x4ea49c63 // mul v3.4s, v3.4s, v4.4s
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x2ea7c100 // umull v0.2d, v8.2s, v7.2s
+	WORD $0x6ea7c102 // umull2 v2.2d, v8.4s, v7.4s
+	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
-	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
+	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
+	MOVD $constants<>+160(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+164(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
+	FMOVQ F3, 128(R4)
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 112(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
+	FMOVQ F8, 144(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
-	FMOVQ F2, 128(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 144(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 160(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
+	FMOVQ F6, 368(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 352(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
-	FMOVQ F5, 368(R4)
-	MOVD $constants<>+236(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 384(R4)
+	FMOVQ F5, 384(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+240(SB), R3
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
 	MOVWU 28(R1), R3
@@ -9772,9 +9579,10 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 464(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 48(R4), F1
 	FMOVQ 80(R4), F2
@@ -10122,164 +9930,168 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVD ZR, R0
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 0(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 16(R4)
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 0(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
+	FMOVQ F2, 16(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 16(R1), R3
 	VDUP R3, V2.S4
-	MOVWU 20(R1), R3
+	FMOVQ F2, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 16(R1), R3
 	VDUP R3, V3.S4
-	MOVWU 0(R1), R3
+	MOVWU 20(R1), R3
 	VDUP R3, V4.S4
-	MOVWU 4(R1), R3
+	MOVWU 0(R1), R3
 	VDUP R3, V5.S4
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V6.S4]
-	FMOVQ F6, 48(R4)
-	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
-	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
-	FMOVQ F3, 64(R4)
-	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V3.S4]
-	FMOVQ F3, 80(R4)
-	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
-	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
-	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
-	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
-	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	MOVWU 4(R1), R3
+	VDUP R3, V6.S4
+	MOVD $constants<>+152(SB), R3
+	VLD1R (R3), [V7.S4]
+	FMOVQ F7, 48(R4)
+	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
+	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
+	FMOVQ F4, 64(R4)
+	MOVD $constants<>+156(SB), R3
+	VLD1R (R3), [V4.S4]
+	FMOVQ F4, 80(R4)
+	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
+	WORD $0x6ea4c069 // umull2 v9.2d, v3.4s, v4.4s
+	WORD $0x4e895908 // uzp2 v8.4s, v8.4s, v9.4s
+	WORD $0x4ea49c63 // mul v3.4s, v3.4s, v4.4s
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x2ea7c100 // umull v0.2d, v8.2s, v7.2s
+	WORD $0x6ea7c102 // umull2 v2.2d, v8.4s, v7.4s
+	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
-	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
+	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
+	MOVD $constants<>+160(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+164(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
+	FMOVQ F3, 128(R4)
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 112(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
+	FMOVQ F8, 144(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
-	FMOVQ F2, 128(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 144(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 160(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
+	FMOVQ F6, 368(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 352(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
-	FMOVQ F5, 368(R4)
-	MOVD $constants<>+236(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 384(R4)
+	FMOVQ F5, 384(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+240(SB), R3
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+244(SB), R3
+	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+248(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+252(SB), R3
+	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
-	MOVD $constants<>+256(SB), R3
+	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 480(R4)
-	MOVD $constants<>+260(SB), R3
+	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 496(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 512(R4)
-	MOVD $constants<>+268(SB), R3
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 528(R4)
-	MOVD $constants<>+272(SB), R3
+	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 544(R4)
-	MOVD $constants<>+276(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
-	MOVD $constants<>+280(SB), R3
+	MOVD $constants<>+272(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 576(R4)
-	MOVD $constants<>+284(SB), R3
+	MOVD $constants<>+276(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 592(R4)
-	MOVD $constants<>+288(SB), R3
+	MOVD $constants<>+280(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+292(SB), R3
+	MOVD $constants<>+284(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
 	MOVWU 36(R1), R3
@@ -10294,9 +10106,10 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 688(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 704(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 704(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 48(R4), F1
 	FMOVQ 80(R4), F2
@@ -10812,149 +10625,153 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
+	FMOVQ F2, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 16(R1), R3
 	VDUP R3, V2.S4
-	MOVWU 20(R1), R3
+	FMOVQ F2, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 16(R1), R3
 	VDUP R3, V3.S4
-	MOVWU 0(R1), R3
+	MOVWU 20(R1), R3
 	VDUP R3, V4.S4
-	MOVWU 4(R1), R3
+	MOVWU 0(R1), R3
 	VDUP R3, V5.S4
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V6.S4]
-	FMOVQ F6, 64(R4)
-	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
-	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
-	FMOVQ F3, 80(R4)
-	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V3.S4]
-	FMOVQ F3, 96(R4)
-	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
-	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
-	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
-	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
-	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	MOVWU 4(R1), R3
+	VDUP R3, V6.S4
+	MOVD $constants<>+152(SB), R3
+	VLD1R (R3), [V7.S4]
+	FMOVQ F7, 64(R4)
+	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
+	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
+	FMOVQ F4, 80(R4)
+	MOVD $constants<>+156(SB), R3
+	VLD1R (R3), [V4.S4]
+	FMOVQ F4, 96(R4)
+	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
+	WORD $0x6ea4c069 // umull2 v9.2d, v3.4s, v4.4s
+	WORD $0x4e895908 // uzp2 v8.4s, v8.4s, v9.4s
+	WORD $0x4ea49c63 // mul v3.4s, v3.4s, v4.4s
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x2ea7c100 // umull v0.2d, v8.2s, v7.2s
+	WORD $0x6ea7c102 // umull2 v2.2d, v8.4s, v7.4s
+	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
-	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
+	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
+	MOVD $constants<>+160(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+164(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
+	FMOVQ F3, 144(R4)
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 128(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
+	FMOVQ F8, 160(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
-	FMOVQ F2, 144(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 160(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 368(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
+	FMOVQ F6, 384(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 368(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
-	FMOVQ F5, 384(R4)
-	MOVD $constants<>+236(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 400(R4)
+	FMOVQ F5, 400(R4)
 	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+276(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+244(SB), R3
+	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
-	MOVD $constants<>+248(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 480(R4)
-	MOVD $constants<>+252(SB), R3
+	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 496(R4)
-	MOVD $constants<>+256(SB), R3
+	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 512(R4)
-	MOVD $constants<>+260(SB), R3
+	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 528(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 544(R4)
-	MOVD $constants<>+268(SB), R3
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
 	MOVWU 36(R1), R3
@@ -10966,9 +10783,10 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 624(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 624(R4)
 	FMOVQ 16(R4), F0
 	B test
 
@@ -11505,167 +11323,171 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $ramps<>+64(SB), R3
-	FMOVQ (R3), F1
-	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 16(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 32(R4)
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 16(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
+	FMOVQ F2, 32(R4)
 	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V1.S4
-	MOVWU 16(R1), R3
 	VDUP R3, V2.S4
-	MOVWU 20(R1), R3
+	FMOVQ F2, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	MOVWU 16(R1), R3
 	VDUP R3, V3.S4
-	MOVWU 0(R1), R3
+	MOVWU 20(R1), R3
 	VDUP R3, V4.S4
-	MOVWU 4(R1), R3
+	MOVWU 0(R1), R3
 	VDUP R3, V5.S4
-	MOVD $constants<>+160(SB), R3
-	VLD1R (R3), [V6.S4]
-	FMOVQ F6, 64(R4)
-	WORD $0x4ea084a7 // add v7.4s, v5.4s, v0.4s
-	WORD $0x6e271c63 // eor v3.16b, v3.16b, v7.16b
-	FMOVQ F3, 80(R4)
-	MOVD $constants<>+164(SB), R3
-	VLD1R (R3), [V3.S4]
-	FMOVQ F3, 96(R4)
-	WORD $0x2ea3c047 // umull v7.2d, v2.2s, v3.2s
-	WORD $0x6ea3c048 // umull2 v8.2d, v2.4s, v3.4s
-	WORD $0x4e8858e7 // uzp2 v7.4s, v7.4s, v8.4s
-	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
-	WORD $0x6e211ce7 // eor v7.16b, v7.16b, v1.16b
-	WORD $0x2ea6c0e0 // umull v0.2d, v7.2s, v6.2s
-	WORD $0x6ea6c0e1 // umull2 v1.2d, v7.4s, v6.4s
-	WORD $0x4e815800 // uzp2 v0.4s, v0.4s, v1.4s
+	MOVWU 4(R1), R3
+	VDUP R3, V6.S4
+	MOVD $constants<>+152(SB), R3
+	VLD1R (R3), [V7.S4]
+	FMOVQ F7, 64(R4)
+	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
+	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
+	FMOVQ F4, 80(R4)
+	MOVD $constants<>+156(SB), R3
+	VLD1R (R3), [V4.S4]
+	FMOVQ F4, 96(R4)
+	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
+	WORD $0x6ea4c069 // umull2 v9.2d, v3.4s, v4.4s
+	WORD $0x4e895908 // uzp2 v8.4s, v8.4s, v9.4s
+	WORD $0x4ea49c63 // mul v3.4s, v3.4s, v4.4s
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
+	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
+	WORD $0x2ea7c100 // umull v0.2d, v8.2s, v7.2s
+	WORD $0x6ea7c102 // umull2 v2.2d, v8.4s, v7.4s
+	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
-	WORD $0x4ea69ce7 // mul v7.4s, v7.4s, v6.4s
+	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
+	MOVD $constants<>+160(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+164(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
+	FMOVQ F3, 144(R4)
 	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 128(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
+	FMOVQ F8, 160(R4)
 	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	WORD $0x6e201c42 // eor v2.16b, v2.16b, v0.16b
-	FMOVQ F2, 144(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	WORD $0x6e201ce7 // eor v7.16b, v7.16b, v0.16b
-	FMOVQ F7, 160(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 208(R4)
 	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 192(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 224(R4)
 	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 208(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 224(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 240(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 288(R4)
 	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 272(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 304(R4)
 	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 288(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 320(R4)
 	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 304(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 336(R4)
 	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 320(R4)
+	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
+	FMOVQ F0, 352(R4)
 	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 336(R4)
+	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
+	FMOVQ F0, 368(R4)
 	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
-	FMOVQ F0, 352(R4)
+	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
+	FMOVQ F6, 384(R4)
 	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08480 // add v0.4s, v4.4s, v0.4s
-	FMOVQ F0, 368(R4)
-	MOVD $constants<>+232(SB), R3
-	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
-	FMOVQ F5, 384(R4)
-	MOVD $constants<>+236(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
-	FMOVQ F4, 400(R4)
+	FMOVQ F5, 400(R4)
 	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+276(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
 	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+244(SB), R3
+	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
-	MOVD $constants<>+248(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 480(R4)
-	MOVD $constants<>+252(SB), R3
+	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 496(R4)
-	MOVD $constants<>+256(SB), R3
+	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 512(R4)
-	MOVD $constants<>+260(SB), R3
+	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 528(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 544(R4)
-	MOVD $constants<>+268(SB), R3
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
-	MOVD $constants<>+296(SB), R3
+	MOVD $constants<>+288(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 576(R4)
-	MOVD $constants<>+300(SB), R3
+	MOVD $constants<>+292(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 592(R4)
-	MOVD $constants<>+304(SB), R3
+	MOVD $constants<>+296(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+308(SB), R3
+	MOVD $constants<>+300(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
-	MOVD $constants<>+312(SB), R3
+	MOVD $constants<>+304(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 640(R4)
-	MOVD $constants<>+316(SB), R3
+	MOVD $constants<>+308(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 656(R4)
 	MOVWU 44(R1), R3
@@ -11686,31 +11508,31 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 48(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 752(R4)
-	MOVD $constants<>+320(SB), R3
+	MOVD $constants<>+312(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 768(R4)
-	MOVD $constants<>+324(SB), R3
+	MOVD $constants<>+316(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 784(R4)
 	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 800(R4)
-	MOVD $constants<>+328(SB), R3
+	MOVD $constants<>+320(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 816(R4)
-	MOVD $constants<>+332(SB), R3
+	MOVD $constants<>+324(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 832(R4)
-	MOVD $constants<>+336(SB), R3
+	MOVD $constants<>+328(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 848(R4)
-	MOVD $constants<>+340(SB), R3
+	MOVD $constants<>+332(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 864(R4)
-	MOVD $constants<>+344(SB), R3
+	MOVD $constants<>+336(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 880(R4)
-	MOVD $constants<>+348(SB), R3
+	MOVD $constants<>+340(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 896(R4)
 	MOVWU 52(R1), R3
@@ -11731,10 +11553,10 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 60(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 992(R4)
-	MOVD $constants<>+352(SB), R3
+	MOVD $constants<>+344(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1008(R4)
-	MOVD $constants<>+356(SB), R3
+	MOVD $constants<>+348(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1024(R4)
 	MOVD $constants<>+96(SB), R3
@@ -11747,10 +11569,10 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	VDUP R3, V0.S4
 	WORD $0x4ea1b800 // fcvtzs v0.4s, v0.4s
 	FMOVQ F0, 1072(R4)
-	MOVD $constants<>+360(SB), R3
+	MOVD $constants<>+352(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1088(R4)
-	MOVD $constants<>+364(SB), R3
+	MOVD $constants<>+356(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1104(R4)
 	MOVWU 32(R1), R3
@@ -11762,9 +11584,10 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 1152(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 1168(R4)
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 1168(R4)
 	FMOVQ 16(R4), F0
 	B test
 

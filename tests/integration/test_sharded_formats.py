@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from regression import assert_same_on_all_ranks, fit, network, whole
 from test_distributed import mesh, move_through_checkpoint, two_ranks
@@ -11,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import goptim
-from support import assert_same, native, through_disk
+from support import assert_same, native, snapshot, through_disk
 
 pytestmark = pytest.mark.integration
 
@@ -152,6 +151,9 @@ def test_fsdp1_is_warned_of_state_that_it_cannot_save(options, use_orig_params):
     ((name, value),) = options.items()
     module = torch.nn.Sequential(torch.nn.Linear(70, 200), torch.nn.Linear(200, 70), network()).bfloat16()
     model = FullyShardedDataParallel(module, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    optimizer = goptim.AdamW(model.parameters(), **options)
     with pytest.warns(UserWarning, match=f"FSDP1.*{name}={value!r}"), native():
-        fit(model, goptim.AdamW(model.parameters(), **options), range(1))
-    dist.barrier()
+        fit(model, optimizer, range(1))
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(through_disk(optimizer.state_dict()))  # the remedy that the warning gives
+    assert_same(snapshot(optimizer), before)

@@ -1,6 +1,7 @@
 """Ctrl-C finds a step wholly done or not begun, and other libraries' signal handlers are harmless."""
 
 import ctypes
+import faulthandler
 import itertools
 import os
 import signal
@@ -33,13 +34,13 @@ def values(optimizer):
     return [(weight.tolist(), {k: v.tolist() for k, v in state.items()}) for weight, state in snapshot(optimizer)]
 
 
-def step_interrupted_at(line, optimizer):
-    """Raises SIGINT when the step has run that many lines of goptim's and torch.optim's. False if it ends before."""
+def step_interrupted_at(line, optimizer, number=signal.SIGINT):
+    """Raises a signal when the step has run that many lines of goptim's and torch.optim's. False if it ends before."""
     lines = itertools.count()
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         return trace if frame.f_globals.get("__name__", "").startswith(("goptim", "torch.optim.adam")) else None
 
     try:
@@ -73,6 +74,34 @@ def test_ctrl_c_at_any_line(steps, mixed):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         seen.add(outcomes.index(values(optimizer)))
     assert seen == {0, 1}
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["native", "mixed"])
+@in_worker
+def test_an_alarm_at_any_line_of_the_first_step(mixed):
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    warnings.filterwarnings("ignore", "goptim steps")
+    outcomes, seen = [values(optimizer_after(done, 3, mixed)) for done in (0, 1)], []
+    for line in itertools.count():
+        optimizer = optimizer_after(0, 3, mixed)
+        if not step_interrupted_at(line, optimizer, signal.SIGALRM):
+            break
+        seen.append(values(optimizer))
+    signal.signal(signal.SIGALRM, earlier)
+    assert all(outcome in outcomes for outcome in seen)
+    assert all(outcome in seen for outcome in outcomes)
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["native", "mixed"])
+@in_worker
+def test_faulthandlers_registration_survives_a_step(mixed, tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGINT, file)
+        optimizer_after(2, 3, mixed)
+        signal.raise_signal(signal.SIGINT)
+        faulthandler.unregister(signal.SIGINT)
+    assert "most recent call first" in (tmp_path / "stacks").read_text()
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["native", "mixed"])

@@ -128,6 +128,16 @@ def test_a_cast_that_lost_nothing_is_undone(key, damage, kernel):
     assert_same(snapshot(resumed), snapshot(saved))
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 3e38])
+def test_the_scales_that_a_wild_gradient_leaves_are_not_taken_for_damage(poison, kernel):
+    saved = trained(state_dtype=torch.int8, amsgrad=True)
+    params_of(saved)[0].grad[0, 0] = poison
+    saved.step()
+    resumed = twin_of(saved, state_dtype=torch.int8)
+    resumed.load_state_dict(saved.state_dict())
+    assert_same(snapshot(resumed), snapshot(saved))
+
+
 @pytest.mark.parametrize("where", ["checkpoint", "optimizer"])
 def test_a_compensation_of_none_starts_again_from_zero(where, kernel):
     got = trained(rounding="compensated")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .loader import loaded
-from .torch_private import has_storage, is_lazy_zero, is_tracing, shard_of
+from .torch_private import has_storage, is_lazy_zero, is_tracing, shard_of, with_shard
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -34,8 +34,7 @@ def sharded_like(model: Tensor, shard: Tensor, whole_shape: Sequence[int]) -> Te
     """The inverse of `local`: if the model is a DTensor, a contiguous one with its placements and this shard."""
     if not is_dtensor(model):
         return shard
-    whole = torch.empty(tuple(whole_shape), device="meta")
-    return type(model).from_local(shard, model.device_mesh, model.placements, shape=whole.shape, stride=whole.stride())
+    return with_shard(model, shard, torch.empty(tuple(whole_shape), device="meta"))
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Every private name of torch's that goptim uses, so that a new torch has one file to break."""
 
 import ctypes
+import dataclasses
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -149,6 +150,14 @@ def shard_of(tensor: "DTensor") -> Tensor:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+
+
+def with_shard(model: "DTensor", shard: Tensor, whole: Tensor) -> Tensor:
+    """A DTensor with the model's placements. `from_local` would move a shard that is offloaded to the mesh's device."""
+    from torch.distributed.tensor._dtensor_spec import TensorMeta
+
+    spec = dataclasses.replace(model._spec, tensor_meta=TensorMeta(whole.shape, whole.stride(), shard.dtype))
+    return type(model)(shard, spec, requires_grad=False)
 
 
 def sharding_of(tensor: "DTensor") -> Any:

@@ -31,9 +31,7 @@ def refusal(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
     if grad.shape != param.shape:
         return f"the gradient has shape {list(grad.shape)}, but the weight has shape {list(param.shape)}"
     if sparse is Sparse.EVERY_ROW and settings.state_dtype not in (None, param.dtype):
-        return (
-            f"state_dtype={settings.state_dtype} needs lazy=True: torch's sparse momentum has the weight's dtype"
-        )
+        return f"state_dtype={settings.state_dtype} needs lazy=True: torch's sparse momentum has the weight's dtype"
     if param.layout != torch.strided and not is_torchs_own(settings):
         return f"the weight has layout {param.layout}, but must be dense"
     return _split_block(param, grad, settings)

@@ -50,7 +50,8 @@ def prepared(work: Work) -> Work:
     for key in _keys_to_flatten(pair, work.state, work.settings):
         work.state[key] = work.state[key].contiguous()
     keys = [key for key, _ in work.settings.rule.fields if key in work.state]
-    state = {key: as_residuals(as_real(local(work.state[key]))) for key in keys}
+    held = shards.with_flat_scales(work.state, work.settings.rule)
+    state = {key: as_residuals(as_real(local(held[key]))) for key in keys}
     first = shards.first_index(work.param)
     return Work(work.position, pair.weight, pair.grad, state, work.settings, work.fresh, first=first)
 

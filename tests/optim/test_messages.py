@@ -8,7 +8,7 @@ import torch
 
 import goptim
 from goptim._optim.base import OPTIMIZERS
-from support import assert_same, clones, parameter, params_of, random_params, snapshot, through_disk, train
+from support import assert_same, clones, parameter, params_of, random_params, refused, snapshot, through_disk, train
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -112,3 +112,15 @@ def test_float16_moments_warn_in_a_functional_step(kernel):
     tensors = [[torch.full((3,), value, dtype=torch.float16)] for value in (1.0, 1e-4, 0.0, 0.0)]
     with pytest.warns(UserWarning, match="float16 moments"):
         goptim.functional.adam_step(*tensors, [torch.tensor(0.0)], lr=0.1)
+
+
+def test_int8_with_amsgrad_warns_before_it_steps():
+    optimizer = goptim.AdamW([parameter(torch.ones(4096), 1e-4)], amsgrad=True, state_dtype=torch.int8)
+    with warnings.catch_warnings(), refused(optimizer, UserWarning, "amsgrad.*outlying gradient"):
+        warnings.simplefilter("error")
+        optimizer.step()
+
+
+def test_int8_with_adagrad_warns_when_its_sums_are_made():
+    with pytest.warns(UserWarning, match="adagrad.*outlying gradient"):
+        goptim.Adagrad([parameter(torch.ones(4096))], state_dtype=torch.int8)

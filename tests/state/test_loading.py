@@ -66,7 +66,9 @@ def test_no_option_adds_a_key_to_a_checkpoint(name):
     plain, seeded = OPTIMIZERS[name](params).state_dict(), OPTIMIZERS[name](params, seed=1).state_dict()
     assert type(plain) is dict
     assert plain.keys() == {"state", "param_groups"}
-    assert seeded == plain
+    assert seeded.keys() == plain.keys()
+    assert seeded["param_groups"] == plain["param_groups"]
+    assert_same(seeded["state"], plain["state"])
 
 
 def test_residuals_do_not_return_after_a_step_without_them(kernel):

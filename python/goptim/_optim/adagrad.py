@@ -67,6 +67,7 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         torch.optim.Adagrad.__init__(self, [{"params": []}], *numbers, **flags)
         torch.optim.Optimizer.__init__(self, params, self.defaults)
         for _, _, param, settings in self._named():
+            self._warn_of_hazards(param, settings)
             self.state[param] = slots.conformed({}, param, settings)
 
     def share_memory(self) -> None:

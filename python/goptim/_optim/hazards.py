@@ -12,6 +12,8 @@ from .._state.compensation import is_compensated
 from .._state.settings import Settings
 from . import frameworks
 
+_NEVER_FORGET = ("amsgrad", "adagrad")  # the rules with a second moment that can only grow
+
 FLOAT16_MOMENTS = (
     "float16 moments are too coarse for small gradients, whose updates shrink (Adam's to about a third at 1e-4), and "
     "they overflow for large ones: keep them in float32, or in bfloat16 with rounding='stochastic'"
@@ -34,6 +36,11 @@ def _messages(param: Tensor, settings: Settings) -> list[str]:
     if any(dtype == torch.float16 and slot.quantity == "second" for slot, dtype in dtypes.items()):
         messages.append(FLOAT16_MOMENTS)
     quantised = torch.int8 in dtypes.values()
+    if quantised and settings.rule.name in _NEVER_FORGET:
+        messages.append(
+            f"with {settings.rule.name} and state_dtype=torch.int8, one outlying gradient slows the 127 weights that "
+            "share its block for good, since the state never decays: use state_dtype=torch.bfloat16, or max_grad_norm"
+        )
     if is_fsdp1_shard(param):
         # Asked for is enough: ranks hold shards of different sizes, and any one of them stops the save.
         if settings.state_dtype == torch.int8:

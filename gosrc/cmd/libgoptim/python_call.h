@@ -23,6 +23,12 @@ int finish(reading *r, int status);
 /* A converter from (the address of GOMP_parallel, count) to goptim_threads. */
 int read_threads(PyObject *pair, void *result);
 
-/* The functions of python_step.c. */
+/* The fields of a library.Row. */
+enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS, INDICES };
+
+static inline int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_Size(row) > STATE; }
+
+/* The functions of python_collect.c and python_step.c. */
+PyObject *collect_rows(PyObject *module, PyObject *args);
 PyObject *apply_rows(PyObject *module, PyObject *args);
 PyObject *unready_rows(PyObject *module, PyObject *args);

@@ -137,6 +137,7 @@ static int initialise(PyObject *module) { return PyModule_AddIntConstant(module,
 static PyMethodDef methods[] = {
     {"bind_refusal", bind_refusal, METH_O, NULL},
     {"bind_torch", bind_torch, METH_VARARGS, NULL},
+    {"collect", collect_rows, METH_VARARGS, NULL},
     {"unready", unready_rows, METH_VARARGS, NULL},
     {"apply", apply_rows, METH_VARARGS, NULL},
     {"sum_squares", sum_squares, METH_VARARGS, NULL},

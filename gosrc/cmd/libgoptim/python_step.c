@@ -8,13 +8,9 @@
 
 #include "_cgo_export.h"
 
-/* The fields of a library.Row. */
-enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS, INDICES };
-
 enum {
     MAX_VALUES = 32,
     STATE_FIELDS = 2 + 2 * GOPTIM_MAX_SLOTS + GOPTIM_MAX_SCALARS, /* goptim_update's pointers from `compensation` on */
-    MAX_EXPECTED = 2 * GOPTIM_MAX_SLOTS,
 };
 
 _Static_assert(offsetof(goptim_update, step) - offsetof(goptim_update, compensation) == STATE_FIELDS * sizeof(void *),
@@ -23,60 +19,6 @@ _Static_assert(offsetof(goptim_update, step) - offsetof(goptim_update, compensat
 static int fail(const char *message) {
     PyErr_SetString(PyExc_SystemError, message);
     return PYTHON_ERROR;
-}
-
-static int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_Size(row) > STATE; }
-
-/* A library.Expected. */
-typedef struct expected {
-    PyObject *key;
-    int dtypes, small_dtypes;
-    long long small_below, value;
-} expected;
-
-static int holds(PyObject *state, PyObject *weight, const expected *e) {
-    int dtypes = e->small_below && plain_count(weight) < e->small_below ? e->small_dtypes : e->dtypes;
-    if (!dtypes) return 1;
-    PyObject *tensor = state == Py_None ? NULL : PyDict_GetItem(state, e->key);
-    int dtype = tensor ? plain_dtype(tensor) : NOT_PLAIN;
-    return dtype != NOT_PLAIN && dtypes >> dtype & 1 && (!e->value || plain_equals(tensor, e->value));
-}
-
-static int is_ready(PyObject *row, const expected *entries, Py_ssize_t count) {
-    if (!is_row(row)) return 0;
-    PyObject *weight = PyTuple_GetItem(row, WEIGHT), *state = PyTuple_GetItem(row, STATE);
-    if (state != Py_None && !PyDict_Check(state)) return 0;
-    if (plain_dtype(weight) == NOT_PLAIN || plain_dtype(PyTuple_GetItem(row, GRAD)) == NOT_PLAIN) return 0;
-    if (plain_is_inference(weight)) return 0; /* Python knows whether it may be written now */
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!holds(state, weight, &entries[i])) return 0;
-    return 1;
-}
-
-/* unready(rows, expected) -> list of indexes */
-PyObject *unready_rows(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *rows, *listed;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &rows, &PyTuple_Type, &listed)) return NULL;
-    expected entries[MAX_EXPECTED];
-    Py_ssize_t count = PyTuple_Size(listed);
-    if (count > MAX_EXPECTED) {
-        fail("too much state is expected");
-        return NULL;
-    }
-    for (Py_ssize_t i = 0; i < count; i++) {
-        expected *e = &entries[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(listed, i), "UiiLL", &e->key, &e->dtypes, &e->small_dtypes,
-                              &e->small_below, &e->value))
-            return NULL;
-    }
-    PyObject *indexes = PyList_New(0);
-    for (Py_ssize_t i = 0; indexes && i < PyList_Size(rows); i++) {
-        if (is_ready(PyList_GetItem(rows, i), entries, count)) continue;
-        PyObject *index = PyLong_FromSsize_t(i);
-        if (!index || PyList_Append(indexes, index)) Py_CLEAR(indexes);
-        Py_XDECREF(index);
-    }
-    return indexes;
 }
 
 /* A library.Section. */

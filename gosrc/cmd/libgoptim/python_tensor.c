@@ -15,7 +15,11 @@ typedef int32_t (*get_array)(handle, int64_t **);
 typedef int32_t (*get_pointer)(handle, void **);
 typedef int32_t (*get_constant)(void);
 
-enum { DTYPES = GOPTIM_INT64 + 1 };
+enum { DTYPES = GOPTIM_INT64 + 1, LINE = 64, IMPL_LINES = 4 };
+
+/* The words of a TensorImpl that point to its storage, its gradient's owner and its version. They serve only to
+ * prefetch, so were one something else, that would only be wasted. */
+enum { STORAGE_WORD = 2, AUTOGRAD_WORD = 3, VERSION_WORD = 5 };
 
 static const struct {
     const char *constant;
@@ -124,14 +128,29 @@ static void *impl_of(PyObject *object) {
 
 int plain_dtype(PyObject *object) {
     void *impl = impl_of(object);
-    if (!impl) return NOT_PLAIN;
-    /* A lazy zero has no storage, which the library would refuse. */
-    int64_t count;
-    void *data;
-    int dtype = dtype_of(impl);
-    if (dtype == NOT_PLAIN || torch.data_ptr(&impl, &data) || (!data && (torch.numel(&impl, &count) || count > 0)))
-        return NOT_PLAIN;
-    return dtype;
+    return impl ? dtype_of(impl) : NOT_PLAIN;
+}
+
+void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        __builtin_prefetch(objects[i]);
+        __builtin_prefetch((char *)objects[i] + torch.impl_offset);
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *impl = impl_of(objects[i]);
+        for (int line = 0; impl && line < IMPL_LINES; line++) __builtin_prefetch(impl + line * LINE);
+    }
+}
+
+void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count) {
+    prefetch_tensors(objects, count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char **words = impl_of(objects[i]);
+        if (!words) continue;
+        __builtin_prefetch(words[AUTOGRAD_WORD]);
+        __builtin_prefetch(words[AUTOGRAD_WORD] + LINE);
+        __builtin_prefetch(words[VERSION_WORD]);
+    }
 }
 
 int plain_is_inference(PyObject *plain) {
@@ -150,7 +169,7 @@ int plain_equals(PyObject *plain, int64_t value) {
     if (dtype_of(impl) != GOPTIM_INT64 || plain_count(plain) != 1 || torch.data_ptr(&impl, &data) ||
         torch.storage_size(&impl, &bytes) || torch.storage_offset(&impl, &offset))
         return 0;
-    return (offset + 1) * (int64_t)sizeof value <= bytes && *(int64_t *)data == value;
+    return data && (offset + 1) * (int64_t)sizeof value <= bytes && *(int64_t *)data == value;
 }
 
 static int read_torch(source *from, goptim_tensor *tensor) {
@@ -182,20 +201,19 @@ static int locate(source *from) {
 }
 
 /* After a forward and a backward pass, none of this is in the cache: the Python object, its TensorImpl, or
- * the StorageImpl that the TensorImpl's third word points to. Each is requested some tensors before it is
- * read. Were that word something else, the prefetch would only be wasted. */
+ * its StorageImpl. Each is requested some tensors before it is read. */
 int read_tensors(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index) {
-    enum { STORAGE_AHEAD = 4, IMPL_AHEAD = 8, OBJECT_AHEAD = 16, LINE = 64 };
+    enum { STORAGE_AHEAD = 4, IMPL_AHEAD = 8, OBJECT_AHEAD = 16 };
     for (Py_ssize_t i = -OBJECT_AHEAD; i < count; i++) {
         int status = GOPTIM_OK;
         Py_ssize_t at = i + OBJECT_AHEAD;
         if (at < count) __builtin_prefetch((char *)sources[at].object + torch.impl_offset);
         if ((at = i + STORAGE_AHEAD) >= 0 && at < count && sources[at].impl) {
-            char *storage = ((char **)sources[at].impl)[2];
+            char *storage = ((char **)sources[at].impl)[STORAGE_WORD];
             for (int line = 0; line < 2; line++) __builtin_prefetch(storage + line * LINE);
         }
         if ((at = i + IMPL_AHEAD) >= 0 && at < count && (status = locate(&sources[at])) == GOPTIM_OK)
-            for (int line = 0; line < 4; line++) __builtin_prefetch((char *)sources[at].impl + line * LINE);
+            for (int line = 0; line < IMPL_LINES; line++) __builtin_prefetch((char *)sources[at].impl + line * LINE);
         if (status == GOPTIM_OK && (at = i) >= 0)
             status = (sources[i].impl ? read_torch : read_description)(&sources[i], &tensors[i]);
         if (status != GOPTIM_OK) {

@@ -28,6 +28,10 @@ enum { NOT_PLAIN = -1 };
 /* The goptim_dtype of a strided CPU tensor of torch's own classes, or NOT_PLAIN. */
 int plain_dtype(PyObject *object);
 
+/* Requests the memory that describes these tensors, and with the second also their gradients and versions. */
+void prefetch_tensors(PyObject **objects, Py_ssize_t count);
+void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count);
+
 /* Whether a plain tensor was made in inference mode. */
 int plain_is_inference(PyObject *plain);
 

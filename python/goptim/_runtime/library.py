@@ -98,6 +98,9 @@ def _threads(library: Runtime) -> tuple[int, int]:
 
 def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
     """A row for each parameter that has a gradient, with positions that count from `first`."""
+    # A model on another device may have no use for the library, which then stays unloaded.
+    if type(params) is list and isinstance(states, dict) and params and params[0].is_cpu:
+        return cast(list[Row], loaded().native.collect(params, states, first))
     state_of = states.get
     rows = [(position, param, param.grad, state_of(param)) for position, param in enumerate(params, first)]
     return cast(list[Row], [row for row in rows if row[2] is not None])

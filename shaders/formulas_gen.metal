@@ -404,6 +404,41 @@ static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
     return Element{t12, e.Grad, {t7, t4}};
 }
 
+static inline Element rule_descent(Element e, constant Coefficients &c) {
+    const float t0 = e.Weight * c.Of[0];
+    const float t1 = e.Grad * c.Of[1];
+    const float t2 = t0 - t1;
+    return Element{t2, e.Grad, {}};
+}
+
+static inline Element rule_muon(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = e.Slots[0] * c.Of[1];
+    const float t2 = t0 * c.Of[2];
+    const float t3 = t1 + t2;
+    const float t4 = t3 * c.Of[1];
+    const float t5 = t0 * c.Of[2];
+    const float t6 = t4 + t5;
+    const float t7 = c.Of[3] == 0e+00f ? t3 : t6;
+    return Element{t7, e.Grad, {t3}};
+}
+
+static inline Element rule_adafactor_descent(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[2];
+    const float t1 = e.Slots[0] * c.Of[3];
+    const float t2 = t0 * c.Of[4];
+    const float t3 = t2 * t0;
+    const float t4 = t1 + t3;
+    const float t5 = t4 > c.Of[5] ? t4 : c.Of[5];
+    const float t6 = t4 != t4 ? t4 : t5;
+    const float t7 = precise::sqrt(t6);
+    const float t8 = t0 / t7;
+    const float t9 = e.Weight * c.Of[0];
+    const float t10 = t8 * c.Of[1];
+    const float t11 = t9 - t10;
+    return Element{t11, e.Grad, {t4}};
+}
+
 static inline Element rule_touch(Element e, constant Coefficients &c) {
     const float t0 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[0];
     const float t1 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[1];
@@ -433,6 +468,9 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 20: return rule_adamw_schedule_free(e, c);
     case 21: return rule_schedule_free_switch(e, c);
     case 40: return rule_sparse_adam(e, c);
+    case 50: return rule_descent(e, c);
+    case 51: return rule_muon(e, c);
+    case 54: return rule_adafactor_descent(e, c);
     default: return rule_touch(e, c);
     }
 }

@@ -93,9 +93,10 @@ from typing import Any
 
 DECLARED: dict[str, dict[str, Any]] = {
 `
-	for _, r := range rules.All() {
+	for _, r := range rules.Declared() {
 		text += fmt.Sprintf("    %q: {\n        \"code\": %d, \"counter\": %s, \"int8\": %s, \"lazy\": %s, \"private\": %s,\n",
 			r.Name, r.Code, pythonBool(r.Counter), pythonBool(r.Int8), pythonBool(r.Lazy), pythonBool(r.Private))
+		text += fmt.Sprintf("        \"partial\": %s, \"reduces\": %s,\n", pythonBool(r.Partial), pythonBool(r.Reduces))
 		text += pythonList("values", r.Values, func(v rule.Value) string {
 			const next = "\n             "
 			return fmt.Sprintf(`"name": %q, "default": %s, "flag": %s,`+next+
@@ -104,8 +105,8 @@ DECLARED: dict[str, dict[str, Any]] = {
 				pythonFloat(v.Low), pythonFloat(v.High), pythonBool(v.LowOpen), pythonBool(v.HighOpen), v.Want)
 		})
 		text += pythonList("slots", r.Slots, func(s rule.Slot) string {
-			return fmt.Sprintf(`"name": %q, "quantity": %q, "start": %s, "wide": %s`,
-				s.Name, pythonQuantities[s.Quantity], pythonStart(s.Start), pythonBool(s.Wide))
+			return fmt.Sprintf(`"name": %q, "quantity": %q, "start": %s, "wide": %s, "reduced": %d`,
+				s.Name, pythonQuantities[s.Quantity], pythonStart(s.Start), pythonBool(s.Wide), s.Reduced)
 		})
 		text += pythonList("scalars", r.Scalars, func(s rule.Scalar) string {
 			return fmt.Sprintf(`"name": %q, "start": %s`, s.Name, pythonStart(s.Start))

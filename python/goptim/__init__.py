@@ -7,6 +7,7 @@ start_if_asked()  # before the slow import of torch
 # ruff: noqa: E402
 from . import functional, random
 from ._optim.adadelta import Adadelta
+from ._optim.adafactor import Adafactor
 from ._optim.adagrad import Adagrad
 from ._optim.adam import Adam, AdamW, CPUAdam
 from ._optim.adamax import Adamax
@@ -14,6 +15,7 @@ from ._optim.asgd import ASGD
 from ._optim.backward import step_in_backward
 from ._optim.explain import explain
 from ._optim.lion import Lion
+from ._optim.muon import Muon
 from ._optim.nadam import NAdam
 from ._optim.radam import RAdam
 from ._optim.rmsprop import RMSprop
@@ -31,6 +33,7 @@ __all__ = [
     "ASGD",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -38,6 +41,7 @@ __all__ = [
     "Adamax",
     "CPUAdam",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",

@@ -39,16 +39,20 @@ func Step(updates []batch.Update, threads Threads) error {
 	s := sequences.Get().(*sequence)
 	defer sequences.Put(s)
 	for i := range updates {
-		if u := &updates[i]; !u.Ordered && !u.Serial {
+		if u := &updates[i]; !runsAlone(u) {
 			s.add(u)
 		}
 	}
 	err = s.run(threads)
 	for i := 0; i < len(updates) && err == nil; i++ {
-		if u := &updates[i]; u.Ordered || u.Serial {
+		if u := &updates[i]; runsAlone(u) {
 			alone := threads
 			if u.Serial {
 				alone.Count = 1
+			}
+			if u.Hyper.Rule.Reduces {
+				err = stepAdafactor(u, alone)
+				continue
 			}
 			s.add(u)
 			err = s.run(alone)
@@ -56,6 +60,8 @@ func Step(updates []batch.Update, threads Threads) error {
 	}
 	return err
 }
+
+func runsAlone(u *batch.Update) bool { return u.Ordered || u.Serial || u.Hyper.Rule.Reduces }
 
 func (s *sequence) add(u *batch.Update) {
 	length := u.Tensors[batch.Grad].Len

@@ -32,6 +32,7 @@ type worker struct {
 	args       call.Update[float32]
 	doubleArgs call.Update[float64]
 	noise      rng.Noise
+	row        call.Row
 }
 
 var workers = sync.Pool{New: func() any { return new(worker) }}

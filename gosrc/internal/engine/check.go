@@ -54,6 +54,9 @@ func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
 			return fmt.Errorf("%s %w", p.Name(role), err)
 		}
 	}
+	if of.Reduces {
+		return checkWhole(p)
+	}
 	if p.Tensors[batch.Weight].Device == batch.Metal {
 		return e.GPU.Check(p)
 	}
@@ -90,6 +93,8 @@ func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor, st
 		return fmt.Errorf("is not on the device of %s", p.Name(batch.Weight))
 	case role >= batch.Scale0:
 		return format.Of(p.Tensors[role-batch.Scale0+batch.Slot0].Type).CheckScales(t, weight)
+	case role.IsSlot() && p.Hyper.Rule.Slots[role-batch.Slot0].Reduced != 0:
+		return checkReduced(t, weight, p.Hyper.Rule.Slots[role-batch.Slot0].Reduced)
 	case role.IsSlot() && format.Of(t.Type) != nil:
 		return format.Of(t.Type).CheckSlot(p, &p.Hyper.Rule.Slots[role-batch.Slot0], t)
 	case role == batch.Residual && t.Type != dtype.Int16:

@@ -57,6 +57,9 @@ func avx2Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx2DescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx2MuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avx2AccumulateFloat32
@@ -95,6 +98,8 @@ func avx2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx2SampleBoxMuller
 	s.Sample[rng.Inversion] = avx2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx2SampleChambersMallowsStuck
+	s.MeasureRow = avx2MeasureRow
+	s.NormaliseRow = avx2NormaliseRow
 	return s
 }
 
@@ -328,6 +333,21 @@ func avx2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func avx2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2DescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2DescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2MuonFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -517,3 +537,13 @@ func avx2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avx2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avx2MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+//
+//go:noescape
+func avx2MeasureRow(streams *call.Streams, args *call.Row, n int)
+
+// avx2NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+//
+//go:noescape
+func avx2NormaliseRow(streams *call.Streams, args *call.Row, n int)

@@ -57,6 +57,9 @@ func avx512Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx512ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx512DescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx512MuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avx512AccumulateFloat32
@@ -95,6 +98,8 @@ func avx512Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx512SampleBoxMuller
 	s.Sample[rng.Inversion] = avx512SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx512SampleChambersMallowsStuck
+	s.MeasureRow = avx512MeasureRow
+	s.NormaliseRow = avx512NormaliseRow
 	return s
 }
 
@@ -328,6 +333,21 @@ func avx512ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *
 //go:noescape
 func avx512SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512DescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512DescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512MuonFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -517,3 +537,13 @@ func avx512SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avx512SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avx512MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+//
+//go:noescape
+func avx512MeasureRow(streams *call.Streams, args *call.Row, n int)
+
+// avx512NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+//
+//go:noescape
+func avx512NormaliseRow(streams *call.Streams, args *call.Row, n int)

@@ -57,6 +57,9 @@ func avxKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avxScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avxDescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avxMuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avxAccumulateFloat32
@@ -95,6 +98,8 @@ func avxKernels() *Set {
 	s.Sample[rng.BoxMuller] = avxSampleBoxMuller
 	s.Sample[rng.Inversion] = avxSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avxSampleChambersMallowsStuck
+	s.MeasureRow = avxMeasureRow
+	s.NormaliseRow = avxNormaliseRow
 	return s
 }
 
@@ -328,6 +333,21 @@ func avxScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *cal
 //go:noescape
 func avxSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxMuonFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxMuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -517,3 +537,13 @@ func avxSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avxSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avxMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+//
+//go:noescape
+func avxMeasureRow(streams *call.Streams, args *call.Row, n int)
+
+// avxNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+//
+//go:noescape
+func avxNormaliseRow(streams *call.Streams, args *call.Row, n int)

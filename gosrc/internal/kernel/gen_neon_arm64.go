@@ -57,6 +57,9 @@ func neonKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = neonScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = neonDescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = neonMuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = neonAccumulateFloat32
@@ -95,6 +98,8 @@ func neonKernels() *Set {
 	s.Sample[rng.BoxMuller] = neonSampleBoxMuller
 	s.Sample[rng.Inversion] = neonSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = neonSampleChambersMallowsStuck
+	s.MeasureRow = neonMeasureRow
+	s.NormaliseRow = neonNormaliseRow
 	return s
 }
 
@@ -328,6 +333,21 @@ func neonScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func neonSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonMuonFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonMuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -517,3 +537,13 @@ func neonSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func neonSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// neonMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+//
+//go:noescape
+func neonMeasureRow(streams *call.Streams, args *call.Row, n int)
+
+// neonNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+//
+//go:noescape
+func neonNormaliseRow(streams *call.Streams, args *call.Row, n int)

@@ -59,6 +59,9 @@ func portableKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = portableScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = portableDescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = portableMuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = portableAccumulateFloat32
@@ -97,6 +100,8 @@ func portableKernels() *Set {
 	s.Sample[rng.BoxMuller] = portableSampleBoxMuller
 	s.Sample[rng.Inversion] = portableSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = portableSampleChambersMallowsStuck
+	s.MeasureRow = portableMeasureRow
+	s.NormaliseRow = portableNormaliseRow
 	return s
 }
 
@@ -3478,6 +3483,80 @@ func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.U
 	}
 }
 
+// portableDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s0, i)
+		v4 := float32(v1 * v2)
+		v5 := float32(v0 * v3)
+		v6 := v4 - v5
+		*at[float32](s0, i) = float32(v6)
+	}
+}
+
+// portableMuonFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableMuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v6 := float32(v0 * v2)
+		v7 := float32(v1 * v3)
+		v8 := float32(v6 * v4)
+		v9 := v7 + v8
+		v10 := float32(math.Float32frombits(0x0))
+		v11 := float32(v9 * v3)
+		v12 := float32(v6 * v4)
+		v13 := v11 + v12
+		v14 := pick(v5 == v10, v9, v13)
+		*at[float32](s2, i) = float32(v9)
+		*at[float32](s0, i) = float32(v14)
+	}
+}
+
+// portableAdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v9 := float32(v0 * v5)
+		v10 := float32(v1 * v6)
+		v11 := float32(v9 * v7)
+		v12 := float32(v11 * v9)
+		v13 := v10 + v12
+		v14 := pick(v13 > v8, v13, v8)
+		v15 := pick(v13 != v13, v13, v14)
+		v16 := float32(math.Sqrt(float64(v15)))
+		v17 := float32(v9 / v16)
+		v18 := float32(v2 * v3)
+		v19 := float32(v17 * v4)
+		v20 := v18 - v19
+		*at[float32](s2, i) = float32(v13)
+		*at[float32](s0, i) = float32(v20)
+	}
+}
+
 // portableTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -5852,6 +5931,44 @@ func portableSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars
 	}
 }
 
+// portableMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+func portableMeasureRow(streams *call.Streams, args *call.Row, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s3 := streams[3]
+	v1 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v2 := float32(v0 * v1)
+		v3 := *at[float32](s1, i)
+		v4 := float32(v2 * v2)
+		v5 := v3 + v4
+		*at[float32](s1, i) = float32(v5)
+		*at[float64](s3, i%call.SumLanes) += float64(v2) * float64(v2)
+	}
+}
+
+// portableNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+func portableNormaliseRow(streams *call.Streams, args *call.Row, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Factor
+	v3 := args.Limit
+	v5 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := *at[float32](s0, i)
+		v6 := float32(v4 * v5)
+		v7 := pick(v3 < v2, v3, v2)
+		v8 := float32(v6 * v7)
+		*at[float32](s2, i) = float32(v8)
+		*at[float64](s3, i%call.SumLanes) += float64(v8) * float64(v8)
+	}
+}
+
 func float64Kernels() *Float64Updates {
 	s := new(Float64Updates)
 	s.Update[0] = float64Adam
@@ -5874,6 +5991,9 @@ func float64Kernels() *Float64Updates {
 	s.Update[20] = float64AdamwScheduleFree
 	s.Update[21] = float64ScheduleFreeSwitch
 	s.Update[40] = float64SparseAdam
+	s.Update[50] = float64Descent
+	s.Update[51] = float64Muon
+	s.Update[54] = float64AdafactorDescent
 	s.Update[63] = float64Touch
 	return s
 }
@@ -6680,6 +6800,80 @@ func float64SparseAdam(streams *call.Streams, args *call.Update[float64], n int)
 		*at[float64](s2, i) = float64(v18)
 		*at[float64](s3, i) = float64(v15)
 		*at[float64](s0, i) = float64(v23)
+	}
+}
+
+// float64Descent steps float64 operands.
+func float64Descent(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s0, i)
+		v4 := float64(v1 * v2)
+		v5 := float64(v0 * v3)
+		v6 := v4 - v5
+		*at[float64](s0, i) = float64(v6)
+	}
+}
+
+// float64Muon steps float64 operands.
+func float64Muon(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v6 := float64(v0 * v2)
+		v7 := float64(v1 * v3)
+		v8 := float64(v6 * v4)
+		v9 := v7 + v8
+		v10 := float64(math.Float32frombits(0x0))
+		v11 := float64(v9 * v3)
+		v12 := float64(v6 * v4)
+		v13 := v11 + v12
+		v14 := pick(v5 == v10, v9, v13)
+		*at[float64](s2, i) = float64(v9)
+		*at[float64](s0, i) = float64(v14)
+	}
+}
+
+// float64AdafactorDescent steps float64 operands.
+func float64AdafactorDescent(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v9 := float64(v0 * v5)
+		v10 := float64(v1 * v6)
+		v11 := float64(v9 * v7)
+		v12 := float64(v11 * v9)
+		v13 := v10 + v12
+		v14 := pick(v13 > v8, v13, v8)
+		v15 := pick(v13 != v13, v13, v14)
+		v16 := float64(math.Sqrt(float64(v15)))
+		v17 := float64(v9 / v16)
+		v18 := float64(v2 * v3)
+		v19 := float64(v17 * v4)
+		v20 := v18 - v19
+		*at[float64](s2, i) = float64(v13)
+		*at[float64](s0, i) = float64(v20)
 	}
 }
 

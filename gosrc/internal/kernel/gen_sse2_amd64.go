@@ -57,6 +57,9 @@ func sse2Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = sse2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
+	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = sse2DescentFloat32Float32Nearest
+	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = sse2MuonFloat32Float32Nearest
+	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = sse2AccumulateFloat32
@@ -95,6 +98,8 @@ func sse2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = sse2SampleBoxMuller
 	s.Sample[rng.Inversion] = sse2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = sse2SampleChambersMallowsStuck
+	s.MeasureRow = sse2MeasureRow
+	s.NormaliseRow = sse2NormaliseRow
 	return s
 }
 
@@ -328,6 +333,21 @@ func sse2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func sse2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2DescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2DescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2MuonFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdafactorDescentFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -517,3 +537,13 @@ func sse2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func sse2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// sse2MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+//
+//go:noescape
+func sse2MeasureRow(streams *call.Streams, args *call.Row, n int)
+
+// sse2NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+//
+//go:noescape
+func sse2NormaliseRow(streams *call.Streams, args *call.Row, n int)

@@ -13,6 +13,8 @@ import (
 type (
 	// Update steps n elements in float32 arithmetic.
 	Update = func(streams *call.Streams, args *call.Update[float32], n int)
+	// RowKernel takes n elements of one row of a matrix.
+	RowKernel = func(streams *call.Streams, args *call.Row, n int)
 	// Codec converts or reduces n elements.
 	Codec = func(streams *call.Streams, noise *rng.Noise, n int)
 )
@@ -37,6 +39,8 @@ type Set struct {
 	Update [rule.MaxCodes][weightTypes][stateTypes][rule.RoundingCount]Update
 	Codecs [stateTypes]Codecs
 	Samplers
+
+	MeasureRow, NormaliseRow RowKernel
 }
 
 // Fused returns the kernel that steps a mix of types in one loop, or nil.

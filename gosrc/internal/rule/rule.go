@@ -26,6 +26,8 @@ type Rule struct {
 	Int8    bool // its moments may be stored in 8 bits
 	Lazy    bool // it is sound to step only the rows that have a gradient
 	Private bool // absent from the C header and the Go API
+	Partial bool // it is only the element-wise pass of a step, whose other passes are the caller's
+	Reduces bool // it takes sums over the whole tensor, so its passes are written by hand and it has no kernel
 
 	// Output, if set, is what errors call the tensor in the weight's place, which is written but never read.
 	Output string
@@ -47,6 +49,7 @@ type Slot struct {
 	Quantity dtype.Quantity
 	Start    Start
 	Wide     bool // never narrower than float32
+	Reduced  int  // -1 or -2 if it has one element along that dimension of the weight, counted from the last
 	// SharesNoise rounds it with the noise of the slot before, which keeps a running maximum above its values.
 	SharesNoise bool
 }

@@ -23,9 +23,14 @@ func register(r rule.Rule) *rule.Rule {
 	return &r
 }
 
-// All lists the rules in the order of their codes, private ones included.
-func All() []*rule.Rule {
+// Declared lists every rule, in the order of their codes.
+func Declared() []*rule.Rule {
 	return slices.DeleteFunc(slices.Clone(byCode[:]), func(r *rule.Rule) bool { return r == nil })
+}
+
+// All lists the rules that have kernels, private ones included.
+func All() []*rule.Rule {
+	return slices.DeleteFunc(Declared(), func(r *rule.Rule) bool { return r.Reduces })
 }
 
 // Public lists the rules that users may name.

@@ -24,8 +24,9 @@ from .._state.settings import (
     checked_state_dtype,
     unscaling_factor,
 )
-from .._step import clip, step
+from .._step import clip
 from .._step.scaler import Scaler, unscale
+from .._step.step import Caller, Run, advance, torch_path_warning
 from . import hazards
 
 Loss = TypeVar("Loss")
@@ -126,7 +127,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         rule = self._rule(group)
         state_dtype = checked_state_dtype(group.get("state_dtype", self.state_dtype))
         if state_dtype == torch.int8 and not rule.int8:
-            raise ValueError(f"{type(self).__name__} does not train well with state_dtype=torch.int8: use bfloat16")
+            raise ValueError(f"{type(self).__name__} does not offer state_dtype=torch.int8: use bfloat16")
         bias_correction = group.get("bias_correction", self.bias_correction)
         if not bias_correction and not any(value.name == "bias_correction" for value in rule.values):
             raise ValueError(f"{type(self).__name__} has no bias correction to turn off")
@@ -135,6 +136,8 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         lazy = checked_flag("lazy", group["lazy"]) if "lazy" in group else self.lazy
         if lazy and not rule.lazy:
             raise ValueError(f"{type(self).__name__} cannot be lazy: its rule must step every row")
+        if offload and not rule.element_wise:
+            raise ValueError(f"{type(self).__name__} needs whole tensors, so it cannot work with offload=True")
         like_weight = self._moments_like_weight
         return Settings(type(self), rule, group, state_dtype, bias_correction, rounding, like_weight, offload, lazy)
 
@@ -164,7 +167,8 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         for group, first, params in self._everything():
             settings, names = self._settings(group), group.get("param_names", ())
             for index, param in enumerate(params):
-                yield first + index, names[index] if index < len(names) else str(first + index), param, settings
+                name = names[index] if index < len(names) else str(first + index)
+                yield first + index, name, param, self._for_param(settings, param)
 
     def _name_of(self, position: int) -> str:
         names = (name for at, name, _, _ in self._named() if at == position)
@@ -233,18 +237,17 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
         fused = all(group.get("fused") and not group.get("offload", self.offload) for group in groups)
         return fused and not any(param.is_cpu or param.is_mps for param in self._params())
 
+    def _runs(self, selection: Selection) -> list[Run]:
+        return [
+            Run(self._settings(group), library.collect(params, self.state, first)) for group, first, params in selection
+        ]
+
     def _advance(
         self, selection: Selection, grad_scale: float, max_norm: float | None = None, scaler: Scaler | None = None
     ) -> library.Norm | None:
-        runs = [
-            step.Run(self._settings(group), library.collect(params, self.state, first))
-            for group, first, params in selection
-        ]
         differentiable = bool(self.defaults.get("differentiable"))
-        caller = step.Caller(
-            self.state, self._name_of, self._on_torch_path, differentiable, scaler, self._warn_of_hazards
-        )
-        return step.advance(runs, caller, grad_scale, checked_seed(self.seed), max_norm)
+        caller = Caller(self.state, self._name_of, self._on_torch_path, differentiable, scaler, self._warn_of_hazards)
+        return advance(self._runs(selection), caller, grad_scale, checked_seed(self.seed), max_norm)
 
     def _start_backward_pass(self) -> None:
         """Tells a rule that counts iterations that `step_in_backward` begins another."""
@@ -257,7 +260,7 @@ class NativeOptimizer(Family, torch.optim.Optimizer):
     def _on_torch_path(self, position: int, reason: str) -> None:
         self._refuse_capture()
         if not self._warned:
-            warnings.warn(step.torch_path_warning(self._name_of(position), reason), stacklevel=2)
+            warnings.warn(torch_path_warning(self._name_of(position), reason), stacklevel=2)
             self._warned = True
 
     def _warn_of_hazards(self, param: Tensor, settings: Settings) -> None:

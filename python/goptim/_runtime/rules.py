@@ -1,5 +1,6 @@
 """The rules of the kernels, as their Go declarations describe them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +38,13 @@ class Slot(NamedTuple):
     quantity: str  # "first" is safe to round toward zero, "second" is safe to round up, and "plain" is neither
     start: float | str  # a number, "weight", or the name of a hyperparameter
     wide: bool  # never narrower than float32
+    reduced: int  # unless 0, the weight's dimension along which it has only one element
+
+    def shape(self, weight: Sequence[int]) -> tuple[int, ...]:
+        sizes = list(weight)
+        if self.reduced:
+            sizes[self.reduced] = 1
+        return tuple(sizes)
 
     @property
     def scale_key(self) -> str:
@@ -59,12 +67,19 @@ class Rule:
     int8: bool
     lazy: bool
     private: bool
+    partial: bool  # its kernel is only the first stage of a step
+    reduces: bool  # it takes sums over the whole tensor
     values: tuple[Value, ...]
     slots: tuple[Slot, ...]
     scalars: tuple[Scalar, ...]
     slot_names: tuple[str, ...]
     keys: tuple[str, ...]  # of the state that torch's path steps
     fields: tuple[tuple[str, int], ...]  # every key that a kernel may read, the usual ones first, with its place
+
+    @property
+    def element_wise(self) -> bool:
+        """If not, it needs whole tensors, and its kernels need them on the CPU."""
+        return not (self.partial or self.reduces)
 
 
 def _rule(name: str, declared: dict[str, Any]) -> Rule:

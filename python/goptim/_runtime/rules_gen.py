@@ -7,6 +7,7 @@ from typing import Any
 DECLARED: dict[str, dict[str, Any]] = {
     "adam": {
         "code": 0, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -34,13 +35,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "amsgrad": {
         "code": 1, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -68,14 +70,15 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
-            {"name": "max_exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "max_exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "adamax": {
         "code": 2, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.002, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -103,13 +106,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_inf", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_inf", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "adamax_update": {
         "code": 3, "counter": True, "int8": True, "lazy": False, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.002, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -137,13 +141,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_inf", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_inf", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "sgd": {
         "code": 4, "counter": False, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -160,6 +165,7 @@ DECLARED: dict[str, dict[str, Any]] = {
     },
     "sgd_momentum": {
         "code": 5, "counter": False, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -181,12 +187,13 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False},
+            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "lion": {
         "code": 6, "counter": False, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.0001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -205,12 +212,13 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "adagrad": {
         "code": 10, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -232,12 +240,13 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "sum", "quantity": "second", "start": "initial_accumulator_value", "wide": False},
+            {"name": "sum", "quantity": "second", "start": "initial_accumulator_value", "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "rmsprop": {
         "code": 11, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -256,12 +265,13 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "rmsprop_momentum": {
         "code": 12, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -283,13 +293,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "finite and not negative"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False},
-            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "rmsprop_centered": {
         "code": 13, "counter": True, "int8": False, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -308,13 +319,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False},
-            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "rmsprop_centered_momentum": {
         "code": 14, "counter": True, "int8": False, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -336,14 +348,15 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "finite and not negative"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False},
-            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "nadam": {
         "code": 15, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.002, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -371,8 +384,8 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "finite and not negative"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [
             {"name": "mu_product", "start": 1.0},
@@ -380,6 +393,7 @@ DECLARED: dict[str, dict[str, Any]] = {
     },
     "radam": {
         "code": 16, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -404,13 +418,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "adadelta": {
         "code": 17, "counter": True, "int8": False, "lazy": False, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 1.0, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -429,13 +444,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False},
-            {"name": "acc_delta", "quantity": "plain", "start": 0.0, "wide": False},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "acc_delta", "quantity": "plain", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "asgd": {
         "code": 18, "counter": True, "int8": False, "lazy": False, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -457,7 +473,7 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "ax", "quantity": "plain", "start": 0.0, "wide": False},
+            {"name": "ax", "quantity": "plain", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [
             {"name": "eta", "start": "lr"},
@@ -466,6 +482,7 @@ DECLARED: dict[str, dict[str, Any]] = {
     },
     "rprop": {
         "code": 19, "counter": True, "int8": False, "lazy": False, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.01, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -487,13 +504,14 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "prev", "quantity": "plain", "start": 0.0, "wide": False},
-            {"name": "step_size", "quantity": "second", "start": "lr", "wide": False},
+            {"name": "prev", "quantity": "plain", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "step_size", "quantity": "second", "start": "lr", "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "adamw_schedule_free": {
         "code": 20, "counter": False, "int8": True, "lazy": False, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.0025, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -530,25 +548,27 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "finite"},
         ],
         "slots": [
-            {"name": "z", "quantity": "plain", "start": "weight", "wide": True},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "z", "quantity": "plain", "start": "weight", "wide": True, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "schedule_free_switch": {
         "code": 21, "counter": False, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "toward_z", "default": 0.0, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
              "want": "finite"},
         ],
         "slots": [
-            {"name": "z", "quantity": "plain", "start": "weight", "wide": True},
+            {"name": "z", "quantity": "plain", "start": "weight", "wide": True, "reduced": 0},
         ],
         "scalars": [],
     },
     "sparse_adam": {
         "code": 40, "counter": True, "int8": True, "lazy": True, "private": False,
+        "partial": False, "reduces": False,
         "values": [
             {"name": "lr", "default": 0.001, "flag": False,
              "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
@@ -567,17 +587,145 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+        ],
+        "scalars": [],
+    },
+    "descent": {
+        "code": 50, "counter": False, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": False,
+        "values": [
+            {"name": "lr", "default": 0.001, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "step_size", "default": 0.001, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+        ],
+        "slots": [],
+        "scalars": [],
+    },
+    "muon": {
+        "code": 51, "counter": False, "int8": False, "lazy": False, "private": True,
+        "partial": True, "reduces": False,
+        "values": [
+            {"name": "lr", "default": 0.001, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "momentum", "default": 0.95, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "nesterov", "default": 1.0, "flag": True,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "0 or 1"},
+        ],
+        "slots": [
+            {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+        ],
+        "scalars": [],
+    },
+    "adafactor": {
+        "code": 52, "counter": True, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": True,
+        "values": [
+            {"name": "lr", "default": 0.01, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "beta2_decay", "default": -0.8, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 0.0, "low_open": False, "high_open": False,
+             "want": "finite and at most 0"},
+            {"name": "eps1", "default": 1.1920928955078125e-07, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "eps2", "default": 0.001, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "d", "default": 1.0, "flag": False,
+             "low": 0.0, "high": 1.7976931348623157e+308, "low_open": True, "high_open": False,
+             "want": "above 0"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "maximize", "default": 0.0, "flag": True,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "0 or 1"},
+        ],
+        "slots": [
+            {"name": "row_var", "quantity": "second", "start": 0.0, "wide": True, "reduced": -1},
+            {"name": "col_var", "quantity": "second", "start": 0.0, "wide": True, "reduced": -2},
+        ],
+        "scalars": [],
+    },
+    "adafactor_vector": {
+        "code": 53, "counter": True, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": True,
+        "values": [
+            {"name": "lr", "default": 0.01, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "beta2_decay", "default": -0.8, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 0.0, "low_open": False, "high_open": False,
+             "want": "finite and at most 0"},
+            {"name": "eps1", "default": 1.1920928955078125e-07, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "eps2", "default": 0.001, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "d", "default": 1.0, "flag": False,
+             "low": 0.0, "high": 1.7976931348623157e+308, "low_open": True, "high_open": False,
+             "want": "above 0"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "maximize", "default": 0.0, "flag": True,
+             "low": 0.0, "high": 1.0, "low_open": False, "high_open": False,
+             "want": "0 or 1"},
+        ],
+        "slots": [
+            {"name": "variance", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
+        ],
+        "scalars": [],
+    },
+    "adafactor_descent": {
+        "code": 54, "counter": False, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": False,
+        "values": [
+            {"name": "lr", "default": 0.01, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "weight_decay", "default": 0.0, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "step_size", "default": 0.001, "flag": False,
+             "low": -3.4028234663852886e+38, "high": 3.4028234663852886e+38, "low_open": True, "high_open": True,
+             "want": "finite"},
+            {"name": "gain", "default": 0.5, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+            {"name": "eps1", "default": 1e-07, "flag": False,
+             "low": 0.0, "high": 3.4028234663852886e+38, "low_open": False, "high_open": True,
+             "want": "finite and not negative"},
+        ],
+        "slots": [
+            {"name": "variance", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },
     "touch": {
         "code": 63, "counter": False, "int8": False, "lazy": False, "private": True,
+        "partial": False, "reduces": False,
         "values": [],
         "slots": [
-            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False},
-            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False},
+            {"name": "exp_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "exp_avg_sq", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],
     },

@@ -2,7 +2,9 @@
 
 import ctypes
 import dataclasses
+import functools
 import operator
+import platform
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import optimizer as _optimizer_module
+from torch.optim._adafactor import adafactor
+from torch.optim._muon import muon
 from torch.optim.optimizer import (
     _get_capturable_supported_devices,
     _global_optimizer_post_hooks,
@@ -32,6 +36,8 @@ foreach_norm = torch._foreach_norm
 has_storage = torch._C._has_storage
 increment_versions = torch._C._increment_version
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+torch_adafactor = adafactor
+torch_muon = muon
 outside_graph = _disable_dynamo
 outside_transforms = torch._C._DisableFuncTorch
 queue_backward_callback = torch.autograd.Variable._execution_engine.queue_callback
@@ -107,6 +113,13 @@ class ClipHelpers(NamedTuple):
 
 
 CLIP_HELPERS = ClipHelpers()
+
+
+@functools.cache
+def has_bfloat16_instructions() -> bool:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

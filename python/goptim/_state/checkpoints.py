@@ -81,7 +81,7 @@ def sealed(checkpoint: dict[str, Any], groups: list[Group], settings_of: Callabl
             if not state:
                 continue
             try:
-                states[key] = _Sealed(_loaded(state, param, settings))
+                states[key] = _Sealed(_loaded(state, param, settings.family._for_param(settings, param)))
             except RuntimeError as error:
                 raise blamed(error, f"parameter {key}") from None
     return checkpoint | {"state": states, "param_groups": saved_groups}

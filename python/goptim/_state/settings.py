@@ -75,6 +75,21 @@ class Family:
         raise NotImplementedError
 
     @staticmethod
+    def _for_param(settings: "Settings", param: Tensor) -> "Settings":
+        """For a class whose rule or hyperparameters depend on the weight."""
+        return settings
+
+    @staticmethod
+    def _refusal(param: Tensor) -> str | None:
+        """Why the class cannot step this weight at all."""
+        return None
+
+    @staticmethod
+    def _direction(group: Mapping[str, Any], matrix: Tensor) -> tuple[Tensor, float]:
+        """For a partial rule: the direction and the size of the step, from what its kernel wrote."""
+        raise NotImplementedError
+
+    @staticmethod
     def _sparse(group: Mapping[str, Any]) -> Sparse:
         """What torch's class does with a sparse gradient."""
         return Sparse.REFUSED

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.rules import COUNTER, Slot
-from .._runtime.tensors import NARROW_DTYPES, as_real
+from .._runtime.tensors import NARROW_DTYPES, as_real, zeroed
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
 from . import compensation, formats, int8
 from .floats import State, real_view
@@ -66,6 +66,8 @@ def _new(param: Tensor, settings: Settings) -> State:
 
 def _new_slot(slot: Slot, param: Tensor, settings: Settings) -> State:
     wanted = formats.wanted(slot, param, settings)
+    if slot.reduced:
+        return {slot.name: zeroed(param.detach().new_empty(slot.shape(param.shape), dtype=wanted.dtype))}
     if slot.start == "weight":
         return wanted.encoded(as_real(param.detach().resolve_conj()).clone(), slot, param)
     start = _number(slot.start, settings)

@@ -56,7 +56,7 @@ class Route(NamedTuple):
 def route(work: Work) -> Route:
     """Where the parameter's next step runs. It changes nothing, and the state need not be made or converted yet."""
     param, settings = work.param, work.settings
-    refusal = sparse.refusal(param, work.grad, settings)
+    refusal = sparse.refusal(param, work.grad, settings) or settings.family._refusal(param)
     if refusal is not None:
         return Route(Way.REFUSED, refusal)
     if is_locked_by_inference_mode(local(param)):
@@ -95,6 +95,8 @@ def torch_reason(work: Work) -> str | None:
         return f"the weight is {param.dtype}"
     if param.is_complex() and not settings.family._complex_as_reals:
         return "the weight is complex, and this rule does not step its two parts separately"
+    if not settings.rule.element_wise and (param.is_mps or is_dtensor(param)):
+        return "this rule is not element-wise, so its kernels need the whole weight on the CPU"
     if param.is_mps:
         weight, *others = (_plain(materialised(local(tensor))) for tensor in tensors.values())
         wanted = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]

@@ -82,7 +82,7 @@ def with_flat_scales(state: State, rule: Rule) -> State:
 def local_row(row: Row, settings: Settings) -> Row | None:
     """The row of a DTensor's shards, if all of its tensors are sharded alike."""
     position, param, grad, stored = row[:4]
-    if not is_dtensor(param):
+    if not is_dtensor(param) or not settings.rule.element_wise:
         return None
     state = dict(stored or ())
     keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]

@@ -20,7 +20,7 @@ from .._state import formats, slots
 from .._state.checkpoints import blamed
 from .._state.floats import State
 from .._state.settings import Settings
-from . import clip, route, shards, sparse, torch_path
+from . import clip, route, shards, sparse, staged, torch_path
 from .offload import step as offload
 from .route import Way, Work
 from .scaler import Scaler
@@ -84,6 +84,7 @@ class _Step:
         self._kernel_rows: dict[int, list[Row | None]] = {}  # by run, where they are not the run's own
         self._routed: set[int] = set()  # positions
         self._by_torch: list[Work] = []
+        self._staged: list[Work] = []
         self._offloaded: dict[int, Work] = {}  # by position
         self._blamable: list[int] | None = None  # the positions that the library's error counts, if not the kernels'
         self._conformed: dict[int, State] = {}  # by identity, so that a parameter listed twice has one state
@@ -99,7 +100,7 @@ class _Step:
         for number, (settings, rows) in enumerate(self._runs):
             if not rows:
                 continue
-            if settings.family._dense_error:
+            if settings.family._dense_error or settings.rule.partial:
                 self._route(number, range(len(rows)))
                 continue
             # A run that starts on another device may have no use for the library, which then stays unloaded.
@@ -215,6 +216,9 @@ class _Step:
         if way is Way.OFFLOAD:
             self._offloaded[work.position] = offload.prepared(work)
             return None
+        if work.settings.rule.partial:
+            self._staged.append(work)
+            return None
         return route.row(work)
 
     def _conform(self, work: Work, stored: State | None) -> None:
@@ -254,7 +258,11 @@ class _Step:
 
     def write(self, grad_scale: float, seed: int, max_norm: float | None) -> Norm | None:
         sections = self._sections()
-        offloaded = self._checked_offloads(grad_scale)
+        offloaded = [self._offloaded[position] for position in sorted(self._offloaded)]
+        if offloaded:
+            self._check(offload.check, offloaded, grad_scale)
+        if self._staged:
+            self._check(staged.check, self._staged, grad_scale)
         if self._on_metal:
             metal.synchronize()
         clip_in_call, others = 0.0, clip.NO_SQUARES
@@ -271,7 +279,7 @@ class _Step:
             if self._on_metal:
                 metal.synchronize()
 
-        with signals.held() if self._by_torch or offloaded else _NOTHING_HELD:
+        with signals.held() if self._by_torch or offloaded or self._staged else _NOTHING_HELD:
             norm = self._write_kernels(sections, grad_scale, seed, clip_in_call, others.total)
             self.has_written = True
             if norm is not None:
@@ -281,19 +289,18 @@ class _Step:
                 grad_scale = clip.scale(grad_scale, norm, clip_in_call)
             if offloaded:
                 offload.step(offloaded, grad_scale, seed)
+            if self._staged:
+                staged.step(self._staged, grad_scale, seed)
             if self._by_torch:
                 with torch.set_grad_enabled(self._caller.differentiable):
                     torch_path.step(self._by_torch, grad_scale, self._caller.scaler)
         return self._norm
 
-    def _checked_offloads(self, grad_scale: float) -> list[Work]:
-        if not self._offloaded:
-            return []
-        self._blamable = sorted(self._offloaded)
-        works = [self._offloaded[position] for position in self._blamable]
-        offload.check(works, grad_scale)
+    def _check(self, check: Callable[[list[Work], float], None], works: list[Work], grad_scale: float) -> None:
+        """Has the library check works that will step in calls of their own."""
+        self._blamable = [work.position for work in works]
+        check(works, grad_scale)
         self._blamable = None
-        return works
 
     def _write_kernels(
         self, sections: list[library.Section], grad_scale: float, seed: int, max_norm: float, other_squares: float

@@ -46,9 +46,10 @@ def check(work: Work) -> None:
             raise AssertionError(f"If capturable=True, params and state_steps must be on supported devices: {devices}.")
     if not (work.param.is_floating_point() or work.param.is_complex()):
         raise RuntimeError(f"the weight is {work.param.dtype}, but must be floating-point or complex")
+    shapes = {slot.name: slot.shape(work.param.shape) for slot in work.settings.rule.slots if slot.reduced}
     for name, tensor in (work.written() | {"the gradient": work.grad}).items():
         pairs = (2,) if work.param.is_complex() and not tensor.is_complex() else ()
-        if tensor.shape != (*work.param.shape, *pairs):
+        if tensor.shape != (*shapes.get(name, work.param.shape), *pairs):
             raise RuntimeError(
                 f"{name} has shape {list(tensor.shape)}, but the weight has shape {list(work.param.shape)}"
             )
@@ -71,7 +72,7 @@ def ready(rows: Sequence[Row], settings: Settings) -> bool:
     It runs on every step of a model on a GPU, so it reads as little as it can.
     """
     rule, group, asked = settings.rule, settings.group, settings.state_dtype
-    if settings.rounding != "nearest" or asked == torch.int8 or group.get("differentiable"):
+    if not rule.element_wise or settings.rounding != "nearest" or asked == torch.int8 or group.get("differentiable"):
         return False
     wanted = {
         slot.name: FLOAT_DTYPES if asked is None else (formats.wanted(slot, rows[0][1], settings).dtype,)
@@ -114,7 +115,7 @@ def is_alike(work: Work) -> bool:
     """Whether the work's tensors are real, dense and in one order, on an accelerator that may batch them."""
     param, group = work.param, work.settings.group
     batches = type(param) in PLAIN_TYPES or group.get("foreach") or group.get("fused")
-    if work.grad.is_sparse:
+    if work.grad.is_sparse or work.settings.rule.reduces:
         return False
     if not batches or param.is_cpu or is_dtensor(param) or param.is_complex() or group.get("differentiable"):
         return False
@@ -280,6 +281,10 @@ def _call_torch(
     group = first.settings.group
     # On the CPU, torch's per-tensor loop is the reference.
     foreach, fused = (False, False) if first.param.is_cpu else (group.get("foreach"), group.get("fused"))
+    if first.param.is_complex() and not params[0].is_complex() and not first.settings.family._complex_as_reals:
+        params = list(map(torch.view_as_complex, params))
+        grads = [torch.view_as_complex(grad.contiguous()) for grad in grads]
+        state = state | {key: list(map(torch.view_as_complex, state[key])) for key in first.settings.rule.slot_names}
     scaling = {} if scaler is None else scaler._asdict()
     batch = TorchBatch(group, params, grads, state, first.fresh, foreach, fused and _is_fused(first), scaling)
     first.settings.family._torch_step(batch)

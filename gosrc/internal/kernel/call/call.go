@@ -39,5 +39,20 @@ type Update[T float32 | float64] struct {
 	rng.Noise
 }
 
+// The streams of a kernel that takes a row of a matrix.
+const (
+	RowGrads = iota
+	Columns
+	Directions
+	RowSums
+)
+
+// Row holds the scalars of such a kernel.
+type Row struct {
+	GradScale float32
+	Factor    float32 // the row's
+	Limit     float32 // of a row's factor times a column's
+}
+
 // SumLanes is the number of partial sums of a reduction. Element i joins sum i % SumLanes on every CPU.
 const SumLanes = 16

@@ -27,7 +27,7 @@ _STEPS = 3
 _LONG_RUN = 8  # steps, past where RAdam starts to use its second moment
 _SHAPE = (67, 131)  # large enough for 8-bit state, and no multiple of any vector or block
 _SHAPE_FOR_THREADS = (521, 1031)
-_SLACK, _FLOAT64_SLACK = 2e-6, 1e-14
+_SLACK, _FLOAT64_SLACK, _PRODUCT_SLACK = 2e-6, 1e-14, 0.05
 
 
 class Mix(NamedTuple):
@@ -52,14 +52,14 @@ class _Unreadable(Tensor):
 def checks(device: str, backend: str) -> Iterator[tuple[str, Check]]:
     covered: set[Rule] = set()
     for optimizer_class in OPTIMIZERS.values():
-        if optimizer_class._dense_error and device != "cpu":
-            continue  # only the CPU's kernels take sparse gradients
+        if device != "cpu" and (optimizer_class._dense_error or not rule_of(optimizer_class, {}).element_wise):
+            continue  # only the CPU's kernels take sparse gradients, or whole tensors
         for example in optimizer_class._examples:
             keywords = _hyperparameters(optimizer_class) | example
             rule = rule_of(optimizer_class, keywords)
             label = f"{optimizer_class.__name__}({', '.join(f'{key}={value}' for key, value in example.items())})"
             # Examples that share a rule differ only in its scalars.
-            for mix in _plain_mixes(device) if rule in covered else _mixes(rule, device):
+            for mix in _plain_mixes(device) if rule in covered or rule.partial else _mixes(rule, device):
                 yield f"{label}, {mix}", functools.partial(_steps, optimizer_class, keywords, mix, device, backend)
             covered.add(rule)
     yield "adamax_update", functools.partial(_adamax_update, device)
@@ -83,7 +83,9 @@ def _plain_mixes(device: str) -> Iterator[Mix]:
 
 def _mixes(rule: Rule, device: str) -> Iterator[Mix]:
     states = (*FLOATS, torch.int8) if rule.int8 and device == "cpu" else FLOATS
-    for weight, state, rounding in itertools.product(FLOATS, states if rule.slots else FLOATS[:1], ROUNDINGS):
+    for weight, state, rounding in itertools.product(
+        FLOATS, states if any(not slot.wide for slot in rule.slots) else FLOATS[:1], ROUNDINGS
+    ):
         if rounding == "nearest" or weight in NARROW_DTYPES or state in NARROW_DTYPES:
             yield Mix(weight, weight, state, rounding)
     for weight, grad in itertools.product(FLOATS, FLOATS):
@@ -108,6 +110,7 @@ class _Reference:
             require_rounding("grad_norm", widened(grad_norm), norm, torch.float32, slack=self.slack)
             grad = grad / _LOSS_SCALE * (_MAX_NORM / (norm + 1e-6)).clamp(max=1)
         self.weight.grad = grad
+        self.before = self.weight.as_subclass(Tensor).clone()
         _require_backend(self.optimizer, "torch")
         self.optimizer.step()
 
@@ -117,17 +120,27 @@ class _Reference:
         (param,) = group["params"]
         state, wanted = optimizer.state[param], self.optimizer.state[self.weight]
         rounding, narrow = self.mix.rounding, self.mix.weight in NARROW_DTYPES
-        self._require(f"weight {when}", param, self.weight, param.dtype, narrow and rounding == "stochastic")
+        settings = optimizer._settings(group)
+        if settings.rule.partial:
+            self._require_same_move(f"weight {when}", param)
+        else:
+            self._require(f"weight {when}", param, self.weight, param.dtype, narrow and rounding == "stochastic")
         # A compensated weight must instead track the unrounded one.
         if not (narrow and rounding == "compensated"):
             self.weight.copy_(widened(param))
-        settings = optimizer._settings(group)
         for slot in settings.rule.slots:
             slot_format = formats.wanted(slot, param, settings)
             got = widened(slot_format.decoded(state, slot))
             stochastic = slot_format.rounds_at_random(rounding)
             self._require(f"{slot.name} {when}", got, wanted[slot.name], slot_format.dtype, stochastic)
             wanted[slot.name].copy_(got)
+
+    def _require_same_move(self, what: str, got: Tensor) -> None:
+        """For a direction that torch finds by matrix products in bfloat16."""
+        want = self.weight.as_subclass(Tensor)
+        error = float((widened(got) - want).norm() / (want - self.before).norm())
+        if not error < _PRODUCT_SLACK:
+            raise MismatchError(f"{what} is off by {error:.1%} of its move")
 
     def _require(self, what: str, got: Tensor, want: Tensor, dtype: torch.dtype, stochastic: bool) -> None:
         want = want.as_subclass(Tensor)

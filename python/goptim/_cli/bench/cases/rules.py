@@ -15,6 +15,7 @@ from ..shapes import GPT2_BLOCK, Shapes
 from ..workload import Workload
 
 _ELSEWHERE = ("AdamW", "SparseAdam")  # have cases of their own
+_MATRICES = tuple(shape for shape in GPT2_BLOCK if len(shape) == 2)
 _ADAMW = "goptim AdamW"
 _BYTE_RATE = Bar(0.85, (_ADAMW,), per_byte=True)
 
@@ -29,6 +30,7 @@ class Terms(NamedTuple):
     element_wise: bool = True
     work: str = "Four GPT-2 blocks"
     shapes: Shapes = GPT2_BLOCK * 4
+    rounds: int | None = None
     seconds: float | None = None
 
 
@@ -42,6 +44,8 @@ _TERMS = {
     "NAdam": Terms(4),
     "RAdam": Terms(4),
     "Rprop": Terms(4),
+    "Adafactor": Terms(2.5, element_wise=False),
+    "Muon": Terms(2.5, element_wise=False, work="One GPT-2 block's matrices", shapes=_MATRICES, rounds=3, seconds=60),
     "Lion": Terms(4, package="lion_pytorch"),
     "AdamWScheduleFree": Terms(4, package="schedulefree"),
 }
@@ -79,7 +83,16 @@ def _case(name: str, optimizer_class: type[NativeOptimizer]) -> Case:
         contestants.append(who.ours()._replace(name=_ADAMW))
         bars.append(_BYTE_RATE)
     title = ", ".join([terms.work, name, *(f"{key}={value}" for key, value in terms.keywords.items())])
-    return Case(f"rule-{name.lower()}", title, terms.shapes, contestants, bars, footprint=60, seconds=terms.seconds)
+    return Case(
+        f"rule-{name.lower()}",
+        title,
+        terms.shapes,
+        contestants,
+        bars,
+        footprint=60,
+        rounds=terms.rounds,
+        seconds=terms.seconds,
+    )
 
 
 CASES = [_case(name, optimizer_class) for name, optimizer_class in OPTIMIZERS.items() if name not in _ELSEWHERE]

@@ -38,9 +38,10 @@ def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
     for placement in ours.placements:
         if placement.is_partial():
             return "the weight is a Partial DTensor"
+    wanted = ours.mesh, ours.placements
     for tensor in others:
-        theirs = sharding_of(tensor) if is_dtensor(tensor) else None
-        if theirs is None or (theirs.mesh, theirs.placements) != (ours.mesh, ours.placements):
+        theirs = sharding_of(tensor) if isinstance(tensor, type(param)) or is_dtensor(tensor) else None
+        if theirs is not ours and (theirs is None or (theirs.mesh, theirs.placements) != wanted):
             return "its tensors are not sharded alike"
     return None
 
@@ -94,4 +95,6 @@ def local_row(row: Row, settings: Settings) -> Row | None:
         state = with_flat_scales(state, settings.rule)
     if COMPENSATION in state:
         state[COMPENSATION] = as_residuals(state[COMPENSATION])
-    return Row(position, shard_of(param), shard_of(grad), state, first_index(param))
+    # State of another format than the options ask for is not ready, so the options say whether there is noise.
+    noisy = settings.rounding != "nearest" or settings.state_dtype == torch.int8
+    return Row(position, shard_of(param), shard_of(grad), state, first_index(param) if noisy else 0)

@@ -47,7 +47,7 @@ var instructionSets = []struct {
 }
 
 func main() {
-	kernels := slices.Concat(formula.UpdateKernels(), formula.CodecKernels(), formula.SamplerKernels(), formula.FactoredKernels())
+	kernels := slices.Concat(formula.UpdateKernels(), formula.RowKernels(), formula.CodecKernels(), formula.SamplerKernels(), formula.FactoredKernels())
 	for _, set := range instructionSets {
 		file := "gen_" + set.name + "_" + set.arch
 		write(file+".s", set.assemble(kernels, func(k *ir.Kernel) string { return set.name + k.Name }))

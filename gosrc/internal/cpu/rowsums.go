@@ -16,9 +16,9 @@ import (
 type rowTile [tileLength + call.Multiple + 8]uint64
 
 const (
-	prefetchBytes    = 512 // of a row are asked for early. The CPU follows a longer one by itself
-	prefetchElements = 512 // lie between the row that is asked for and the one that steps
-	farthestPrefetch = 16  // lookups
+	prefetchDistance = 4   // rows
+	prefetchBurst    = 64  // lookups, whose rows' first lines are asked for together
+	prefetchBytes    = 512 // of each row. The CPU follows a longer one by itself
 )
 
 // rowSums reads a sparse gradient in place, and sums the lookups of each row in their order.
@@ -33,8 +33,6 @@ type rowSums struct {
 	stored dtype.Type
 	summed batch.Tensor // stands for the sums, of which only the type is read
 	codecs *kernel.Codecs
-
-	distance int // in lookups, by which prefetching runs ahead
 }
 
 // lookupsPerTile is the number of lookups that count as one tile of work.
@@ -58,7 +56,6 @@ func (s *rowSums) prepare(u *batch.Update, kernels *kernel.Set) {
 	if values.Type == dtype.Float64 {
 		s.summed.Type = dtype.Float64
 	}
-	s.distance = int(min(max(prefetchElements/s.width, 2), farthestPrefetch))
 }
 
 // innerView walks one row of a tensor.
@@ -86,9 +83,7 @@ func (s *rowSums) claim(fromTile, toTile int64) (first, end int) {
 func (s *rowSums) sum(w *worker, lookup int, column int64, n int, sums unsafe.Pointer) (next int) {
 	row, padded := s.lookups[lookup].Row, roundUp(n, call.Multiple)
 	for next = lookup; next < len(s.lookups) && s.lookups[next].Row == row; next++ {
-		if ahead := next + s.distance; ahead < len(s.lookups) && s.row.dims == nil {
-			kernel.Prefetch(s.address(ahead, column), min(n*s.row.size, prefetchBytes))
-		}
+		s.prefetch(next, column, n)
 		values := s.fetch(w, next, column, n, padded)
 		switch {
 		case next == lookup && s.stored == s.summed.Type:
@@ -104,6 +99,32 @@ func (s *rowSums) sum(w *worker, lookup int, column int64, n int, sums unsafe.Po
 		}
 	}
 	return next
+}
+
+// read is sum, except that it may leave the values of a row that has one lookup where they are.
+func (s *rowSums) read(w *worker, lookup int, column int64, n int, sums unsafe.Pointer) (values unsafe.Pointer, next int) {
+	next = lookup + 1
+	repeated := next < len(s.lookups) && s.lookups[next].Row == s.lookups[lookup].Row
+	if repeated || s.row.dims != nil || s.stored != s.summed.Type {
+		return sums, s.sum(w, lookup, column, n, sums)
+	}
+	s.prefetch(lookup, column, n)
+	return s.address(lookup, column), next
+}
+
+// prefetch asks for the values of the lookup that comes some way after one.
+func (s *rowSums) prefetch(lookup int, column int64, n int) {
+	if ahead := lookup + prefetchDistance; ahead < len(s.lookups) && s.row.dims == nil {
+		kernel.Prefetch(s.address(ahead, column), min(n*s.row.size, prefetchBytes))
+	}
+}
+
+// after returns the first lookup of the next row, or the last lookup if there is no such row.
+func (s *rowSums) after(lookup int) int {
+	for row := s.lookups[lookup].Row; lookup+1 < len(s.lookups) && s.lookups[lookup].Row == row; {
+		lookup++
+	}
+	return lookup
 }
 
 // address is where a lookup's row starts, plus a number of elements.
@@ -163,7 +184,7 @@ func (r *rowReduction) reduce(w *worker, from, to int64) {
 	t := w.tableScratch()
 	t.sums.prepare(r.update, w.kernels)
 	for i := from; i < to; i++ {
-		r.sums[i] = t.sums.squares(w, i*tilesPerSum, (i+1)*tilesPerSum, unsafe.Pointer(&t.tiles[batch.Grad]))
+		r.sums[i] = t.sums.squares(w, i*tilesPerSum, (i+1)*tilesPerSum, unsafe.Pointer(&t.summed))
 	}
 }
 

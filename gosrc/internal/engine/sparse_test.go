@@ -112,7 +112,7 @@ func TestSparseRowsGetTheBitsOfADenseStepAndNoOtherRowChanges(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		m := drawMix(t, lazyRules())
 		indexed := rapid.SliceOfN(rapid.Int64Range(1, 7), 0, 2).Draw(t, "indexed dimensions")
-		row := rapid.SampledFrom([][]int64{{}, {1}, {3}, {16}, {50}, {64}, {5, 7}, {512}, {513}, {2100}}).Draw(t, "row")
+		row := rapid.SampledFrom([][]int64{{}, {1}, {3}, {16}, {50}, {64}, {5, 7}, {300}, {513}, {1024}, {2100}}).Draw(t, "row")
 		if slices.Contains(m.types[:], i8) {
 			row = rapid.SampledFrom([][]int64{{128}, {2, 128}, {1152}}).Draw(t, "row of blocks")
 		}
@@ -239,4 +239,15 @@ func TestValuesThatAreTheWeightItselfAreRefused(t *testing.T) {
 	p := newSparseSample(plain, []int64{1, 0}, 1, 2, 8).place(placement{})
 	p.Tensors[batch.Grad] = p.Tensors[batch.Weight]
 	require.ErrorContains(t, engine.Engine{}.Step(batchOf(p)), "share memory")
+}
+
+func TestEveryRowKernelGivesTheBitsOfItsDenseKernel(t *testing.T) {
+	for _, r := range lazyRules() {
+		s := newSparseSample(mixOf(r, f32, f32, rule.Nearest), skewedRows(1, 90, 50), 1, 50, 96)
+		want := s.wanted(t)
+		for _, isa := range kernel.Supported() {
+			require.NotNil(t, isa.Row[r.Code])
+			requireSame(t, want, s.stepped(t, placement{}, cpu.Threads{Count: 1, Kernels: isa.Set}), r.Name, isa.Name)
+		}
+	}
 }

@@ -61,6 +61,20 @@ func avx2Kernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
+	s.Row[0] = avx2AdamRow
+	s.Row[1] = avx2AmsgradRow
+	s.Row[2] = avx2AdamaxRow
+	s.Row[4] = avx2SgdRow
+	s.Row[5] = avx2SgdMomentumRow
+	s.Row[6] = avx2LionRow
+	s.Row[10] = avx2AdagradRow
+	s.Row[11] = avx2RmspropRow
+	s.Row[12] = avx2RmspropMomentumRow
+	s.Row[13] = avx2RmspropCenteredRow
+	s.Row[14] = avx2RmspropCenteredMomentumRow
+	s.Row[15] = avx2NadamRow
+	s.Row[16] = avx2RadamRow
+	s.Row[40] = avx2SparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = avx2SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avx2AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avx2JoinFloat16
@@ -352,6 +366,76 @@ func avx2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call
 //
 //go:noescape
 func avx2TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamRow steps a float32 row.
+//
+//go:noescape
+func avx2AdamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AmsgradRow steps a float32 row.
+//
+//go:noescape
+func avx2AmsgradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxRow steps a float32 row.
+//
+//go:noescape
+func avx2AdamaxRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdRow steps a float32 row.
+//
+//go:noescape
+func avx2SgdRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx2SgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2LionRow steps a float32 row.
+//
+//go:noescape
+func avx2LionRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdagradRow steps a float32 row.
+//
+//go:noescape
+func avx2AdagradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropRow steps a float32 row.
+//
+//go:noescape
+func avx2RmspropRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx2RmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropCenteredRow steps a float32 row.
+//
+//go:noescape
+func avx2RmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RmspropCenteredMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx2RmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2NadamRow steps a float32 row.
+//
+//go:noescape
+func avx2NadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2RadamRow steps a float32 row.
+//
+//go:noescape
+func avx2RadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SparseAdamRow steps a float32 row.
+//
+//go:noescape
+func avx2SparseAdamRow(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
 //

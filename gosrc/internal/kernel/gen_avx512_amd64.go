@@ -61,6 +61,20 @@ func avx512Kernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx512MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
+	s.Row[0] = avx512AdamRow
+	s.Row[1] = avx512AmsgradRow
+	s.Row[2] = avx512AdamaxRow
+	s.Row[4] = avx512SgdRow
+	s.Row[5] = avx512SgdMomentumRow
+	s.Row[6] = avx512LionRow
+	s.Row[10] = avx512AdagradRow
+	s.Row[11] = avx512RmspropRow
+	s.Row[12] = avx512RmspropMomentumRow
+	s.Row[13] = avx512RmspropCenteredRow
+	s.Row[14] = avx512RmspropCenteredMomentumRow
+	s.Row[15] = avx512NadamRow
+	s.Row[16] = avx512RadamRow
+	s.Row[40] = avx512SparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = avx512SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avx512AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avx512JoinFloat16
@@ -352,6 +366,76 @@ func avx512AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *ca
 //
 //go:noescape
 func avx512TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamRow steps a float32 row.
+//
+//go:noescape
+func avx512AdamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AmsgradRow steps a float32 row.
+//
+//go:noescape
+func avx512AmsgradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxRow steps a float32 row.
+//
+//go:noescape
+func avx512AdamaxRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdRow steps a float32 row.
+//
+//go:noescape
+func avx512SgdRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx512SgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512LionRow steps a float32 row.
+//
+//go:noescape
+func avx512LionRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdagradRow steps a float32 row.
+//
+//go:noescape
+func avx512AdagradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropRow steps a float32 row.
+//
+//go:noescape
+func avx512RmspropRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx512RmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropCenteredRow steps a float32 row.
+//
+//go:noescape
+func avx512RmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RmspropCenteredMomentumRow steps a float32 row.
+//
+//go:noescape
+func avx512RmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512NadamRow steps a float32 row.
+//
+//go:noescape
+func avx512NadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512RadamRow steps a float32 row.
+//
+//go:noescape
+func avx512RadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SparseAdamRow steps a float32 row.
+//
+//go:noescape
+func avx512SparseAdamRow(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
 //

@@ -61,6 +61,20 @@ func avxKernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avxMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
+	s.Row[0] = avxAdamRow
+	s.Row[1] = avxAmsgradRow
+	s.Row[2] = avxAdamaxRow
+	s.Row[4] = avxSgdRow
+	s.Row[5] = avxSgdMomentumRow
+	s.Row[6] = avxLionRow
+	s.Row[10] = avxAdagradRow
+	s.Row[11] = avxRmspropRow
+	s.Row[12] = avxRmspropMomentumRow
+	s.Row[13] = avxRmspropCenteredRow
+	s.Row[14] = avxRmspropCenteredMomentumRow
+	s.Row[15] = avxNadamRow
+	s.Row[16] = avxRadamRow
+	s.Row[40] = avxSparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = avxSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = avxAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = avxJoinFloat16
@@ -352,6 +366,76 @@ func avxAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.
 //
 //go:noescape
 func avxTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamRow steps a float32 row.
+//
+//go:noescape
+func avxAdamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAmsgradRow steps a float32 row.
+//
+//go:noescape
+func avxAmsgradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxRow steps a float32 row.
+//
+//go:noescape
+func avxAdamaxRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdRow steps a float32 row.
+//
+//go:noescape
+func avxSgdRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdMomentumRow steps a float32 row.
+//
+//go:noescape
+func avxSgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxLionRow steps a float32 row.
+//
+//go:noescape
+func avxLionRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdagradRow steps a float32 row.
+//
+//go:noescape
+func avxAdagradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropRow steps a float32 row.
+//
+//go:noescape
+func avxRmspropRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropMomentumRow steps a float32 row.
+//
+//go:noescape
+func avxRmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropCenteredRow steps a float32 row.
+//
+//go:noescape
+func avxRmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRmspropCenteredMomentumRow steps a float32 row.
+//
+//go:noescape
+func avxRmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxNadamRow steps a float32 row.
+//
+//go:noescape
+func avxNadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxRadamRow steps a float32 row.
+//
+//go:noescape
+func avxRadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSparseAdamRow steps a float32 row.
+//
+//go:noescape
+func avxSparseAdamRow(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
 //

@@ -61,6 +61,20 @@ func neonKernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = neonMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
+	s.Row[0] = neonAdamRow
+	s.Row[1] = neonAmsgradRow
+	s.Row[2] = neonAdamaxRow
+	s.Row[4] = neonSgdRow
+	s.Row[5] = neonSgdMomentumRow
+	s.Row[6] = neonLionRow
+	s.Row[10] = neonAdagradRow
+	s.Row[11] = neonRmspropRow
+	s.Row[12] = neonRmspropMomentumRow
+	s.Row[13] = neonRmspropCenteredRow
+	s.Row[14] = neonRmspropCenteredMomentumRow
+	s.Row[15] = neonNadamRow
+	s.Row[16] = neonRadamRow
+	s.Row[40] = neonSparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = neonSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = neonAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = neonJoinFloat16
@@ -352,6 +366,76 @@ func neonAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call
 //
 //go:noescape
 func neonTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamRow steps a float32 row.
+//
+//go:noescape
+func neonAdamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAmsgradRow steps a float32 row.
+//
+//go:noescape
+func neonAmsgradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxRow steps a float32 row.
+//
+//go:noescape
+func neonAdamaxRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdRow steps a float32 row.
+//
+//go:noescape
+func neonSgdRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdMomentumRow steps a float32 row.
+//
+//go:noescape
+func neonSgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonLionRow steps a float32 row.
+//
+//go:noescape
+func neonLionRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdagradRow steps a float32 row.
+//
+//go:noescape
+func neonAdagradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropRow steps a float32 row.
+//
+//go:noescape
+func neonRmspropRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropMomentumRow steps a float32 row.
+//
+//go:noescape
+func neonRmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropCenteredRow steps a float32 row.
+//
+//go:noescape
+func neonRmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRmspropCenteredMomentumRow steps a float32 row.
+//
+//go:noescape
+func neonRmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonNadamRow steps a float32 row.
+//
+//go:noescape
+func neonNadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonRadamRow steps a float32 row.
+//
+//go:noescape
+func neonRadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSparseAdamRow steps a float32 row.
+//
+//go:noescape
+func neonSparseAdamRow(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonSumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
 //

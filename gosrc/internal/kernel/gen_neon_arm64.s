@@ -7462,6 +7462,1497 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamRow(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 144(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e29de33 // fmul v19.4s, v17.4s, v9.4s
+	WORD $0x6e29de54 // fmul v20.4s, v18.4s, v9.4s
+	WORD $0x4e6a1e73 // bic v19.16b, v19.16b, v10.16b
+	WORD $0x4e6a1e94 // bic v20.16b, v20.16b, v10.16b
+	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25dd73 // fmul v19.4s, v11.4s, v5.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x6ea1f9eb // fsqrt v11.4s, v15.4s
+	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
+	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x6e28ddb3 // fmul v19.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
+	WORD $0x6e2bfe73 // fdiv v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x4eb3d631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F17, 0(R5)
+	FMOVQ F18, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradRow(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 144(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e29de75 // fmul v21.4s, v19.4s, v9.4s
+	WORD $0x6e29de96 // fmul v22.4s, v20.4s, v9.4s
+	WORD $0x4e6a1eb5 // bic v21.16b, v21.16b, v10.16b
+	WORD $0x4e6a1ed6 // bic v22.16b, v22.16b, v10.16b
+	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
+	WORD $0x4eb6d58c // fsub v12.4s, v12.4s, v22.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25dd75 // fmul v21.4s, v11.4s, v5.4s
+	WORD $0x6e25dd96 // fmul v22.4s, v12.4s, v5.4s
+	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x4e36d610 // fadd v16.4s, v16.4s, v22.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x6eafe62b // fcmgt v11.4s, v17.4s, v15.4s
+	WORD $0x6e6f1e2b // bsl v11.16b, v17.16b, v15.16b
+	WORD $0x6eb0e64c // fcmgt v12.4s, v18.4s, v16.4s
+	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
+	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
+	WORD $0x6e711d75 // bsl v21.16b, v11.16b, v17.16b
+	WORD $0x4e32e64b // fcmeq v11.4s, v18.4s, v18.4s
+	WORD $0x6e721d8b // bsl v11.16b, v12.16b, v18.16b
+	WORD $0x6ea1faac // fsqrt v12.4s, v21.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x4e27d631 // fadd v17.4s, v17.4s, v7.4s
+	WORD $0x6e28ddb2 // fmul v18.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd6 // fmul v22.4s, v14.4s, v8.4s
+	WORD $0x6e2cfe52 // fdiv v18.4s, v18.4s, v12.4s
+	WORD $0x6e31fed6 // fdiv v22.4s, v22.4s, v17.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x6e21de94 // fmul v20.4s, v20.4s, v1.4s
+	WORD $0x4eb2d673 // fsub v19.4s, v19.4s, v18.4s
+	WORD $0x4eb6d694 // fsub v20.4s, v20.4s, v22.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F21, 0(R9)
+	FMOVQ F11, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxRow(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 112(R4)
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 144(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e28de12 // fmul v18.4s, v16.4s, v8.4s
+	WORD $0x6e28de33 // fmul v19.4s, v17.4s, v8.4s
+	WORD $0x4e691e52 // bic v18.16b, v18.16b, v9.16b
+	WORD $0x4e691e73 // bic v19.16b, v19.16b, v9.16b
+	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
+	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x4ea0f952 // fabs v18.4s, v10.4s
+	WORD $0x4ea0f973 // fabs v19.4s, v11.4s
+	WORD $0x4e25d652 // fadd v18.4s, v18.4s, v5.4s
+	WORD $0x4e25d673 // fadd v19.4s, v19.4s, v5.4s
+	WORD $0x6eb2e5d4 // fcmgt v20.4s, v14.4s, v18.4s
+	WORD $0x6e721dd4 // bsl v20.16b, v14.16b, v18.16b
+	WORD $0x6eb3e5f2 // fcmgt v18.4s, v15.4s, v19.4s
+	WORD $0x6e731df2 // bsl v18.16b, v15.16b, v19.16b
+	WORD $0x4e2ee5d3 // fcmeq v19.4s, v14.4s, v14.4s
+	WORD $0x6e6e1e93 // bsl v19.16b, v20.16b, v14.16b
+	WORD $0x4e2fe5ee // fcmeq v14.4s, v15.4s, v15.4s
+	WORD $0x6e6f1e4e // bsl v14.16b, v18.16b, v15.16b
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
+	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
+	WORD $0x6e26dd8a // fmul v10.4s, v12.4s, v6.4s
+	WORD $0x6e26ddab // fmul v11.4s, v13.4s, v6.4s
+	WORD $0x6e33fd4a // fdiv v10.4s, v10.4s, v19.4s
+	WORD $0x6e2efd6b // fdiv v11.4s, v11.4s, v14.4s
+	WORD $0x4e27e66f // fcmeq v15.4s, v19.4s, v7.4s
+	WORD $0x4e6f1d4a // bic v10.16b, v10.16b, v15.16b
+	WORD $0x4e27e5cf // fcmeq v15.4s, v14.4s, v7.4s
+	WORD $0x4e6f1d6b // bic v11.16b, v11.16b, v15.16b
+	WORD $0x6e21de10 // fmul v16.4s, v16.4s, v1.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F14, 16(R8)
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdRow(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 32(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	WORD $0x6e20dc84 // fmul v4.4s, v4.4s, v0.4s
+	WORD $0x6e20dca5 // fmul v5.4s, v5.4s, v0.4s
+	WORD $0x6e22dcc8 // fmul v8.4s, v6.4s, v2.4s
+	WORD $0x6e22dce9 // fmul v9.4s, v7.4s, v2.4s
+	WORD $0x4e631d08 // bic v8.16b, v8.16b, v3.16b
+	WORD $0x4e631d29 // bic v9.16b, v9.16b, v3.16b
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x4ea4d4c6 // fsub v6.4s, v6.4s, v4.4s
+	WORD $0x4ea5d4e7 // fsub v7.4s, v7.4s, v5.4s
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdMomentumRow(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 64(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 80(R4)
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 96(R4)
+	FMOVQ 32(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e21dce7 // fmul v7.4s, v7.4s, v1.4s
+	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
+	WORD $0x6e24dd6d // fmul v13.4s, v11.4s, v4.4s
+	WORD $0x6e24dd8e // fmul v14.4s, v12.4s, v4.4s
+	WORD $0x4e651dad // bic v13.16b, v13.16b, v5.16b
+	WORD $0x4e651dce // bic v14.16b, v14.16b, v5.16b
+	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e23dced // fmul v13.4s, v7.4s, v3.4s
+	WORD $0x6e23dd0e // fmul v14.4s, v8.4s, v3.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x6e20dd2d // fmul v13.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4e // fmul v14.4s, v10.4s, v0.4s
+	WORD $0x4e2dd4e7 // fadd v7.4s, v7.4s, v13.4s
+	WORD $0x4e2ed508 // fadd v8.4s, v8.4s, v14.4s
+	VMOV V6.B16, V13.B16
+	WORD $0x6e671d2d // bsl v13.16b, v9.16b, v7.16b
+	VMOV V6.B16, V7.B16
+	WORD $0x6e681d47 // bsl v7.16b, v10.16b, v8.16b
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x4eadd56b // fsub v11.4s, v11.4s, v13.4s
+	WORD $0x4ea7d58c // fsub v12.4s, v12.4s, v7.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonLionRow(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 112(R4)
+	WORD $0x4ea0d421 // fsub v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 128(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e23dd6f // fmul v15.4s, v11.4s, v3.4s
+	WORD $0x6e23dd90 // fmul v16.4s, v12.4s, v3.4s
+	WORD $0x6e24dd31 // fmul v17.4s, v9.4s, v4.4s
+	WORD $0x6e24dd52 // fmul v18.4s, v10.4s, v4.4s
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x6eafe411 // fcmgt v17.4s, v0.4s, v15.4s
+	WORD $0x4e311d11 // and v17.16b, v8.16b, v17.16b
+	WORD $0x6eb0e412 // fcmgt v18.4s, v0.4s, v16.4s
+	WORD $0x4e321d12 // and v18.16b, v8.16b, v18.16b
+	WORD $0x6ea0e5ef // fcmgt v15.4s, v15.4s, v0.4s
+	WORD $0x6e711cef // bsl v15.16b, v7.16b, v17.16b
+	WORD $0x6ea0e610 // fcmgt v16.4s, v16.4s, v0.4s
+	WORD $0x6e721cf0 // bsl v16.16b, v7.16b, v18.16b
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x4eafd5ad // fsub v13.4s, v13.4s, v15.4s
+	WORD $0x4eb0d5ce // fsub v14.4s, v14.4s, v16.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x6e26dd29 // fmul v9.4s, v9.4s, v6.4s
+	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
+	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
+	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
+	FMOVQ F11, 0(R7)
+	FMOVQ F12, 16(R7)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdagradRow(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 48(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	WORD $0x6e20dca5 // fmul v5.4s, v5.4s, v0.4s
+	WORD $0x6e20dcc6 // fmul v6.4s, v6.4s, v0.4s
+	WORD $0x6e23dd2b // fmul v11.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4c // fmul v12.4s, v10.4s, v3.4s
+	WORD $0x4e641d6b // bic v11.16b, v11.16b, v4.16b
+	WORD $0x4e641d8c // bic v12.16b, v12.16b, v4.16b
+	WORD $0x4eabd4a5 // fsub v5.4s, v5.4s, v11.4s
+	WORD $0x4eacd4c6 // fsub v6.4s, v6.4s, v12.4s
+	WORD $0x6e25dcab // fmul v11.4s, v5.4s, v5.4s
+	WORD $0x6e26dccc // fmul v12.4s, v6.4s, v6.4s
+	WORD $0x4e2bd4e7 // fadd v7.4s, v7.4s, v11.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6ea1f8eb // fsqrt v11.4s, v7.4s
+	WORD $0x6ea1f90c // fsqrt v12.4s, v8.4s
+	WORD $0x4e21d56b // fadd v11.4s, v11.4s, v1.4s
+	WORD $0x4e21d58c // fadd v12.4s, v12.4s, v1.4s
+	WORD $0x6e2bfca5 // fdiv v5.4s, v5.4s, v11.4s
+	WORD $0x6e2cfcc6 // fdiv v6.4s, v6.4s, v12.4s
+	WORD $0x4ea5d529 // fsub v9.4s, v9.4s, v5.4s
+	WORD $0x4ea6d54a // fsub v10.4s, v10.4s, v6.4s
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F9, 0(R5)
+	FMOVQ F10, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropRow(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 80(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e25dd6d // fmul v13.4s, v11.4s, v5.4s
+	WORD $0x6e25dd8e // fmul v14.4s, v12.4s, v5.4s
+	WORD $0x4e661dad // bic v13.16b, v13.16b, v6.16b
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e22dced // fmul v13.4s, v7.4s, v2.4s
+	WORD $0x6e22dd0e // fmul v14.4s, v8.4s, v2.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x6ea1f92d // fsqrt v13.4s, v9.4s
+	WORD $0x6ea1f94e // fsqrt v14.4s, v10.4s
+	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x6e2dfce7 // fdiv v7.4s, v7.4s, v13.4s
+	WORD $0x6e2efd08 // fdiv v8.4s, v8.4s, v14.4s
+	WORD $0x6e24dce7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6e24dd08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x4ea7d56b // fsub v11.4s, v11.4s, v7.4s
+	WORD $0x4ea8d58c // fsub v12.4s, v12.4s, v8.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropMomentumRow(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 96(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e26ddd0 // fmul v16.4s, v14.4s, v6.4s
+	WORD $0x6e26ddf1 // fmul v17.4s, v15.4s, v6.4s
+	WORD $0x4e671e10 // bic v16.16b, v16.16b, v7.16b
+	WORD $0x4e671e31 // bic v17.16b, v17.16b, v7.16b
+	WORD $0x4eb0d508 // fsub v8.4s, v8.4s, v16.4s
+	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6ea1f950 // fsqrt v16.4s, v10.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x4e23d610 // fadd v16.4s, v16.4s, v3.4s
+	WORD $0x4e23d631 // fadd v17.4s, v17.4s, v3.4s
+	WORD $0x6e30fd08 // fdiv v8.4s, v8.4s, v16.4s
+	WORD $0x6e31fd29 // fdiv v9.4s, v9.4s, v17.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
+	WORD $0x6e25dd88 // fmul v8.4s, v12.4s, v5.4s
+	WORD $0x6e25dda9 // fmul v9.4s, v13.4s, v5.4s
+	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F13, 16(R8)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredRow(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 64(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 80(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 96(R4)
+	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
+	MOVD $constants<>+120(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	FMOVQ 0(R8), F13
+	FMOVQ 16(R8), F14
+	FMOVQ 0(R5), F15
+	FMOVQ 16(R5), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
+	WORD $0x4e661e31 // bic v17.16b, v17.16b, v6.16b
+	WORD $0x4e661e52 // bic v18.16b, v18.16b, v6.16b
+	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e22dd52 // fmul v18.4s, v10.4s, v2.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	VMOV V7.B16, V17.B16
+	WORD $0x6e691db1 // bsl v17.16b, v13.16b, v9.16b
+	VMOV V7.B16, V18.B16
+	WORD $0x6e6a1dd2 // bsl v18.16b, v14.16b, v10.16b
+	WORD $0x4eadd52d // fsub v13.4s, v9.4s, v13.4s
+	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
+	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
+	WORD $0x6e31de2d // fmul v13.4s, v17.4s, v17.4s
+	WORD $0x6e32de4e // fmul v14.4s, v18.4s, v18.4s
+	WORD $0x4eadd56d // fsub v13.4s, v11.4s, v13.4s
+	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x6ea1f9ad // fsqrt v13.4s, v13.4s
+	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x6e2dfd29 // fdiv v9.4s, v9.4s, v13.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	FMOVQ F11, 0(R7)
+	FMOVQ F12, 16(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F18, 16(R8)
+	FMOVQ F15, 0(R5)
+	FMOVQ F16, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 48(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 96(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 112(R4)
+	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
+	MOVD $constants<>+120(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 144(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R9), F16
+	FMOVQ 16(R9), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e26de54 // fmul v20.4s, v18.4s, v6.4s
+	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
+	WORD $0x4e671e94 // bic v20.16b, v20.16b, v7.16b
+	WORD $0x4e671eb5 // bic v21.16b, v21.16b, v7.16b
+	WORD $0x4eb4d54a // fsub v10.4s, v10.4s, v20.4s
+	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
+	WORD $0x6e22dd54 // fmul v20.4s, v10.4s, v2.4s
+	WORD $0x6e22dd75 // fmul v21.4s, v11.4s, v2.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
+	VMOV V8.B16, V20.B16
+	WORD $0x6e6a1dd4 // bsl v20.16b, v14.16b, v10.16b
+	VMOV V8.B16, V21.B16
+	WORD $0x6e6b1df5 // bsl v21.16b, v15.16b, v11.16b
+	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x4e2ed694 // fadd v20.4s, v20.4s, v14.4s
+	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
+	WORD $0x6e34de8e // fmul v14.4s, v20.4s, v20.4s
+	WORD $0x6e35deaf // fmul v15.4s, v21.4s, v21.4s
+	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
+	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
+	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x4e23d5ef // fadd v15.4s, v15.4s, v3.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
+	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
+	WORD $0x6e25de0a // fmul v10.4s, v16.4s, v5.4s
+	WORD $0x6e25de2b // fmul v11.4s, v17.4s, v5.4s
+	WORD $0x4eaad652 // fsub v18.4s, v18.4s, v10.4s
+	WORD $0x4eabd673 // fsub v19.4s, v19.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F20, 0(R8)
+	FMOVQ F21, 16(R8)
+	FMOVQ F16, 0(R9)
+	FMOVQ F17, 16(R9)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonNadamRow(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVWU 40(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 144(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 160(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	WORD $0x6e2ade54 // fmul v20.4s, v18.4s, v10.4s
+	WORD $0x6e2ade75 // fmul v21.4s, v19.4s, v10.4s
+	WORD $0x4e6b1e94 // bic v20.16b, v20.16b, v11.16b
+	WORD $0x4e6b1eb5 // bic v21.16b, v21.16b, v11.16b
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd94 // fmul v20.4s, v12.4s, v3.4s
+	WORD $0x6e23ddb5 // fmul v21.4s, v13.4s, v3.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e35d5ef // fadd v15.4s, v15.4s, v21.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x6e29dd8c // fmul v12.4s, v12.4s, v9.4s
+	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
+	WORD $0x6e28ddf5 // fmul v21.4s, v15.4s, v8.4s
+	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
+	WORD $0x6ea1fa14 // fsqrt v20.4s, v16.4s
+	WORD $0x6ea1fa35 // fsqrt v21.4s, v17.4s
+	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
+	WORD $0x4e27d6b5 // fadd v21.4s, v21.4s, v7.4s
+	WORD $0x6e34fd8c // fdiv v12.4s, v12.4s, v20.4s
+	WORD $0x6e35fdad // fdiv v13.4s, v13.4s, v21.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x4eacd652 // fsub v18.4s, v18.4s, v12.4s
+	WORD $0x4eadd673 // fsub v19.4s, v19.4s, v13.4s
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRadamRow(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 40(R1), R3
+	VDUP R3, V1.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V2.S4]
+	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
+	FMOVQ F3, 128(R4)
+	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	FMOVQ F1, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	WORD $0x6e28de54 // fmul v20.4s, v18.4s, v8.4s
+	WORD $0x6e28de75 // fmul v21.4s, v19.4s, v8.4s
+	WORD $0x4e691e94 // bic v20.16b, v20.16b, v9.16b
+	WORD $0x4e691eb5 // bic v21.16b, v21.16b, v9.16b
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e25ddb5 // fmul v21.4s, v13.4s, v5.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x4e2dd5ef // fadd v15.4s, v15.4s, v13.4s
+	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
+	WORD $0x6ea1fa2d // fsqrt v13.4s, v17.4s
+	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	VMOV V11.B16, V20.B16
+	WORD $0x6e6c1d54 // bsl v20.16b, v10.16b, v12.16b
+	VMOV V11.B16, V12.B16
+	WORD $0x6e6d1d4c // bsl v12.16b, v10.16b, v13.16b
+	WORD $0x6e27ddcd // fmul v13.4s, v14.4s, v7.4s
+	WORD $0x6e27ddf5 // fmul v21.4s, v15.4s, v7.4s
+	WORD $0x6e34fdad // fdiv v13.4s, v13.4s, v20.4s
+	WORD $0x6e2cfeb5 // fdiv v21.4s, v21.4s, v12.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x6e21de73 // fmul v19.4s, v19.4s, v1.4s
+	WORD $0x4eadd652 // fsub v18.4s, v18.4s, v13.4s
+	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSparseAdamRow(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e24dcef // fmul v15.4s, v7.4s, v4.4s
+	WORD $0x6e24dd10 // fmul v16.4s, v8.4s, v4.4s
+	WORD $0x6e27ddef // fmul v15.4s, v15.4s, v7.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e2fd56b // fadd v11.4s, v11.4s, v15.4s
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x4e27d529 // fadd v9.4s, v9.4s, v7.4s
+	WORD $0x4e28d54a // fadd v10.4s, v10.4s, v8.4s
+	WORD $0x6e26dd27 // fmul v7.4s, v9.4s, v6.4s
+	WORD $0x6e26dd48 // fmul v8.4s, v10.4s, v6.4s
+	WORD $0x6ea1f96f // fsqrt v15.4s, v11.4s
+	WORD $0x6ea1f990 // fsqrt v16.4s, v12.4s
+	WORD $0x4e25d5ef // fadd v15.4s, v15.4s, v5.4s
+	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
+	WORD $0x6e2ffce7 // fdiv v7.4s, v7.4s, v15.4s
+	WORD $0x6e30fd08 // fdiv v8.4s, v8.4s, v16.4s
+	WORD $0x4ea7d5ad // fsub v13.4s, v13.4s, v7.4s
+	WORD $0x4ea8d5ce // fsub v14.4s, v14.4s, v8.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonSumSquaresFloat32(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0

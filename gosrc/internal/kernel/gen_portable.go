@@ -63,6 +63,20 @@ func portableKernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = portableMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
+	s.Row[0] = portableAdamRow
+	s.Row[1] = portableAmsgradRow
+	s.Row[2] = portableAdamaxRow
+	s.Row[4] = portableSgdRow
+	s.Row[5] = portableSgdMomentumRow
+	s.Row[6] = portableLionRow
+	s.Row[10] = portableAdagradRow
+	s.Row[11] = portableRmspropRow
+	s.Row[12] = portableRmspropMomentumRow
+	s.Row[13] = portableRmspropCenteredRow
+	s.Row[14] = portableRmspropCenteredMomentumRow
+	s.Row[15] = portableNadamRow
+	s.Row[16] = portableRadamRow
+	s.Row[40] = portableSparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = portableSumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = portableAccumulateFloat32
 	s.Codecs[dtype.Float16].Join = portableJoinFloat16
@@ -3575,6 +3589,588 @@ func portableTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update
 		*at[float32](s2, i) = float32(v5)
 		*at[float32](s3, i) = float32(v6)
 		*at[float32](s0, i) = float32(v7)
+	}
+}
+
+// portableAdamRow steps a float32 row.
+func portableAdamRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v14 := float32(v0 * v4)
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float32(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float32(v2 * v9)
+		v21 := float32(v19 * v10)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v1 * v7)
+		v25 := float32(v19 * v8)
+		v26 := v24 + v25
+		v27 := float32(math.Sqrt(float64(v23)))
+		v28 := float32(v27 * v11)
+		v29 := v28 + v12
+		v30 := float32(v26 * v13)
+		v31 := float32(v30 / v29)
+		v32 := float32(v3 * v6)
+		v33 := v32 - v31
+		*at[float32](s2, i) = float32(v26)
+		*at[float32](s3, i) = float32(v23)
+		*at[float32](s0, i) = float32(v33)
+	}
+}
+
+// portableAmsgradRow steps a float32 row.
+func portableAmsgradRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[2]
+	v8 := args.Coefficients[3]
+	v9 := args.Coefficients[4]
+	v10 := args.Coefficients[5]
+	v11 := args.Coefficients[6]
+	v12 := args.Coefficients[7]
+	v13 := args.Coefficients[8]
+	v14 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s4, i)
+		v4 := *at[float32](s0, i)
+		v15 := float32(v0 * v5)
+		v16 := float32(math.Float32frombits(0x0))
+		v17 := v16 - v6
+		v18 := float32(v4 * v17)
+		v19 := pick(v6 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float32(v2 * v10)
+		v22 := float32(v20 * v11)
+		v23 := float32(v22 * v20)
+		v24 := v21 + v23
+		v25 := float32(v1 * v8)
+		v26 := float32(v20 * v9)
+		v27 := v25 + v26
+		v28 := pick(v3 > v24, v3, v24)
+		v29 := pick(v3 != v3, v3, v28)
+		v30 := float32(math.Sqrt(float64(v29)))
+		v31 := float32(v30 * v12)
+		v32 := v31 + v13
+		v33 := float32(v27 * v14)
+		v34 := float32(v33 / v32)
+		v35 := float32(v4 * v7)
+		v36 := v35 - v34
+		*at[float32](s2, i) = float32(v27)
+		*at[float32](s3, i) = float32(v24)
+		*at[float32](s4, i) = float32(v29)
+		*at[float32](s0, i) = float32(v36)
+	}
+}
+
+// portableAdamaxRow steps a float32 row.
+func portableAdamaxRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[8]
+	v11 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v12 := float32(v0 * v4)
+		v13 := float32(math.Float32frombits(0x0))
+		v14 := v13 - v5
+		v15 := float32(v3 * v14)
+		v16 := pick(v5 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float32(v2 * v9)
+		v19 := float32(math.Abs(float64(v17)))
+		v20 := v19 + v10
+		v21 := pick(v18 > v20, v18, v20)
+		v22 := pick(v18 != v18, v18, v21)
+		v23 := float32(v1 * v7)
+		v24 := float32(v17 * v8)
+		v25 := v23 + v24
+		v26 := float32(math.Float32frombits(0x0))
+		v27 := float32(v25 * v11)
+		v28 := float32(v27 / v22)
+		v29 := pick(v22 == v26, v26, v28)
+		v30 := float32(v3 * v6)
+		v31 := v30 - v29
+		*at[float32](s2, i) = float32(v25)
+		*at[float32](s3, i) = float32(v22)
+		*at[float32](s0, i) = float32(v31)
+	}
+}
+
+// portableSgdRow steps a float32 row.
+func portableSgdRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v2 := args.Coefficients[0]
+	v3 := args.Coefficients[1]
+	v4 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s0, i)
+		v5 := float32(v0 * v2)
+		v6 := float32(math.Float32frombits(0x0))
+		v7 := v6 - v3
+		v8 := float32(v1 * v7)
+		v9 := pick(v3 == v6, v6, v8)
+		v10 := v5 - v9
+		v11 := float32(v10 * v4)
+		v12 := v1 - v11
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portableSgdMomentumRow steps a float32 row.
+func portableSgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v9 := float32(v0 * v3)
+		v10 := float32(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float32(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float32(v1 * v6)
+		v16 := float32(v14 * v7)
+		v17 := v15 + v16
+		v18 := float32(math.Float32frombits(0x0))
+		v19 := float32(v17 * v6)
+		v20 := v14 + v19
+		v21 := pick(v8 == v18, v17, v20)
+		v22 := float32(v21 * v5)
+		v23 := v2 - v22
+		*at[float32](s2, i) = float32(v17)
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
+// portableLionRow steps a float32 row.
+func portableLionRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v10 := float32(v0 * v3)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := float32(v1 * v5)
+		v13 := float32(v10 * v6)
+		v14 := v12 + v13
+		v15 := v11 - v9
+		v16 := pick(v14 < v11, v15, v11)
+		v17 := pick(v11 < v14, v9, v16)
+		v18 := float32(v2 * v4)
+		v19 := v18 - v17
+		v20 := float32(v1 * v7)
+		v21 := float32(v10 * v8)
+		v22 := v20 + v21
+		*at[float32](s2, i) = float32(v22)
+		*at[float32](s0, i) = float32(v19)
+	}
+}
+
+// portableAdagradRow steps a float32 row.
+func portableAdagradRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v7 := float32(v0 * v3)
+		v8 := float32(math.Float32frombits(0x0))
+		v9 := v8 - v4
+		v10 := float32(v2 * v9)
+		v11 := pick(v4 == v8, v8, v10)
+		v12 := v7 - v11
+		v13 := float32(v12 * v12)
+		v14 := v1 + v13
+		v15 := float32(v12 * v6)
+		v16 := float32(math.Sqrt(float64(v14)))
+		v17 := v16 + v5
+		v18 := float32(v15 / v17)
+		v19 := v2 - v18
+		*at[float32](s2, i) = float32(v14)
+		*at[float32](s0, i) = float32(v19)
+	}
+}
+
+// portableRmspropRow steps a float32 row.
+func portableRmspropRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v9 := float32(v0 * v3)
+		v10 := float32(math.Float32frombits(0x0))
+		v11 := v10 - v4
+		v12 := float32(v2 * v11)
+		v13 := pick(v4 == v10, v10, v12)
+		v14 := v9 - v13
+		v15 := float32(v1 * v5)
+		v16 := float32(v14 * v6)
+		v17 := float32(v16 * v14)
+		v18 := v15 + v17
+		v19 := float32(math.Sqrt(float64(v18)))
+		v20 := v19 + v7
+		v21 := float32(v14 / v20)
+		v22 := float32(v21 * v8)
+		v23 := v2 - v22
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
+// portableRmspropMomentumRow steps a float32 row.
+func portableRmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
+	v10 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v11 := float32(v0 * v4)
+		v12 := float32(math.Float32frombits(0x0))
+		v13 := v12 - v5
+		v14 := float32(v3 * v13)
+		v15 := pick(v5 == v12, v12, v14)
+		v16 := v11 - v15
+		v17 := float32(v1 * v6)
+		v18 := float32(v16 * v7)
+		v19 := float32(v18 * v16)
+		v20 := v17 + v19
+		v21 := float32(math.Sqrt(float64(v20)))
+		v22 := v21 + v8
+		v23 := float32(v16 / v22)
+		v24 := float32(v2 * v9)
+		v25 := v24 + v23
+		v26 := float32(v25 * v10)
+		v27 := v3 - v26
+		*at[float32](s2, i) = float32(v20)
+		*at[float32](s3, i) = float32(v25)
+		*at[float32](s0, i) = float32(v27)
+	}
+}
+
+// portableRmspropCenteredRow steps a float32 row.
+func portableRmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[3]
+	v7 := args.Coefficients[4]
+	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v10 := float32(v0 * v4)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := v11 - v5
+		v13 := float32(v3 * v12)
+		v14 := pick(v5 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float32(v1 * v6)
+		v17 := float32(v15 * v7)
+		v18 := float32(v17 * v15)
+		v19 := v16 + v18
+		v20 := float32(math.Abs(float64(v7)))
+		v21 := float32(math.Float32frombits(0x3f000000))
+		v22 := pick(v20 < v21, v2, v15)
+		v23 := v15 - v2
+		v24 := float32(math.Float32frombits(0x3f800000))
+		v25 := v7 - v24
+		v26 := pick(v20 < v21, v7, v25)
+		v27 := float32(v23 * v26)
+		v28 := v22 + v27
+		v29 := float32(v28 * v28)
+		v30 := v19 - v29
+		v31 := float32(math.Sqrt(float64(v30)))
+		v32 := v31 + v8
+		v33 := float32(v15 / v32)
+		v34 := float32(v33 * v9)
+		v35 := v3 - v34
+		*at[float32](s2, i) = float32(v19)
+		*at[float32](s3, i) = float32(v28)
+		*at[float32](s0, i) = float32(v35)
+	}
+}
+
+// portableRmspropCenteredMomentumRow steps a float32 row.
+func portableRmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v5 := args.Coefficients[0]
+	v6 := args.Coefficients[1]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s4, i)
+		v4 := *at[float32](s0, i)
+		v12 := float32(v0 * v5)
+		v13 := float32(math.Float32frombits(0x0))
+		v14 := v13 - v6
+		v15 := float32(v4 * v14)
+		v16 := pick(v6 == v13, v13, v15)
+		v17 := v12 - v16
+		v18 := float32(v1 * v7)
+		v19 := float32(v17 * v8)
+		v20 := float32(v19 * v17)
+		v21 := v18 + v20
+		v22 := float32(math.Abs(float64(v8)))
+		v23 := float32(math.Float32frombits(0x3f000000))
+		v24 := pick(v22 < v23, v2, v17)
+		v25 := v17 - v2
+		v26 := float32(math.Float32frombits(0x3f800000))
+		v27 := v8 - v26
+		v28 := pick(v22 < v23, v8, v27)
+		v29 := float32(v25 * v28)
+		v30 := v24 + v29
+		v31 := float32(v30 * v30)
+		v32 := v21 - v31
+		v33 := float32(math.Sqrt(float64(v32)))
+		v34 := v33 + v9
+		v35 := float32(v17 / v34)
+		v36 := float32(v3 * v10)
+		v37 := v36 + v35
+		v38 := float32(v37 * v11)
+		v39 := v4 - v38
+		*at[float32](s2, i) = float32(v21)
+		*at[float32](s3, i) = float32(v30)
+		*at[float32](s4, i) = float32(v37)
+		*at[float32](s0, i) = float32(v39)
+	}
+}
+
+// portableNadamRow steps a float32 row.
+func portableNadamRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	v14 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v15 := float32(v0 * v4)
+		v16 := float32(math.Float32frombits(0x0))
+		v17 := v16 - v5
+		v18 := float32(v3 * v17)
+		v19 := pick(v5 == v16, v16, v18)
+		v20 := v15 - v19
+		v21 := float32(v1 * v7)
+		v22 := float32(v20 * v8)
+		v23 := v21 + v22
+		v24 := float32(v2 * v9)
+		v25 := float32(v20 * v10)
+		v26 := float32(v25 * v20)
+		v27 := v24 + v26
+		v28 := float32(v20 * v14)
+		v29 := float32(v23 * v13)
+		v30 := v28 + v29
+		v31 := float32(math.Sqrt(float64(v27)))
+		v32 := float32(v31 * v11)
+		v33 := v32 + v12
+		v34 := float32(v30 / v33)
+		v35 := float32(v3 * v6)
+		v36 := v35 - v34
+		*at[float32](s2, i) = float32(v23)
+		*at[float32](s3, i) = float32(v27)
+		*at[float32](s0, i) = float32(v36)
+	}
+}
+
+// portableRadamRow steps a float32 row.
+func portableRadamRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[8]
+	v12 := args.Coefficients[9]
+	v13 := args.Coefficients[10]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v14 := float32(v0 * v4)
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float32(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float32(v2 * v9)
+		v21 := float32(v19 * v10)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v1 * v7)
+		v25 := float32(v19 * v8)
+		v26 := v24 + v25
+		v27 := float32(math.Float32frombits(0x0))
+		v28 := float32(math.Float32frombits(0x3f800000))
+		v29 := float32(math.Sqrt(float64(v23)))
+		v30 := v29 + v11
+		v31 := pick(v13 == v27, v28, v30)
+		v32 := float32(v26 * v12)
+		v33 := float32(v32 / v31)
+		v34 := float32(v3 * v6)
+		v35 := v34 - v33
+		*at[float32](s2, i) = float32(v26)
+		*at[float32](s3, i) = float32(v23)
+		*at[float32](s0, i) = float32(v35)
+	}
+}
+
+// portableSparseAdamRow steps a float32 row.
+func portableSparseAdamRow(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v11 := float32(v0 * v4)
+		v12 := float32(v2 * v7)
+		v13 := float32(v11 * v8)
+		v14 := float32(v13 * v11)
+		v15 := v12 + v14
+		v16 := float32(v1 * v5)
+		v17 := float32(v11 * v6)
+		v18 := v16 + v17
+		v19 := float32(v18 * v10)
+		v20 := float32(math.Sqrt(float64(v15)))
+		v21 := v20 + v9
+		v22 := float32(v19 / v21)
+		v23 := v3 - v22
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s3, i) = float32(v15)
+		*at[float32](s0, i) = float32(v23)
 	}
 }
 

@@ -61,6 +61,20 @@ func sse2Kernels() *Set {
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = sse2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdafactorDescentFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
+	s.Row[0] = sse2AdamRow
+	s.Row[1] = sse2AmsgradRow
+	s.Row[2] = sse2AdamaxRow
+	s.Row[4] = sse2SgdRow
+	s.Row[5] = sse2SgdMomentumRow
+	s.Row[6] = sse2LionRow
+	s.Row[10] = sse2AdagradRow
+	s.Row[11] = sse2RmspropRow
+	s.Row[12] = sse2RmspropMomentumRow
+	s.Row[13] = sse2RmspropCenteredRow
+	s.Row[14] = sse2RmspropCenteredMomentumRow
+	s.Row[15] = sse2NadamRow
+	s.Row[16] = sse2RadamRow
+	s.Row[40] = sse2SparseAdamRow
 	s.Codecs[dtype.Float32].SumSquares = sse2SumSquaresFloat32
 	s.Codecs[dtype.Float32].Accumulate = sse2AccumulateFloat32
 	s.Codecs[dtype.Float16].Join = sse2JoinFloat16
@@ -352,6 +366,76 @@ func sse2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call
 //
 //go:noescape
 func sse2TouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamRow steps a float32 row.
+//
+//go:noescape
+func sse2AdamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AmsgradRow steps a float32 row.
+//
+//go:noescape
+func sse2AmsgradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxRow steps a float32 row.
+//
+//go:noescape
+func sse2AdamaxRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdRow steps a float32 row.
+//
+//go:noescape
+func sse2SgdRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdMomentumRow steps a float32 row.
+//
+//go:noescape
+func sse2SgdMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2LionRow steps a float32 row.
+//
+//go:noescape
+func sse2LionRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdagradRow steps a float32 row.
+//
+//go:noescape
+func sse2AdagradRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropRow steps a float32 row.
+//
+//go:noescape
+func sse2RmspropRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropMomentumRow steps a float32 row.
+//
+//go:noescape
+func sse2RmspropMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropCenteredRow steps a float32 row.
+//
+//go:noescape
+func sse2RmspropCenteredRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RmspropCenteredMomentumRow steps a float32 row.
+//
+//go:noescape
+func sse2RmspropCenteredMomentumRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2NadamRow steps a float32 row.
+//
+//go:noescape
+func sse2NadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2RadamRow steps a float32 row.
+//
+//go:noescape
+func sse2RadamRow(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SparseAdamRow steps a float32 row.
+//
+//go:noescape
+func sse2SparseAdamRow(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2SumSquaresFloat32 adds the squares of stored elements to the float64 sums in Extra.
 //

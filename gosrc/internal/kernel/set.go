@@ -37,6 +37,8 @@ const (
 type Set struct {
 	// Update is indexed by a rule's code and the three parts of a rule.Mix.
 	Update [rule.MaxCodes][weightTypes][stateTypes][rule.RoundingCount]Update
+	// Row is a lazy rule's float32 Update without its prefetches, by code.
+	Row    [rule.MaxCodes]Update
 	Codecs [stateTypes]Codecs
 	Samplers
 

@@ -162,9 +162,12 @@ func TestEveryRuleClipsAndResumesAcrossDevices(t *testing.T) {
 			require.NoError(t, json.Unmarshal(fromGPU, onCPU))
 			require.NoError(t, onGPU.UnmarshalBinary(fromCPU))
 		}
+		require.NoError(t, onGPU.Eval([][]float32{weights}))
+		require.NoError(t, onCPU.Eval([][]float32{want}))
 		// The two norms differ in their last bits.
 		assert.InDeltaSlice(t, want, weights, 2e-6, rule.Name)
 
+		require.NoError(t, onGPU.Train([][]float32{weights}))
 		grad[7] = float32(math.Inf(1))
 		want = slices.Clone(weights)
 		require.NoError(t, onGPU.Step([][]float32{weights}, [][]float32{grad}))

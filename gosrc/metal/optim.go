@@ -69,6 +69,18 @@ func (o *Optimizer) Step(params, grads [][]float32) error {
 	return o.core().Step(params, grads)
 }
 
+// Eval is optim.Optimizer.Eval on the GPU.
+func (o *Optimizer) Eval(params [][]float32) error { return o.switchTo(params, false) }
+
+// Train reverses Eval.
+func (o *Optimizer) Train(params [][]float32) error { return o.switchTo(params, true) }
+
+func (o *Optimizer) switchTo(params [][]float32, train bool) error {
+	shared.RLock()
+	defer shared.RUnlock()
+	return o.core().Switch(params, train)
+}
+
 // Reset forgets every parameter, and frees its state now rather than when the optimizer is collected.
 func (o *Optimizer) Reset() { o.core().Reset() }
 

@@ -76,6 +76,13 @@ func NewAdamax(lr float64, options ...Option) (*Optimizer, error) {
 // After a *LengthError or a *ParamError, nothing has changed.
 func (o *Optimizer) Step(params, grads [][]float32) error { return o.core().Step(params, grads) }
 
+// Eval gives params the values to evaluate and to save, for a rule that keeps an average apart from the
+// weights that it trains, as schedule-free does. For any other rule it does nothing.
+func (o *Optimizer) Eval(params [][]float32) error { return o.core().Switch(params, false) }
+
+// Train reverses Eval. A new optimizer is already training.
+func (o *Optimizer) Train(params [][]float32) error { return o.core().Switch(params, true) }
+
 // Reset forgets every parameter's state, step count and length. The hyperparameters stay.
 func (o *Optimizer) Reset() { o.core().Reset() }
 

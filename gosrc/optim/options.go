@@ -71,3 +71,6 @@ type (
 
 // ErrZeroOptimizer is what a nil or zero Optimizer returns.
 var ErrZeroOptimizer = optimizer.ErrZeroOptimizer
+
+// ErrEvaluating is what Step returns between Eval and Train.
+var ErrEvaluating = optimizer.ErrEvaluating

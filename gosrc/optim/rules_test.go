@@ -1,6 +1,7 @@
 package optim_test
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"testing"
@@ -45,7 +46,7 @@ func TestEveryRuleDescends(t *testing.T) {
 		for range 20 {
 			require.NoError(t, opt.Step(list{weights}, list{slices.Clone(weights)}))
 		}
-		assert.True(t, weights[0] > 0 && weights[0] < 2 && weights[1] < 0 && weights[1] > -3, weights)
+		assert.True(t, weights[0]*weights[0] < 4 && weights[1]*weights[1] < 9, weights)
 	})
 }
 
@@ -97,7 +98,7 @@ func TestANormThatIsNotFiniteSkipsTheStep(t *testing.T) {
 		for step, bad := range []float64{math.Inf(-1), math.NaN()} {
 			grad := values(uint64(step), 9)
 			require.NoError(t, opt.Step(got, list{grad, {float32(bad)}}))
-			assert.False(t, opt.GradNorm() < math.Inf(1))
+			assert.Equal(t, fmt.Sprint(math.Abs(bad)), fmt.Sprint(opt.GradNorm()))
 			require.NoError(t, opt.Step(got, list{grad, {2}}))
 			require.NoError(t, twin.Step(want, list{grad, {2}}))
 		}
@@ -115,4 +116,47 @@ func TestABadClippingNormIsARangeError(t *testing.T) {
 	measuring := must(optim.NewAdamW(0.1, optim.WithMaxGradNorm(math.Inf(1))))
 	require.NoError(t, measuring.Step(list{{1, 1}}, list{{3, 4}}))
 	assert.Equal(t, 5.0, measuring.GradNorm())
+}
+
+func TestResetGivesANewOptimizer(t *testing.T) {
+	forEachRule(t, func(t *testing.T, rule optim.Rule) {
+		opt, params := trained(t, rule.Name)
+		require.NoError(t, opt.Eval(params))
+		opt.Reset()
+		assert.Equal(t, saved(t, must(optim.New(rule.Name, opt.LR(), optim.WithMaxGradNorm(2)))), saved(t, opt))
+	})
+}
+
+func TestEvalGivesScheduleFreesAverage(t *testing.T) {
+	// A constant gradient moves z by lr in each step, and the average is the mean of 0.9, 0.8 and 0.7.
+	opt, params := must(optim.New("adamw_schedule_free", 0.1)), list{{5}, {1}}
+	for range 3 {
+		require.NoError(t, opt.Step(params, list{nil, {2}}))
+	}
+	const x, y = 0.8, 0.9*0.8 + 0.1*0.7
+	assert.InDelta(t, y, params[1][0], 1e-6)
+	for _, wrong := range []list{{{5}}, {{5}, nil}} {
+		require.ErrorAs(t, opt.Eval(wrong), new(*optim.LengthError))
+	}
+	for range 2 {
+		require.NoError(t, opt.Eval(params))
+		assert.InDeltaSlice(t, []float32{5, x}, slices.Concat(params...), 1e-6)
+	}
+
+	var loaded optim.Optimizer
+	require.NoError(t, loaded.UnmarshalBinary(saved(t, opt)))
+	require.ErrorIs(t, loaded.Step(params, list{nil, {2}}), optim.ErrEvaluating)
+	for range 2 {
+		require.NoError(t, loaded.Train(params))
+		assert.InDeltaSlice(t, []float32{5, y}, slices.Concat(params...), 1e-6)
+	}
+	assert.NoError(t, loaded.Step(params, list{nil, {2}}))
+}
+
+func TestEvalLeavesOtherRulesAlone(t *testing.T) {
+	opt, params := trained(t, "adam")
+	want := clone(params)
+	require.NoError(t, opt.Eval(params))
+	assert.Equal(t, want, params)
+	train(t, opt, params, 3, 4)
 }

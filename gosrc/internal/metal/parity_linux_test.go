@@ -41,10 +41,27 @@ var draws = []rng.Draw{
 // comparison runs the same work on the CPU kernels and through the shaders. Its methods return how they differ.
 type comparison struct {
 	t      *testing.T
+	gpu    *standin.Metal
 	random *rand.Rand
 }
 
-func compare(t *testing.T) comparison { return comparison{t, rand.New(rand.NewPCG(1, 2))} }
+func compare(t *testing.T) comparison { return compareWith(t, shaders.Source()) }
+
+func compareWith(t *testing.T, source string) comparison {
+	return comparison{t, standin.StartWith(t, 15, source), rand.New(rand.NewPCG(1, 2))}
+}
+
+// flushAsTheCPU, until restore is called, keeps subnormals on the GPU if the CPU's step keeps them. Any
+// difference between the two is then the fault of a shader.
+func (c comparison) flushAsTheCPU(hyper *rule.Hyper) (restore func()) {
+	step, coefficients := rule.Step{Hyper: hyper, Number: 5, GradScale: 1}, rule.Coefficients{}
+	for i, scalar := range hyper.Rule.Scalars {
+		step.Scalars[i] = hyper.First(scalar.Start)
+	}
+	hyper.Rule.Formula.Prepare(&step, &coefficients)
+	c.gpu.Flush(coefficients.MayFlush)
+	return func() { c.gpu.Flush(true) }
+}
 
 func (c comparison) value() float32 { return awkward(c.random) }
 
@@ -105,6 +122,7 @@ func (c comparison) steps(
 	of *rule.Rule, rounding rule.Rounding, typeOf func(batch.Role) dtype.Type, place func() layout,
 ) error {
 	hyper := c.hyper(of, rounding)
+	defer c.flushAsTheCPU(hyper)()
 	twins := c.operands(hyper, typeOf, place)
 	first, fresh := []int64{0, 77, 3<<32 - 50}[c.random.IntN(3)], c.random.IntN(4) == 0
 	for _, device := range []batch.Device{batch.CPU, batch.Metal} {
@@ -201,12 +219,10 @@ func (c comparison) everyMagnitude() (differences error) {
 }
 
 func TestEveryRuleRoundingAndTypeEqualsTheCPU(t *testing.T) {
-	standin.Start(t)
 	assert.NoError(t, compare(t).everyMix())
 }
 
 func TestPiecesGiveTheBitsOfTheWhole(t *testing.T) {
-	standin.Start(t)
 	c := compare(t)
 	for _, of := range rules.All() {
 		hyper := c.hyper(of, rule.Stochastic)
@@ -223,7 +239,9 @@ func TestPiecesGiveTheBitsOfTheWhole(t *testing.T) {
 			}
 			params = append(params, piece)
 		}
+		restore := c.flushAsTheCPU(hyper)
 		require.NoError(t, both.Step(&batch.Batch{Params: params, GradScale: 1, Seed: 9}))
+		restore()
 		for role, w := range twins {
 			assert.NoError(t, w.difference(), "%s, role %d", of.Name, role)
 		}
@@ -231,17 +249,14 @@ func TestPiecesGiveTheBitsOfTheWhole(t *testing.T) {
 }
 
 func TestEverySamplerEqualsTheCPU(t *testing.T) {
-	standin.Start(t)
 	assert.NoError(t, compare(t).everyDraw())
 }
 
 func TestTheNormFollowsFloat64AtEveryMagnitude(t *testing.T) {
-	standin.Start(t)
 	assert.NoError(t, compare(t).everyMagnitude())
 }
 
 func TestLongSumsDoNotDrift(t *testing.T) {
-	standin.Start(t)
 	c, tenth := compare(t), func() float32 { return 0.1 }
 	assert.NoError(t, c.norm(newTwin(t, dtype.Float32, flat(200_000), c.normal(1))))
 	assert.NoError(t, c.norm(newTwin(t, dtype.Float32, layout{[]int64{1 << 23}, []int64{0}, 0}, tenth)))
@@ -251,7 +266,6 @@ func TestAnyLayoutEqualsTheCPUWholeOrSplit(t *testing.T) {
 	shapes := [][]int64{{}, {0}, {3, 0, 2}, {1}, {97}, {33, 41}, {4, 3, 1, 5, 7}, {2, 2, 2, 2, 2, 2, 2, 2, 2, 3}}
 	for _, span := range []int64{1 << 30, 150} {
 		t.Run(fmt.Sprint("span ", span), func(t *testing.T) {
-			standin.Start(t)
 			metal.LimitSpan(t, span)
 			c := compare(t)
 			for i := range 6 * len(shapes) {
@@ -299,8 +313,8 @@ func TestAWrongShaderFailsTheComparisons(t *testing.T) {
 	} {
 		t.Run(mutation.wrong, func(t *testing.T) {
 			require.Contains(t, shaders.Source(), mutation.right)
-			standin.StartWith(t, 15, strings.Replace(shaders.Source(), mutation.right, mutation.wrong, 1))
-			assert.Error(t, mutation.comparison(compare(t)))
+			source := strings.Replace(shaders.Source(), mutation.right, mutation.wrong, 1)
+			assert.Error(t, mutation.comparison(compareWith(t, source)))
 		})
 	}
 }

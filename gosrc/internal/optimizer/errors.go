@@ -8,6 +8,9 @@ import (
 // ErrZeroOptimizer means that an optimizer did not come from a constructor.
 var ErrZeroOptimizer = errors.New("the optimizer was not made by New, NewAdamW, NewAdam or NewAdamax")
 
+// ErrEvaluating refuses a step while the weights are those for evaluation.
+var ErrEvaluating = errors.New("the weights are those for evaluation: call Train before Step")
+
 // LengthError reports a list, or one entry of it, that has the wrong length.
 type LengthError struct {
 	Name      string // "params" or "grads"

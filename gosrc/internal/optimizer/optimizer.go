@@ -14,12 +14,13 @@ import (
 
 // Optimizer owns the state of each parameter, which it knows by its index. A nil or zero one holds nothing.
 type Optimizer struct {
-	device   *Device
-	config   *config.Config
-	states   []*state // nil for a parameter that has had no gradient yet
-	skipped  int64
-	gradNorm float64
-	batch    batch.Batch // reused, so that a step makes no garbage for each parameter
+	device     *Device
+	config     *config.Config
+	states     []*state // nil for a parameter that has had no gradient yet
+	skipped    int64
+	gradNorm   float64
+	evaluating bool        // only for a rule with a Switch
+	batch      batch.Batch // reused, so that a step makes no garbage for each parameter
 }
 
 // New returns an optimizer that has seen no parameter.
@@ -37,6 +38,9 @@ func (o *Optimizer) isZero() bool { return o == nil || o.config == nil }
 func (o *Optimizer) Step(params, grads [][]float32) error {
 	if o.isZero() {
 		return ErrZeroOptimizer
+	}
+	if o.evaluating {
+		return ErrEvaluating
 	}
 	if err := o.checkLengths(params, grads); err != nil {
 		return err
@@ -75,6 +79,9 @@ func (o *Optimizer) Step(params, grads [][]float32) error {
 	}
 	o.keep(made, len(params))
 	made = nil
+	if advance := o.config.Hyper.Rule.Advance; advance != nil {
+		advance(&o.config.Hyper)
+	}
 	return nil
 }
 
@@ -150,6 +157,7 @@ func (o *Optimizer) releaseSlices() {
 func (o *Optimizer) Reset() {
 	if !o.isZero() {
 		freeAll(o.states)
+		rewind(&o.config.Hyper)
 		*o = Optimizer{device: o.device, config: o.config}
 	}
 }

@@ -53,6 +53,9 @@ func (o *Optimizer) Save() ([]byte, error) {
 		NameLength: uint8(len(of.Name)), ValueCount: uint8(len(of.Values)),
 		MaxGradNorm: o.config.MaxGradNorm, Skipped: o.skipped, ParamCount: uint64(len(o.states)),
 	}
+	if o.evaluating {
+		head.Evaluating = 1
+	}
 	fields := []any{[]byte(magic), uint32(version), head, []byte(of.Name), o.config.Hyper.Values[:len(of.Values)]}
 	for _, s := range o.states {
 		if s == nil {
@@ -169,7 +172,7 @@ func (o *Optimizer) readSettings(in *input) (uint64, error) {
 		return 0, loadError("%s has %d hyperparameters, not %d", of.Name, len(of.Values), len(values))
 	case head.Skipped < 0 || head.Skipped >= maxCount:
 		return 0, loadError("the count of skipped steps is %d", head.Skipped)
-	case head.Evaluating > 0:
+	case head.Evaluating > 1 || head.Evaluating == 1 && of.Switch == nil:
 		return 0, loadError("%s has no mode %d", of.Name, head.Evaluating)
 	}
 	o.config = &config.Config{Hyper: of.Defaults(), MaxGradNorm: head.MaxGradNorm}
@@ -177,7 +180,7 @@ func (o *Optimizer) readSettings(in *input) (uint64, error) {
 	if err := o.config.Validate(); err != nil {
 		return 0, loadError("%v", err)
 	}
-	o.skipped = head.Skipped
+	o.skipped, o.evaluating = head.Skipped, head.Evaluating == 1
 	return head.ParamCount, nil
 }
 

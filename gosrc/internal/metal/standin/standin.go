@@ -34,6 +34,8 @@ type Metal struct {
 	TakeViolations func() string
 	// SwitchDevice makes another GPU the default one.
 	SwitchDevice func()
+	// Flush sets whether the GPU treats subnormals as zero, which it does at first.
+	Flush func(on bool)
 
 	reset    func(compiler uintptr, macOS int)
 	compiler uintptr
@@ -56,7 +58,7 @@ func Load(dir string) (*Metal, error) {
 	m := &Metal{Toolchain: toolchain}
 	for name, function := range map[string]any{
 		"fail": &m.Fail, "count": &m.Count, "references": &m.References, "take_violations": &m.TakeViolations,
-		"switch_device": &m.SwitchDevice, "reset": &m.reset,
+		"switch_device": &m.SwitchDevice, "flush": &m.Flush, "reset": &m.reset,
 	} {
 		purego.RegisterLibFunc(function, library, "standin_"+name)
 	}

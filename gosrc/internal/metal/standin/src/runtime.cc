@@ -116,15 +116,17 @@ void dispatch(Object *encoder, Arguments &a) {
     encoder->parent->dispatches.push_back(d);
 }
 
-// Apple's GPUs read and write float32 subnormals as zero.
+// Apple's GPUs read and write float32 subnormals as zero, and so does this one unless a test says otherwise.
+bool flushes = true;
+
 struct FlushSubnormals {
 #ifdef __x86_64__
     unsigned saved = _mm_getcsr();
-    FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+    FlushSubnormals() { _mm_setcsr(flushes ? saved | 0x8040 : saved); }
     ~FlushSubnormals() { _mm_setcsr(saved); }
 #else
     unsigned saved = __builtin_aarch64_get_fpcr();
-    FlushSubnormals() { __builtin_aarch64_set_fpcr(saved | 1 << 24); }
+    FlushSubnormals() { __builtin_aarch64_set_fpcr(flushes ? saved | 1 << 24 : saved); }
     ~FlushSubnormals() { __builtin_aarch64_set_fpcr(saved); }
 #endif
 };
@@ -283,6 +285,7 @@ uintptr_t MTLCreateSystemDefaultDevice() {
 void standin_reset(decltype(compile) compiler, long version) {
     compile = compiler;
     macos = version;
+    flushes = true;
     live.clear(), counts.clear(), violations.clear(), failing.clear();
     for (const char *name : {"NSString", "MTLCompileOptions"}) classes[name] = make(Meta, nullptr, name);
     default_device = make(Device);
@@ -296,6 +299,7 @@ Object *standin_wrap(void *memory, uint64_t length) {
 }
 
 void standin_switch_device() { default_device = make(Device); }
+void standin_flush(bool on) { flushes = on; }
 void standin_fail(const char *stage) { failing = stage; }
 long standin_count(const char *selector) { return counts[selector]; }
 

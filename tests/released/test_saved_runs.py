@@ -24,7 +24,7 @@ import goptim
 from support import native
 from workers import Workers
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # advice on the risky modes
 every_mode = pytest.mark.parametrize("name", MODES)
 two_ranks = Workers(2)
 

@@ -1,6 +1,7 @@
 """Wrote saved.tar.xz and saved.json, with the build of commit 49b4bbb first on PYTHONPATH.
 
-They record what that release wrote, so they are never written again. A later release gets files of its own.
+It ran on torch 2.10, the oldest supported, since an older torch cannot read a newer one's distributed checkpoints.
+The files record what that release wrote, and are never written again. A later release gets files of its own.
 """
 
 import json

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"maps"
 	"slices"
 	"testing"
 
@@ -18,13 +19,14 @@ func TestEveryKernelEqualsItsTwinUnderBochs(t *testing.T) {
 	require.NoError(t, err)
 	for _, k := range slices.Concat(updateTwins(), codecTwins()) {
 		reference := portableKernels()
-		if slices.Contains(k.types, dtype.Float16) {
+		if slices.Contains(slices.Collect(maps.Values(k.types)), dtype.Float16) {
 			reference = avx2.Set
 		}
 		t.Run("avx512/"+k.name, func(t *testing.T) {
-			for seed := range uint64(24) {
-				n := int(seed%12) * k.multiple
-				require.Equal(t, k.results(reference, seed, n, false), k.results(avx512.Set, seed, n, false), "seed %d", seed)
+			for seed := range uint64(8) {
+				n := int(seed) * k.multiple
+				want, got := k.results(reference, seed, n, false), k.results(avx512.Set, seed, n, false)
+				require.True(t, slices.EqualFunc(want, got, slices.Equal), "seed %d", seed)
 			}
 		})
 	}

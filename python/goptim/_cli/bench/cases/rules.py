@@ -15,7 +15,8 @@ from ..shapes import GPT2_BLOCK, Shapes
 from ..workload import Workload
 
 _ELSEWHERE = ("AdamW", "SparseAdam")  # have cases of their own
-_MATRICES = tuple(shape for shape in GPT2_BLOCK if len(shape) == 2)
+# Where bf16 matmuls are slow, torch's Muon takes half a minute a step on a single block of the full width.
+_MATRICES = tuple((shape[0] // 2, shape[1] // 2) for shape in GPT2_BLOCK if len(shape) == 2)
 _ADAMW = "goptim AdamW"
 _BYTE_RATE = Bar(0.85, (_ADAMW,), per_byte=True)
 
@@ -45,7 +46,9 @@ _TERMS = {
     "RAdam": Terms(4),
     "Rprop": Terms(4),
     "Adafactor": Terms(2.5, element_wise=False),
-    "Muon": Terms(2.5, element_wise=False, work="One GPT-2 block's matrices", shapes=_MATRICES, rounds=3, seconds=60),
+    "Muon": Terms(
+        2.5, element_wise=False, work="A GPT-2 block of half the width", shapes=_MATRICES, rounds=3, seconds=25
+    ),
     "Lion": Terms(4, package="lion_pytorch"),
     "AdamWScheduleFree": Terms(4, package="schedulefree"),
 }

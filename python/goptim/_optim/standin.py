@@ -55,7 +55,11 @@ def _options(family: type[NativeOptimizer]) -> dict[str, Any]:
     """Those under which our class behaves as torch's."""
     bare = family.__new__(family)
     bare._set_options(None, None, "nearest", 0)
-    return vars(bare) | {"_moments_like_weight": True, "_on_torch_path": _refuse}
+    return vars(bare) | {"_moments_like_weight": True, "_on_torch_path": _refuse, "_warn_of_hazards": _keep_quiet}
+
+
+def _keep_quiet(*_: object) -> None:
+    """The state is torch's choice, and the remedies are options that its classes lack."""
 
 
 def _refuse(_position: int, reason: str) -> NoReturn:

@@ -2,7 +2,7 @@
 
 from .._runtime.loader import runtime
 
-_SWEEP_MILLISECONDS = 5000
+_SWEEP_MILLISECONDS = 10_000
 
 _installed = False  # a forked child inherits both this and the pool
 
@@ -12,7 +12,7 @@ def reuse_memory() -> bool:
 
     Otherwise malloc hands each large gradient back to the system, and the next backward pass faults it in again.
     The change holds for the whole process and cannot be undone. Spare memory still goes back to the system after
-    5 to 10 seconds without use, and before a fork.
+    10 to 20 seconds without use, and before a fork.
 
     It needs Linux with glibc. Elsewhere, under a preloaded allocator or with a limit on the address space, it
     returns False and changes nothing.

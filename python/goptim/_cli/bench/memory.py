@@ -25,14 +25,14 @@ _MOST_STEP_MEGABYTES = 16
 _LEAST_SAVING = 0.6
 
 
-def _proc_bytes(path: str, field: str) -> int:
+def proc_bytes(path: str, field: str) -> int:
     (kilobytes,) = re.findall(rf"^{field}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)
     return int(kilobytes) * 1024
 
 
 def available_bytes() -> float:
     if sys.platform == "linux":
-        limits = [_proc_bytes("/proc/meminfo", "MemAvailable")]
+        limits = [proc_bytes("/proc/meminfo", "MemAvailable")]
         with contextlib.suppress(OSError, ValueError):  # no container, or no limit on it
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - resident_bytes())
         return min(limits)
@@ -42,7 +42,7 @@ def available_bytes() -> float:
 
 
 def resident_bytes() -> int:
-    return _proc_bytes("/proc/self/status", "VmRSS")
+    return proc_bytes("/proc/self/status", "VmRSS")
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
@@ -51,7 +51,7 @@ def peak_bytes(work: Callable[[], object]) -> int:
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     work()
-    return _proc_bytes("/proc/self/status", "VmHWM")
+    return proc_bytes("/proc/self/status", "VmHWM")
 
 
 def of_a_step(shapes: Shapes) -> Measurement:

@@ -44,6 +44,7 @@ def _policy_head(outputs: int) -> Shapes:
     return (64, 17), (64,), (64, 64), (64,), (outputs, 64), (outputs,)
 
 
+DISTILGPT2 = _gpt2(768, 6)
 GPT2_SMALL = _gpt2(768, 12)
 GPT2_MEDIUM = _gpt2(1024, 24)
 GPT2_BLOCK = _gpt2_block(768)

@@ -10,6 +10,7 @@ _MODULES = (
     "bookkeeping",
     "rules",
     "sparse",
+    "iterations",
     "samplers",
     "gpu",
 )

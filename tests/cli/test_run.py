@@ -139,7 +139,7 @@ def test_the_summary_tells_what_ran_where(python):
     isa = goptim.info().isa
     assert [line for line in errors.splitlines() if line.startswith("goptim: ")] == [
         f"goptim: AdamW ran 3 times on the {isa} kernel",
-        f"goptim: clip_grad_norm_ ran once on the {isa} kernel",
+        "goptim: clip_grad_norm_ ran once on the portable kernel",
         "goptim: Adam ran 2 times on its original code: a group has the key 'seed', which goptim would take as an "
         "option",
         "goptim: LBFGS was left as it is: goptim has no kernel for its step",

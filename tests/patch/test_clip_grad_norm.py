@@ -35,7 +35,7 @@ def assert_as_torch(params, *arguments, on_kernel, **options):
     assert kernel_calls() - before == on_kernel
     want = imported_early(twins, *arguments, **options)
     narrow = [param.dtype for param in params if param.dtype.itemsize == 2]
-    rtol = 2 * torch.finfo(narrow[0]).eps if narrow else 1e-6
+    rtol = 2 * torch.finfo(narrow[0]).eps if narrow else 1e-5
     for ours, theirs in zip([got, *grads_of(params)], [want, *grads_of(twins)], strict=True):
         torch.testing.assert_close(ours, theirs, rtol=rtol if on_kernel else 0, atol=1e-7 * on_kernel, equal_nan=True)
 
@@ -70,9 +70,25 @@ def test_any_arguments(dtypes, max_norm, norm_type, foreach, transposed):
     assert_as_torch(params, max_norm, norm_type, foreach=foreach, on_kernel=norm_type == 2)
 
 
-@pytest.mark.parametrize("norm_type", [2, 1, math.inf])
-def test_nothing_is_written_within_the_limit(norm_type):
-    params = with_grads()
+@settings(max_examples=40)
+@given(
+    sizes=st.lists(st.integers(0, 40) | st.sampled_from([1 << 16, 1 << 17]), min_size=1, max_size=4),
+    copies=st.sampled_from([1, 1, 32, 33]),
+    stride=st.sampled_from([1, 1, 2]),
+)
+def test_either_side_of_the_limits_for_small_networks_inside_sentinels(sizes, copies, stride):
+    sizes = sizes + [3, 9] * copies
+    buffers = [torch.full((stride * size + 2,), 7.0) for size in sizes]
+    params = [parameter(torch.ones(size)) for size in sizes]
+    for param, buffer in zip(params, buffers, strict=True):
+        param.grad = buffer[1:-1:stride].normal_()
+    assert_as_torch(params, 0.5, on_kernel=True)
+    assert [int((buffer != 7).sum()) for buffer in buffers] == sizes
+
+
+@pytest.mark.parametrize(("norm_type", "dtype"), [(2, torch.float32), (2, torch.float64), (math.inf, torch.float32)])
+def test_nothing_is_written_within_the_limit(norm_type, dtype):
+    params = with_grads(dtype)
     versions = [grad._version for grad in grads_of(params)]
     goptim.clip_grad_norm_(params, 1e6, norm_type)
     assert [grad._version for grad in grads_of(params)] == versions

@@ -180,10 +180,23 @@ def test_hooks_and_the_closure_run_once(takes_kernel):
     assert calls == ["pre", "closure", "post"] * 2
 
 
-def test_the_profiler_sees_the_step():
+def test_the_profiler_sees_the_optimizer():
+    optimizer = torch.optim.AdamW(random_params())
     with goptim.patch(), native(), torch.profiler.profile() as profile:
-        train(torch.optim.AdamW(random_params()), 1)
-    assert [event.name for event in profile.events()].count("Optimizer.step#AdamW.step") == 1
+        train(optimizer, 1)
+        optimizer.zero_grad()
+    names = [event.name for event in profile.events() if event.name.startswith("Optimizer")]
+    assert names == ["Optimizer.step#AdamW.step", "Optimizer.zero_grad#AdamW.zero_grad"]
+
+
+def test_zero_grad_drops_or_clears_the_gradients():
+    param = parameter(torch.ones(2), 1.0)
+    optimizer = torch.optim.AdamW([param])
+    with goptim.patch():
+        optimizer.zero_grad(set_to_none=False)
+        assert param.grad.tolist() == [0, 0]
+        optimizer.zero_grad()
+    assert param.grad is None
 
 
 def test_a_subclass_with_its_own_step_and_attributes():

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "_cgo_export.h"
+#include "python_clip.h"
 #include "python_reuse.h"
 
 /* Makes the exception for (status, index, message). */
@@ -144,6 +145,7 @@ static PyMethodDef methods[] = {
     {"fill", fill, METH_VARARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
+    {"clip_small", clip_small, METH_VARARGS, NULL},
     {"reuse_memory", reuse_memory, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -13,8 +13,9 @@ from torch.nn.utils import clip_grad, clip_grads_with_norm_, get_total_norm
 from torch.nn.utils import clip_grad_norm_ as torch_clip_grad_norm_
 
 from .._runtime import library
+from .._runtime.loader import loaded
 from .._runtime.tensors import PLAIN_TYPES
-from .._runtime.torch_private import CLIP_HELPERS, is_tracing, is_transformed, outside_graph
+from .._runtime.torch_private import CLIP_HELPERS, increment_versions, is_tracing, is_transformed, is_under_dynamo
 from . import tally
 
 _NAME = "clip_grad_norm_"
@@ -46,7 +47,12 @@ def clip_grad_norm_(
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not params and isinstance(parameters, types.GeneratorType):
         return torch_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)  # it warns
-    grads = [grad for grad in (param.grad for param in params) if grad is not None]
+    grads = [param.grad for param in params if param.grad is not None]
+    if grads and norm_type == 2 and not is_under_dynamo() and not _obstacle(grads[0]):
+        small_norm = loaded().native.clip_small(grads, float(max_norm), increment_versions)
+        if small_norm is not None:
+            tally.record(_NAME, "portable")
+            return torch.scalar_tensor(small_norm, dtype=torch.float32, device=_CPU)
     norm = _total_norm(grads, norm_type, error_if_nonfinite, foreach)
     _clip_with_norm(params, max_norm, norm, foreach)
     return norm
@@ -70,14 +76,13 @@ def install() -> Callable[[], None]:
 
 def _total_norm(tensors: Any, norm_type: float = 2.0, *options: Any, **named: Any) -> Tensor:
     # Beyond error_if_nonfinite and foreach, a newer torch's helper takes a dtype.
-    if not torch.compiler.is_compiling() and isinstance(tensors, list) and tensors and len(options) <= 2 and not named:
+    if not is_under_dynamo() and isinstance(tensors, list) and tensors and len(options) <= 2 and not named:
         norm = _native_norm(tensors, float(norm_type))
         if norm is not None:
             return norm
     return get_total_norm(tensors, norm_type, *options, **named)
 
 
-@outside_graph
 def _native_norm(grads: list[Tensor], norm_type: float) -> Tensor | None:
     reason = _obstacle(grads[0]) if norm_type == 2 else f"the kernel takes no norm of order {norm_type:g}"
     if not reason:
@@ -108,11 +113,10 @@ def _obstacle(tensor: Tensor) -> str | None:
 def _clip_with_norm(
     parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    if torch.compiler.is_compiling() or not _is_within(total_norm, float(max_norm)):
+    if is_under_dynamo() or not _is_within(total_norm, float(max_norm)):
         clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
 
 
-@outside_graph
 def _is_within(norm: Tensor, max_norm: float) -> bool:
     """False also where asking would make the host wait for a device."""
     return not _obstacle(norm) and max_norm / (float(norm) + _EPSILON) >= 1

@@ -19,7 +19,9 @@ from torch.optim import Optimizer
 
 from .._optim import standin
 from .._optim.base import OPTIMIZERS, NativeOptimizer, lean
-from .._runtime.torch_private import outside_graph, version_sum
+from .._runtime.torch_private import is_observed, is_under_dynamo, version_sum
+from .._state.settings import unscaling_factor
+from .._step.scaler import unscale
 from . import tally
 
 Step = Callable[..., Any]
@@ -43,6 +45,8 @@ def install() -> Callable[[], None]:
     for cell in cells.values():
         undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
         cell.cell_contents = _patched(cell.cell_contents)
+    undo.callback(setattr, Optimizer, "zero_grad", Optimizer.zero_grad)
+    setattr(Optimizer, "zero_grad", _lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
     return undo.close
 
 
@@ -57,7 +61,7 @@ def _innermost_cell(step: Step) -> CellType | None:
 
 def _patched(original: Step) -> Step:
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        if torch.compiler.is_compiling():
+        if is_under_dynamo():
             return original(self, closure)
         loss = None
         if closure is not None:
@@ -70,7 +74,6 @@ def _patched(original: Step) -> Step:
     return step
 
 
-@outside_graph
 def _stepped_on_kernels(optimizer: Optimizer) -> bool:
     """If not, nothing has changed."""
     base = standin.patched_class(optimizer)
@@ -95,15 +98,17 @@ def _refusal(optimizer: Optimizer, ours: NativeOptimizer, params: list[Tensor]) 
     # GradScaler sets these two around the step of a fused=True optimizer.
     if float(getattr(optimizer, "found_inf", None) or 0):
         return "GradScaler found an overflow"  # torch skips the update, but still creates the state
-    vars(ours)["grad_scale"] = getattr(optimizer, "grad_scale", None)
+    loss_scale = getattr(optimizer, "grad_scale", None)
     before = None
     try:
         before = version_sum(params)
-        ours._step_eagerly(1.0)
+        ours._advance(ours._everything(), unscaling_factor(loss_scale))
     except Exception as error:
         if before is not None and version_sum(params) != before:
             raise  # a second step must not follow
         return str(error).partition("\n")[0] or type(error).__name__
+    if loss_scale is not None:
+        unscale(params, loss_scale)
     return None
 
 
@@ -121,6 +126,21 @@ def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
     for cls, step in _own_steps(base):
         if getattr(step, "__code__", None) is _hook_wrapper_code():
             setattr(cls, "step", _lean(vars(step)["__wrapped__"], step))  # noqa: B010
+
+
+def _lean_zero_grad(original: Callable[[Optimizer, bool], None]) -> Callable[[Optimizer, bool], None]:
+    """For a small network, most of torch's time goes to marking the call for a profiler that is not there."""
+
+    @functools.wraps(original)
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
+        if is_under_dynamo() or not set_to_none or type(self) not in standin.PATCHED or is_observed(self):
+            original(self, set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+    return zero_grad
 
 
 @functools.cache
@@ -166,3 +186,5 @@ def bystanders() -> Iterator[tuple[str, str]]:
             yield cls.__name__, "was left as it is: goptim has no kernel for its step"
         elif not inspect.unwrap(step).__module__.startswith("torch.optim."):
             yield cls.__name__, "was left as it is: its own step did not call torch's"
+        else:
+            yield cls.__name__, "took no step, or only steps that torch.compile traced"

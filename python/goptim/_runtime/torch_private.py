@@ -89,6 +89,11 @@ def check_graph_capture(optimizer: torch.optim.Optimizer) -> None:
     (check or optimizer._cuda_graph_capture_health_check)()
 
 
+def is_under_dynamo() -> bool:
+    """Whether torch.compile is tracing this code, or would trace what it calls."""
+    return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 def is_transformed() -> bool:
     """Whether vmap, grad or another transform of torch.func is running."""
     return torch._C._are_functorch_transforms_active()

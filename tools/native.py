@@ -56,7 +56,7 @@ def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -
     """Builds goptim._native into `folder`."""
     toolchain.require_supported_python()
     compiler_flags = [f"-I{target.python_headers or toolchain.python_headers()}"]
-    linker_flags = []
+    linker_flags = ["-lm"]
     if target.goos == "darwin":
         linker_flags = ["-Wl,-undefined,dynamic_lookup"]
     if target.goos == "windows":

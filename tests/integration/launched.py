@@ -23,8 +23,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "spawn":
         torch.multiprocessing.spawn(fit)
     else:
-        torch.distributed.init_process_group(
-            "gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2
-        )
+        store, rank = f"file://{sys.argv[1]}", int(os.environ["RANK"])
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         fit()
         torch.distributed.destroy_process_group()

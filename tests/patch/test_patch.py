@@ -24,6 +24,7 @@ from support import (
     counting,
     native,
     parameter,
+    params_of,
     random_params,
     require_module,
     set_grads,
@@ -249,11 +250,41 @@ def test_what_no_kernel_takes_is_torchs_own_step(reason):
 
 def test_a_value_that_goptim_refuses_is_torchs_to_judge():
     patched, plain = twins(torch.optim.AdamW)
-    patched.param_groups[0]["eps"] = plain.param_groups[0]["eps"] = -1e-12
-    with goptim.patch(), native(rows=0):
-        train(patched, 2)
-    train(plain, 2)
-    assert_same(snapshot(patched), snapshot(plain))
+
+    def fit(optimizer):
+        for number, eps in enumerate([1e-8, 1e-8, -1e-12, -1e-12, 1e-8]):
+            optimizer.param_groups[0]["eps"] = eps
+            train(optimizer, 1, number)
+
+    tally.counts.clear()
+    with goptim.patch(), native(rows=3 * len(MATRICES)):
+        fit(patched)
+    fit(plain)
+    assert_follows(patched, plain)
+    assert [(bool(entry.kernel), count) for entry, count in tally.counts.items()] == [(True, 3), (False, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SparseAdam", {}), ("Adagrad", {}), ("SGD", {}), ("SGD", {"momentum": 0.9, "nesterov": True})],
+)
+def test_sparse_gradients(name, options):
+    def fit():
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(20, 5, sparse=True)
+        optimizer = getattr(torch.optim, name)(table.parameters(), lr=0.1, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            table(torch.randint(20, (12,))).square().sum().backward()
+            optimizer.step()
+        return optimizer
+
+    with goptim.patch(), counting() as count:
+        patched = fit()
+    plain = fit()
+    assert count.rows == (0 if options else 3)  # torch's momentum is a sparse tensor
+    torch.testing.assert_close(params_of(patched), params_of(plain))
+    torch.testing.assert_close(patched.state_dict()["state"], plain.state_dict()["state"])
 
 
 def test_torchs_errors_are_unchanged():

@@ -11,22 +11,14 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from types import CellType
-from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._optim import standin
 from .._optim.base import OPTIMIZERS, NativeOptimizer, lean
-from .._runtime.torch_private import is_observed, is_under_dynamo, version_sum
-from .._state.settings import unscaling_factor
-from .._step.scaler import unscale
-from . import tally
+from . import methods
+from .methods import Step
 
-Step = Callable[..., Any]
-
-_kernel_names: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 _hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()  # by our lean wrappers
 
 
@@ -36,7 +28,7 @@ def install() -> Callable[[], None]:
     undo.callback(standin.PATCHED.clear)
     cells = {}  # by identity, since AdamW inherits its step
     for name, family in OPTIMIZERS.items():
-        base = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim.")), Optimizer)
+        base = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim")), Optimizer)
         cell = _innermost_cell(base.step) if base.__name__ == name else None
         if cell is not None:
             standin.PATCHED[base] = family
@@ -44,9 +36,9 @@ def install() -> Callable[[], None]:
             _make_lean(base, undo)
     for cell in cells.values():
         undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
-        cell.cell_contents = _patched(cell.cell_contents)
+        cell.cell_contents = methods.innermost_step(cell.cell_contents)
     undo.callback(setattr, Optimizer, "zero_grad", Optimizer.zero_grad)
-    setattr(Optimizer, "zero_grad", _lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
+    setattr(Optimizer, "zero_grad", methods.lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
     return undo.close
 
 
@@ -54,68 +46,9 @@ def _innermost_cell(step: Step) -> CellType | None:
     """Where the last decorator keeps torch's own function. None if another library has put its own step there."""
     inner = inspect.unwrap(step)
     decorator = inspect.unwrap(step, stop=lambda function: function.__wrapped__ is inner)
-    if decorator is inner or not inner.__module__.startswith("torch.optim."):
+    if decorator is inner or not inner.__module__.startswith("torch.optim"):
         return None
     return next((cell for cell in decorator.__closure__ or () if cell.cell_contents is inner), None)
-
-
-def _patched(original: Step) -> Step:
-    def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        if is_under_dynamo():
-            return original(self, closure)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if not _stepped_on_kernels(self):
-            original(self)
-        return loss
-
-    return step
-
-
-def _stepped_on_kernels(optimizer: Optimizer) -> bool:
-    """If not, nothing has changed."""
-    base = standin.patched_class(optimizer)
-    if base is None:
-        return False
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    reason = standin.obstacle(optimizer, base) or _refusal(optimizer, standin.of(optimizer, base), params)
-    if reason:
-        tally.record(type(optimizer).__name__, reason=reason)
-        return False
-    kernel = _kernel_names.get(optimizer) or _name_kernels(optimizer, params)
-    if kernel:
-        tally.record(type(optimizer).__name__, kernel)
-    return True
-
-
-def _refusal(optimizer: Optimizer, ours: NativeOptimizer, params: list[Tensor]) -> str | None:
-    """Steps, or says why not."""
-    first = next((param for param in params if param.grad is not None), None)
-    if first is not None and not (first.is_cpu or first.is_mps):
-        return f"the weight is on {first.device.type}"  # at once: a step on a GPU is often bound by Python
-    # GradScaler sets these two around the step of a fused=True optimizer.
-    if float(getattr(optimizer, "found_inf", None) or 0):
-        return "GradScaler found an overflow"  # torch skips the update, but still creates the state
-    loss_scale = getattr(optimizer, "grad_scale", None)
-    before = None
-    try:
-        before = version_sum(params)
-        ours._advance(ours._everything(), unscaling_factor(loss_scale))
-    except Exception as error:
-        if before is not None and version_sum(params) != before:
-            raise  # a second step must not follow
-        return str(error).partition("\n")[0] or type(error).__name__
-    if loss_scale is not None:
-        unscale(params, loss_scale)
-    return None
-
-
-def _name_kernels(optimizer: Optimizer, params: list[Tensor]) -> str:
-    names = {tally.kernel_for(param) for param in params if param.grad is not None}
-    _kernel_names[optimizer] = " and the ".join(sorted(names))
-    return _kernel_names[optimizer]
 
 
 def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
@@ -128,21 +61,6 @@ def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
             setattr(cls, "step", _lean(vars(step)["__wrapped__"], step))  # noqa: B010
 
 
-def _lean_zero_grad(original: Callable[[Optimizer, bool], None]) -> Callable[[Optimizer, bool], None]:
-    """For a small network, most of torch's time goes to marking the call for a profiler that is not there."""
-
-    @functools.wraps(original)
-    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
-        if is_under_dynamo() or not set_to_none or type(self) not in standin.PATCHED or is_observed(self):
-            original(self, set_to_none)
-            return
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None
-
-    return zero_grad
-
-
 @functools.cache
 def _hook_wrapper_code() -> object:
     return Optimizer.profile_hook_step(print).__code__
@@ -153,7 +71,8 @@ def _lean_hook_step(plain: Step) -> Step:
 
 
 def _lean(plain: Step, hooked: Step) -> Step:
-    step = lean(plain, hooked)
+    is_torchs = _innermost_cell(plain) and vars(plain)["__wrapped__"] is inspect.unwrap(plain)
+    step = lean(methods.with_shortcut(plain) if is_torchs else plain, hooked)
     vars(step).update(vars(hooked))
     _hooked_steps[step] = hooked
     return step
@@ -184,7 +103,7 @@ def bystanders() -> Iterator[tuple[str, str]]:
             yield cls.__name__, "is goptim's own class: goptim.explain() shows its kernels"
         elif not issubclass(cls, tuple(standin.PATCHED)):
             yield cls.__name__, "was left as it is: goptim has no kernel for its step"
-        elif not inspect.unwrap(step).__module__.startswith("torch.optim."):
+        elif not inspect.unwrap(step).__module__.startswith("torch.optim"):
             yield cls.__name__, "was left as it is: its own step did not call torch's"
         else:
             yield cls.__name__, "took no step, or only steps that torch.compile traced"

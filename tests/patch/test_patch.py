@@ -86,7 +86,7 @@ def test_each_of_torchs_configurations(name):
     ids=str,
 )
 def test_state_has_torchs_keys_and_dtypes(name, dtype):
-    options = {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
+    options = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "centered": True}}.get(name, {})
     params = [parameter(param.detach().t()) for param in random_params(dtype, shapes=MATRICES)]
     patched, plain = twins(lambda params: getattr(torch.optim, name)(params, **options), params)
     with goptim.patch():

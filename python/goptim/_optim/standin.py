@@ -3,8 +3,11 @@
 import functools
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from .._runtime.rules import Rule
+from .._runtime.tensors import NARROW_DTYPES
 from .._runtime.torch_private import replaces_init_group
 from .base import NativeOptimizer
 
@@ -36,7 +39,18 @@ def obstacle(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
             return (
                 f"a group has the key {min(_OWN_OPTIONS.intersection(group))!r}, which goptim would take as an option"
             )
+        if _has_wide_slots(PATCHED[base]._rule(group)) and any(map(_steps_in_16_bits, group["params"])):
+            return "torch keeps 16-bit state for 16-bit weights, where the kernel needs float32"
     return None
+
+
+@functools.cache
+def _has_wide_slots(rule: Rule) -> bool:
+    return any(slot.wide for slot in rule.slots)
+
+
+def _steps_in_16_bits(param: Tensor) -> bool:
+    return param.dtype.to_real() in NARROW_DTYPES and (param.requires_grad or param.grad is not None)
 
 
 def of(optimizer: Optimizer, base: type[Optimizer]) -> NativeOptimizer:

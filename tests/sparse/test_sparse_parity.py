@@ -210,3 +210,12 @@ def test_sparse_adam_counts_past_float32_and_counts_a_repeated_weight_twice():
     optimizer.state[weight]["step"] = 2**24 + 1
     optimizer.load_state_dict(optimizer.state_dict())
     assert train(optimizer, 1).state[weight]["step"] == 2**24 + 3
+
+
+@pytest.mark.parametrize(("name", "options"), ROW_WISE + MOMENTUM)
+def test_the_patch_steps_torchs_own_classes_and_leaves_their_state(name, options):
+    patched, plain = (getattr(torch.optim, name)([table()], lr=0.1, **options) for _ in range(2))
+    with goptim.patch(), counting() as count:
+        train(patched, 2)
+    assert count.rows == (0 if "momentum" in options else 2)
+    assert_alike(train(patched, 1, first=2), train(plain, 3))

@@ -22,6 +22,7 @@ MOMENTUM = [
     ("SGD", {"momentum": 0.9, "dampening": 0.25}),
     ("SGD", {"momentum": 0.5, "nesterov": True, "maximize": True}),
 ]
+pytestmark = pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
 by_torch = pytest.mark.filterwarnings("ignore:goptim steps")
 
 
@@ -200,6 +201,15 @@ def test_sparse_adam_refuses_a_dense_gradient_as_torch_does(steps_before):
         theirs.step()
     with refused(ours, RuntimeError, f"^{torchs.value}$"):
         ours.step()
+
+
+def test_sparse_adam_counts_once_when_its_state_needs_mending_on_the_way():
+    weight = table(dtype=torch.bfloat16)
+    optimizer = train(goptim.SparseAdam([weight]), 1)
+    optimizer.rounding = "compensated"
+    state = train(optimizer, 1).state[weight]
+    assert state["step"] == 2
+    assert state["compensation"].any()
 
 
 def test_sparse_adam_counts_past_float32_and_counts_a_repeated_weight_twice():

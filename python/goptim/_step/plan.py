@@ -15,7 +15,7 @@ from .._runtime.torch_private import increment_versions, is_tracing
 from .._state import formats, slots
 from .._state.checkpoints import blamed
 from .._state.floats import State
-from .._state.settings import Settings
+from .._state.settings import Settings, Sparse
 from . import clip, route, shards, sparse, staged, torch_path
 from .offload import step as offload
 from .route import Way, Work
@@ -67,6 +67,8 @@ class Plan:
             if not indexes:
                 continue
             settings = self._runs[number].settings
+            if not (tracing or settings.needs_torch()) and settings.sparse() is Sparse.ROWS:
+                indexes = self._without_ready_tables(number, indexes)
             if not (tracing or settings.family._dense_error):
                 if not settings.needs_torch():
                     indexes = self._without_ready_shards(number, indexes)
@@ -81,6 +83,23 @@ class Plan:
         if number not in self._kernel_rows:
             self._kernel_rows[number] = list(self._runs[number].rows)
         return self._kernel_rows[number]
+
+    def _without_ready_tables(self, number: int, indexes: Sequence[int]) -> Sequence[int]:
+        """A sparse gradient of a weight whose state is ready needs no more than taking apart."""
+        settings, rows = self._runs[number]
+        split = {index: sparse.split_row(rows[index]) for index in indexes}
+        ready = {index: row for index, row in split.items() if row is not None}
+        if not ready:
+            return indexes
+        order = list(ready)
+        for unready in library.unready(list(ready.values()), formats.expected(settings.rule, settings.state_dtype)):
+            del ready[order[unready]]
+        if settings.family._counter_is_int:
+            ready = sparse.counted_rows(ready, self._commits)
+        kernel_rows = self._rows_to_edit(number)
+        for index, row in ready.items():
+            kernel_rows[index] = row
+        return [index for index in indexes if index not in ready]
 
     def _without_ready_shards(self, number: int, indexes: Sequence[int]) -> Sequence[int]:
         """A DTensor whose shards are ready needs no more than unwrapping."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._runtime.library import Row
 from .._runtime.rules import COUNTER
 from .._runtime.tensors import PLAIN_TYPES, is_dtensor
 from .._runtime.torch_private import sparse_parts
@@ -10,6 +11,7 @@ from .._state import formats, int8, slots
 from .._state.floats import State, real_view
 from .._state.settings import Settings, Sparse
 
+_CPU = torch.device("cpu")
 _LAZY = "with lazy=True, a sparse gradient steps only its rows, weight decay included"
 _REMEDY = f" ({_LAZY})"
 
@@ -75,6 +77,15 @@ def parts(grad: Tensor) -> tuple[Tensor | None, Tensor]:
     return sparse_parts(grad) if grad.is_sparse else (None, grad)
 
 
+def split_row(row: Row) -> Row | None:
+    """The row with its gradient's values and indices apart, if that is a plain sparse tensor on the CPU."""
+    position, param, grad, state = row[:4]
+    if type(grad) is not Tensor or not (grad.is_sparse and grad.is_cpu) or grad.shape != param.shape:
+        return None
+    indices, values = sparse_parts(grad)
+    return Row(position, param, values, state, indices=indices)
+
+
 def summed(grad: Tensor) -> Tensor:
     """The gradient with each row once. As in the kernels, the sums have at least 32 bits."""
     return grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
@@ -92,4 +103,19 @@ def counted(state: State) -> State:
     """Counts a step in state whose counter is an int. Returns the state that takes the step, with a tensor there."""
     taken = state[COUNTER]
     state[COUNTER] = taken + 1
-    return state | {COUNTER: torch.tensor(taken, dtype=torch.int64, device="cpu")}
+    return state | {COUNTER: torch.scalar_tensor(taken, dtype=torch.int64, device=_CPU)}
+
+
+def counted_rows(rows: dict[int, Row], commits: list[tuple[State, State]]) -> dict[int, Row]:
+    """`counted` for those rows whose counter is an int. The counts go into `commits`, for after the step."""
+    later: dict[int, State] = {}  # by identity, so that a weight listed twice counts twice
+    taken = {}
+    for index, row in rows.items():
+        stored = row.state
+        if stored is None or type(stored.get(COUNTER)) is not int:
+            continue
+        if id(stored) not in later:
+            later[id(stored)] = dict(stored)
+            commits.append((stored, later[id(stored)]))
+        taken[index] = row._replace(state=counted(later[id(stored)]))
+    return taken

@@ -100,7 +100,9 @@ def _team_of(torch_library: ctypes.CDLL, origin: str) -> int:
         find = ctypes.CDLL(origin).goptim_private_torch_team
         find.restype = ctypes.c_void_p
         return find() or 0
-    return ctypes.cast(getattr(torch_library, "GOMP_parallel", None), ctypes.c_void_p).value or 0
+    if not hasattr(torch_library, "GOMP_parallel"):
+        return 0
+    return ctypes.cast(torch_library.GOMP_parallel, ctypes.c_void_p).value or 0
 
 
 def _forked_before_import() -> bool:

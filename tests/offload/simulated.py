@@ -184,7 +184,9 @@ class Simulator(TorchDispatchMode):
             stream.run_until(self.random.randint(stream.done, stream.queued))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not DeviceTensor and kind.__name__ == "DTensor" for kind in types):
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out shapes
+            return func(*args, **kwargs or {})
+        if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         return self.dispatch(func, args, kwargs or {})
 

@@ -1,5 +1,7 @@
 """DDP, FSDP2 and DTensors. On a real GPU, the oracle is a CPU optimizer that is handed the same gradients."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,7 +31,7 @@ def test_shards_on_the_simulated_device(dtype, options):
         mesh = DeviceMesh.from_group(dist.group.WORLD, tensor.device.type)
         return DTensor.from_local(tensor.detach(), mesh, [Shard(0)])
 
-    with simulated() as gpu:
+    with simulated() as gpu, mock.patch("torch.distributed.device_mesh._get_device_handle", lambda _: torch.cpu):
         shards = [weights_on(device, dtype, [(7,), (67, 131)]) for device in (gpu.device, "cpu")]
         offloaded = goptim.AdamW([torch.nn.Parameter(sharded(shard)) for shard in shards[0]], offload=True, **options)
         oracle = goptim.AdamW(shards[1], **options)

@@ -61,7 +61,7 @@ def test_max_grad_norm(gpu, dtype):
         assert_close(offloaded.state[got]["exp_avg"], oracle.state[want]["exp_avg"])
 
 
-@pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_norm_], ids=["torch"])
+@pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_norm_, goptim.clip_grad_norm_], ids=["torch", "goptim"])
 def test_clip_grad_norm(gpu, clip):
     offloaded, oracle = twins(gpu, eps=0.1)
     queue_grads(gpu, params_of(offloaded), 0)

@@ -113,7 +113,7 @@ def test_lightning_resumes_exactly(tmp_path):
 
     def fit(epochs, checkpoint=None):
         quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False)
-        alone = [lightning.pytorch.plugins.environments.LightningEnvironment()]
+        alone = [require_module("lightning.pytorch.plugins.environments").LightningEnvironment()]
         trainer = lightning.Trainer(
             accelerator=device.type, strategy=strategy(device), max_epochs=epochs, plugins=alone, **quiet
         )

@@ -1,6 +1,7 @@
 """The devices that the offload tests run on, and the comparison that most of them make."""
 
 import contextlib
+import inspect
 import types
 from unittest import mock
 
@@ -9,10 +10,12 @@ import torch
 from simulated import TYPE, Simulator
 
 import goptim
+from goptim._optim.base import OPTIMIZERS
 from goptim._step.offload import ring
 from goptim._step.offload.link import Link, accelerator
 from support import assert_same, native, params_of, set_grads
 
+RULES = [name for name, rule in OPTIMIZERS.items() if "offload" in inspect.signature(rule).parameters]
 REAL = accelerator()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -50,14 +53,17 @@ def weights_on(device, dtype=torch.float32, shapes=SHAPES):
     return [torch.nn.Parameter(value.to(device)) for value in values]
 
 
+def started(optimizer):
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 def twins(gpu, rule="AdamW", build=weights_on, **options):
     """An offloading optimizer on the GPU, and the oracle: the same one on CPU tensors."""
     rule = getattr(goptim, rule)
     optimizers = rule(build(gpu.device), offload=True, **options), rule(build(torch.device("cpu")), **options)
-    for optimizer in optimizers:
-        if hasattr(optimizer, "train"):
-            optimizer.train()
-    return optimizers
+    return tuple(map(started, optimizers))
 
 
 def queue_grads(gpu, params, seed):

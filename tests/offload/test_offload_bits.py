@@ -4,17 +4,16 @@ import inspect
 
 import pytest
 import torch
-from devices import SHAPES, assert_same_bits, queue_grads, simulated, train_both, twins, weights_on
+from devices import RULES, SHAPES, assert_same_bits, queue_grads, simulated, train_both, twins, weights_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import goptim
+from goptim._optim.base import OPTIMIZERS
 from goptim._step.offload.chunks import boxes
 from support import assert_same, native, params_of
 
 Parameter = torch.nn.Parameter
-CLASSES = {name: getattr(goptim, name) for name in goptim.__all__ if inspect.isclass(getattr(goptim, name))}
-RULES = [name for name, rule in CLASSES.items() if "offload" in inspect.signature(rule).parameters]
 # Whichever of these a rule accepts bring in its further slots and branches.
 VARIANTS = dict(amsgrad=True, momentum=0.9, centered=True, weight_decay=0.1, initial_accumulator_value=0.5)
 MODES = {
@@ -39,15 +38,18 @@ def assert_mode_has_the_same_bits(gpu, rule, dtype, options):
 
 
 def test_the_rules_are_found():
-    assert {"Adam", "AdamW", "Adamax"} <= set(RULES)
+    assert {"Adam", "SGD", "Lion", "NAdam", "Rprop", "AdamWScheduleFree"} <= set(RULES)
 
 
+@pytest.mark.filterwarnings("ignore:.*one outlying gradient")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule(gpu, rule, mode):
     dtype, options = MODES[mode]
-    accepted = inspect.signature(CLASSES[rule]).parameters
+    accepted = inspect.signature(getattr(goptim, rule)).parameters
     variant = {name: value for name, value in VARIANTS.items() if name in accepted}
+    if options.get("state_dtype") == torch.int8 and not OPTIMIZERS[rule]._rule(variant).int8:
+        options = options | {"state_dtype": torch.bfloat16}
     assert_mode_has_the_same_bits(gpu, rule, dtype, variant | options)
 
 

@@ -115,6 +115,7 @@ def test_step_in_backward(any_gpu):
     assert_same_bits(*optimizers)
 
 
+@pytest.mark.filterwarnings("ignore:the checkpoint's run had offload")
 @pytest.mark.parametrize("options", [{}, LEAN], ids=["plain", "lean"])
 def test_checkpoints_move_to_and_from_a_run_without_offload(gpu, options):
     first, second = twins(gpu, build=in_bfloat16, **options), twins(gpu, build=in_bfloat16, **options)
@@ -269,3 +270,18 @@ def test_options_that_need_torchs_path_are_refused(gpu, option):
 def test_offload_must_be_true_or_false():
     with pytest.raises(ValueError, match="Invalid offload: 'cpu'"):
         goptim.AdamW(weights_on("cpu"), offload="cpu")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_schedule_frees_train_and_eval(gpu, moved):
+    optimizers = twins(gpu, "AdamWScheduleFree", in_bfloat16, lr=0.1, rounding="compensated")
+    train_both(gpu, optimizers, steps=3)
+    for state in optimizers[0].state.values() if moved else ():
+        state.update({key: state[key].to(gpu.device) for key in ("z", "compensation")})
+    for switch in ("eval", "train"):
+        before = on_the_host(optimizers[0])[-1][0]
+        for optimizer in optimizers:
+            with native():
+                getattr(optimizer, switch)()
+        assert_same_bits(*optimizers)
+        assert not torch.equal(params_of(optimizers[0])[-1].cpu(), before)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from devices import needs_cuda, queue_grads, weights_on
+from devices import RULES, needs_cuda, queue_grads, started, weights_on
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,7 +15,10 @@ from goptim._optim.base import OPTIMIZERS
 from goptim._step import torch_path
 from support import assert_close, assert_same, counting, parameter, params_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:goptim steps")
+pytestmark = pytest.mark.filterwarnings("ignore:goptim steps", "ignore:float16 moments")
+
+
+BATCHED = [name for name in RULES if "foreach" in inspect.signature(OPTIMIZERS[name]).parameters]
 
 
 class Operators(TorchDispatchMode):
@@ -31,9 +34,9 @@ class Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def operators_of_a_step(count, dtype, device="meta", div_scale=None, **options):
+def operators_of_a_step(count, dtype, device="meta", div_scale=None, rule=goptim.AdamW, **options):
     params = [parameter(torch.empty(3, 5, dtype=dtype, device=device), 1) for _ in range(count)]
-    optimizer = goptim.AdamW(params, **options)
+    optimizer = started(rule(params, **options))
     optimizer.step()
     with Operators() as operators:
         optimizer.step(div_scale=div_scale)
@@ -56,6 +59,24 @@ def test_the_operators_do_not_grow_with_the_parameters(dtype, options, batching)
     few, many = (operators_of_a_step(count, dtype, **options, **{batching: True}) for count in (2, 12))
     assert few == many
     assert ("_fused_adamw_" in many) == (batching == "fused")
+
+
+@pytest.mark.parametrize("name", [name for name in BATCHED if name not in ("ASGD", "Rprop")])
+def test_nor_do_those_of_other_rules(name):
+    """Torch's own foreach code for ASGD and Rprop has some operators for each parameter."""
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    few, many = (operators_of_a_step(n, torch.bfloat16, rule=OPTIMIZERS[name], foreach=True, **options) for n in (2, 6))
+    assert few == many
+
+
+def test_each_dtype_is_one_batch_in_any_dense_layout():
+    weights = [torch.empty(2, 3, 4, 5, dtype=dtype, device="meta") for dtype in [torch.float32, torch.float64] * 2]
+    weights[2:] = [weight.permute(2, 0, 3, 1) for weight in weights[2:]]
+    optimizer = goptim.AdamW([parameter(weight, 1) for weight in weights], fused=True)
+    optimizer.step()
+    with mock.patch.object(torch_path, "check", side_effect=AssertionError), Operators() as operators:
+        optimizer.step()
+    assert operators.names == ["_foreach_add_", "_fused_adamw_"] * 2
 
 
 def test_with_narrow_moments_only_the_views_grow():
@@ -90,15 +111,15 @@ MODES = {
 
 
 def assert_follows_the_kernel(gpu, rule, dtype, options):
+    """The first group is dense, so on a real GPU its later steps take the quick way."""
+
     def build(device):
         weights = weights_on(device, dtype, [(), (7,), (33, 65), (2, 3, 4, 5), (4, 6), (5,)])
         weights[3].data = weights[3].data.contiguous(memory_format=torch.channels_last)
-        return [*weights[:4], parameter(weights[4].detach()[:, ::2]), parameter(weights[5].detach().float())]
+        dense = [*weights[:4], parameter(weights[5].detach().float())]
+        return [{"params": dense}, {"params": [parameter(weights[4].detach()[:, ::2])]}]
 
-    by_torch, by_kernel = (rule(build(device), lr=0.01, **options) for device in (gpu.device, "cpu"))
-    for optimizer in (by_torch, by_kernel):
-        if hasattr(optimizer, "train"):
-            optimizer.train()
+    by_torch, by_kernel = (started(rule(build(device), lr=0.01, **options)) for device in (gpu.device, "cpu"))
     for seed, div_scale in enumerate([None, 4, None]):
         with counting() as count:
             for optimizer in (by_torch, by_kernel):
@@ -120,9 +141,7 @@ def test_batches_give_the_kernels_result(gpu, mode, batching):
     assert_follows_the_kernel(gpu, goptim.AdamW, dtype, options | {batching: True})
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, c in OPTIMIZERS.items() if {"foreach", "offload"} <= {*inspect.signature(c).parameters}]
-)
+@pytest.mark.parametrize("name", BATCHED)
 def test_every_rule_in_batches(gpu, name):
     assert_follows_the_kernel(gpu, OPTIMIZERS[name], torch.bfloat16, {"foreach": True})
 
@@ -225,6 +244,8 @@ def test_a_capturable_step_replays(dtype, fused):
         (lambda state: state.update(exp_avg=state["exp_avg"][:2]), r"exp_avg has shape \[2\]"),
         (lambda state: state.update(exp_avg=state["exp_avg"][:1].expand(3)), "exp_avg is expanded"),
         (lambda state: state.update(exp_avg=torch.zeros(3)), "exp_avg is on cpu"),
+        (lambda state: state.update(exp_avg=state["exp_avg"].view(3, 1)), r"exp_avg has shape \[3, 1\]"),
+        (lambda state: state.update(exp_avg=None), "exp_avg is a NoneType"),
         (lambda state: state.pop("exp_avg"), "its state has no 'exp_avg'"),
     ],
 )

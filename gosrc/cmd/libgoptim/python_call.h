@@ -32,3 +32,6 @@ static inline int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_S
 PyObject *collect_rows(PyObject *module, PyObject *args);
 PyObject *apply_rows(PyObject *module, PyObject *args);
 PyObject *unready_rows(PyObject *module, PyObject *args);
+
+/* The function of python_device.c. */
+PyObject *kinds_of_rows(PyObject *module, PyObject *args);

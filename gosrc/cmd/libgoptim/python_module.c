@@ -140,6 +140,7 @@ static PyMethodDef methods[] = {
     {"bind_torch", bind_torch, METH_VARARGS, NULL},
     {"collect", collect_rows, METH_VARARGS, NULL},
     {"unready", unready_rows, METH_VARARGS, NULL},
+    {"kinds", kinds_of_rows, METH_VARARGS, NULL},
     {"apply", apply_rows, METH_VARARGS, NULL},
     {"sum_squares", sum_squares, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},

@@ -30,7 +30,7 @@ static const struct {
 };
 
 static struct {
-    get_int32 dtype, layout, device_type;
+    get_int32 dtype, layout, device_type, device_index;
     get_int64 dim, numel, storage_offset, storage_size;
     get_array sizes, strides;
     get_pointer data_ptr;
@@ -62,6 +62,7 @@ PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     torch.dtype = (get_int32)find(address_of, "get_dtype");
     torch.layout = (get_int32)find(address_of, "get_layout");
     torch.device_type = (get_int32)find(address_of, "get_device_type");
+    torch.device_index = (get_int32)find(address_of, "get_device_index");
     torch.dim = (get_int64)find(address_of, "get_dim");
     torch.numel = (get_int64)find(address_of, "get_numel");
     torch.storage_offset = (get_int64)find(address_of, "get_storage_offset");
@@ -110,14 +111,19 @@ static int read_description(source *from, goptim_tensor *tensor) {
     return PyErr_Occurred() ? PYTHON_ERROR : GOPTIM_OK;
 }
 
-static int dtype_of(void *impl) {
-    int32_t layout, device, dtype;
+static int dtype_anywhere(void *impl) {
+    int32_t layout, dtype;
     if (((unsigned char *)impl)[torch.negative_offset] & torch.negative_mask || torch.layout(&impl, &layout) ||
-        layout != torch.strided || torch.device_type(&impl, &device) || device != torch.cpu || torch.dtype(&impl, &dtype))
+        layout != torch.strided || torch.dtype(&impl, &dtype))
         return NOT_PLAIN;
     for (int code = 0; code < DTYPES; code++)
         if (torch.dtypes[code] == dtype) return code;
     return NOT_PLAIN;
+}
+
+static int dtype_of(void *impl) {
+    int32_t device;
+    return torch.device_type(&impl, &device) || device != torch.cpu ? NOT_PLAIN : dtype_anywhere(impl);
 }
 
 static void *impl_of(PyObject *object) {
@@ -129,6 +135,20 @@ static void *impl_of(PyObject *object) {
 int plain_dtype(PyObject *object) {
     void *impl = impl_of(object);
     return impl ? dtype_of(impl) : NOT_PLAIN;
+}
+
+int outline_of(PyObject *object, outline *tensor) {
+    void *impl = impl_of(object);
+    int64_t bytes, offset;
+    tensor->dtype = impl ? dtype_anywhere(impl) : NOT_PLAIN;
+    if (tensor->dtype == NOT_PLAIN || torch.device_type(&impl, &tensor->device_type) ||
+        torch.device_index(&impl, &tensor->device_index) || torch.dim(&impl, &tensor->rank) ||
+        torch.sizes(&impl, &tensor->sizes) || torch.strides(&impl, &tensor->strides) ||
+        torch.numel(&impl, &tensor->count) || torch.storage_size(&impl, &bytes) || torch.storage_offset(&impl, &offset))
+        return 0;
+    tensor->on_cpu = tensor->device_type == torch.cpu;
+    tensor->room = bytes / dtypes[tensor->dtype].size - offset;
+    return 1;
 }
 
 void prefetch_tensors(PyObject **objects, Py_ssize_t count) {

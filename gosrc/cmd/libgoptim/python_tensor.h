@@ -32,6 +32,17 @@ int plain_dtype(PyObject *object);
 void prefetch_tensors(PyObject **objects, Py_ssize_t count);
 void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count);
 
+/* A strided tensor of torch's own classes, on any device. The arrays are torch's, and last while the GIL is held. */
+typedef struct outline {
+    int dtype, on_cpu;
+    int32_t device_type, device_index;
+    int64_t rank, *sizes, *strides;
+    int64_t count, room; /* its elements, and how many its storage holds from the first on */
+} outline;
+
+/* Returns whether the object is such a tensor, with a goptim_dtype. */
+int outline_of(PyObject *object, outline *tensor);
+
 /* Whether a plain tensor was made in inference mode. */
 int plain_is_inference(PyObject *plain);
 

@@ -1,7 +1,7 @@
 """AdamW that averages its iterates in place of a learning-rate schedule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from .._runtime import library, signals
 from .._runtime.rules import COMPENSATION, RULES, Rule
 from .._runtime.tensors import as_real
-from .._runtime.torch_private import outside_graph
+from .._runtime.torch_private import foreach, outside_graph
 from .._state.settings import Family, Group, Settings, TorchBatch
 from .._step import step
 from .._step.scaler import Scaler
@@ -125,6 +125,8 @@ class AdamWScheduleFree(NativeOptimizer):
     @outside_graph
     def _switch(self, train: bool) -> None:
         changing = [run for run in self._everything() if run[0]["train_mode"] != train]
+        for group, _, params in changing:
+            self._bring_back(params, self._settings(group))
         # A parameter has no z before its first step, and until then its two forms are one.
         runs = [
             _Switch.run(position, param, self.state[param], group["betas"][0], train)
@@ -137,6 +139,13 @@ class AdamWScheduleFree(NativeOptimizer):
             step.advance(runs, caller, grad_scale=1.0, seed=0, max_norm=None)
             for group, _, _ in changing:
                 group["train_mode"] = train
+
+    def _bring_back(self, params: Sequence[Tensor], settings: Settings) -> None:
+        """A framework may have moved offloaded state. The switch must write the state itself, and not a copy of it."""
+        for param in filter(settings.offloads, params):
+            state = self.state.get(param, {})
+            for key in state.keys() & {"z", COMPENSATION}:
+                state[key] = state[key].cpu().contiguous()
 
     def _start_backward_pass(self) -> None:
         self._iteration = None
@@ -192,14 +201,19 @@ class AdamWScheduleFree(NativeOptimizer):
         beta1, beta2 = map(float, group["betas"])
         progress, share = _next_iteration(group)
         rate = progress.scheduled_lr
-        for tensors in zip(batch.params, batch.grads, batch.state["z"], batch.state["exp_avg_sq"], strict=True):
-            weight, grad, z, mean_square = map(as_real, tensors)
-            mean_square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-            direction = grad / (mean_square / (1 - beta2**progress.k)).sqrt_().add_(group["eps"])
-            if group["weight_decay"]:
-                direction.add_(weight, alpha=group["weight_decay"])
-            weight.lerp_(z, share).sub_(direction, alpha=rate * (1 - beta1 * (1 - share)))
-            z.sub_(direction, alpha=rate)
+        columns = batch.params, batch.grads, batch.state["z"], batch.state["exp_avg_sq"]
+        weights, grads, zs, mean_squares = (list(map(as_real, column)) for column in columns)
+        foreach.mul_(mean_squares, beta2)
+        foreach.addcmul_(mean_squares, grads, grads, value=1 - beta2)
+        directions = foreach.div(mean_squares, 1 - beta2**progress.k)
+        foreach.sqrt_(directions)
+        foreach.add_(directions, group["eps"])
+        directions = foreach.div(grads, directions)
+        if group["weight_decay"]:
+            foreach.add_(directions, weights, alpha=group["weight_decay"])
+        foreach.lerp_(weights, zs, share)
+        foreach.sub_(weights, directions, alpha=rate * (1 - beta1 * (1 - share)))
+        foreach.sub_(zs, directions, alpha=rate)
 
 
 class _Switch(Family):

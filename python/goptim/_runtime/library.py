@@ -98,8 +98,7 @@ def _threads(library: Runtime) -> tuple[int, int]:
 
 def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
     """A row for each parameter that has a gradient, with positions that count from `first`."""
-    # A model on another device may have no use for the library, which then stays unloaded.
-    if type(params) is list and isinstance(states, dict) and params and params[0].is_cpu:
+    if type(params) is list and isinstance(states, dict):
         return cast(list[Row], loaded().native.collect(params, states, first))
     state_of = states.get
     rows = [(position, param, param.grad, state_of(param)) for position, param in enumerate(params, first)]
@@ -109,6 +108,15 @@ def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) 
 def unready(rows: list[Row], expected: tuple[Expected, ...]) -> list[int]:
     """The indexes of the rows that are not plain strided CPU tensors with the expected state."""
     return cast(list[int], loaded().native.unready(rows, expected))
+
+
+def kinds(rows: list[Row], slots: tuple[str, ...], scalars: tuple[str, ...], *, beside_weight: bool) -> list[int]:
+    """For rows on any device, a number that stands for that device and the row's dtypes.
+
+    It is 0 unless the weight, the gradient and the slots are plain dense floats with one layout, and the state has
+    these keys alone. The scalars must be on the CPU, or else `beside_weight`.
+    """
+    return cast(list[int], loaded().native.kinds(rows, slots, scalars, beside_weight))
 
 
 def step(

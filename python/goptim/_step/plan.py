@@ -133,10 +133,10 @@ class Plan:
         sharded = [row[1] for row in plain if type(row[1]) not in PLAIN_TYPES and is_dtensor(row[1])]
         if sharded and settings.state_dtype != torch.int8:
             plain = [shards.local_row(row, settings) or row for row in plain]
-        if not (offload.ready if settings.offload else torch_path.ready)(plain, settings):
+        works = (offload.ready if settings.offload else torch_path.ready)(plain, settings)
+        if works is None:
             return indexes
         settings.check_numbers()
-        works = [Work(row[0], row[1], row[2], row[3] or {}, settings, False, True, *row[4:5]) for row in plain]
         if settings.offload:
             self._offloaded.update((work.position, work) for work in works)
         else:

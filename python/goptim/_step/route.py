@@ -32,6 +32,7 @@ class Work:
     fresh: bool = False  # whether the state was made for this step
     alike: bool = False  # on torch's path: whether its tensors are dense and in one order, so that it can be batched
     first: int = 0  # offloaded: the index that keys the noise of its first element
+    kind: int = 0  # on torch's path: what `library.kinds` says of it, if that was asked
 
     def written(self) -> dict[str, Tensor]:
         """The weight and the state that has an element for each of its own, by the name that errors use."""

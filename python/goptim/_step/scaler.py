@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.tensors import local
-from .._runtime.torch_private import foreach_div_
+from .._runtime.torch_private import foreach
 
 
 class Scaler(NamedTuple):
@@ -32,4 +32,4 @@ def unscale(params: Iterable[Tensor], grad_scale: float | Tensor | None) -> None
             else:
                 dense.append(local(param.grad))
         if dense:
-            foreach_div_(dense, loss_scale)
+            foreach.div_(dense, loss_scale)

@@ -3,16 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from .._runtime import library
 from .._runtime.library import Row
 from .._runtime.rules import COUNTER
 from .._runtime.tensors import (
-    FLOAT_DTYPES,
-    NARROW_DTYPES,
     PLAIN_TYPES,
     as_real,
     is_dtensor,
@@ -21,7 +19,7 @@ from .._runtime.tensors import (
     materialised,
     outgrows_storage,
 )
-from .._runtime.torch_private import capturable_devices, foreach_add_, foreach_mul
+from .._runtime.torch_private import capturable_devices, foreach, has_storage
 from .._state import formats
 from .._state.floats import rounded
 from .._state.settings import Settings, TorchBatch, unscaling_factor
@@ -66,49 +64,32 @@ def check(work: Work) -> None:
             raise RuntimeError(f"{name} reaches past the end of its storage: was the storage freed or resized?")
 
 
-def ready(rows: Sequence[Row], settings: Settings) -> bool:
-    """Whether these rows, none of them on the CPU, pass `check` and are dense and alike, with complete state.
-
-    It runs on every step of a model on a GPU, so it reads as little as it can.
-    """
-    rule, group, asked = settings.rule, settings.group, settings.state_dtype
-    if not rule.element_wise or settings.rounding != "nearest" or asked == torch.int8 or group.get("differentiable"):
-        return False
-    wanted = {
-        slot.name: FLOAT_DTYPES if asked is None else (formats.wanted(slot, rows[0][1], settings).dtype,)
-        for slot in rule.slots
-    }
-    scalars = [key for key in rule.keys if key not in wanted]
+def ready(rows: list[Row], settings: Settings) -> list[Work] | None:
+    """The works of an accelerator's rows, if all of them would pass `check` as they stand, and are alike."""
+    rule, group = settings.rule, settings.group
+    if not rule.element_wise or settings.rounding != "nearest" or group.get("differentiable"):
+        return None
+    if not has_storage(rows[0][1]):  # as on XLA
+        return None
+    scalars = tuple(key for key in rule.keys if key not in rule.slot_names)
     beside_weight = bool(group.get("capturable") or group.get("fused"))
-    for row in rows:
-        param, grad, state = row[1], row[2], row[3] or {}
-        if len(state) != len(rule.keys) or param.dtype not in FLOAT_DTYPES or grad.layout is not torch.strided:
-            return False
-        shape, device = param.shape, param.device
-        order = torch.contiguous_format if param.is_contiguous() else torch.channels_last
-        if not (_is_dense(param, shape, device, order) and _is_dense(grad, shape, device, order)):
-            return False
-        for key, dtypes in wanted.items():
-            slot = state.get(key)
-            if not (_is_dense(slot, shape, device, order) and slot.dtype in dtypes):
-                return False
-        for key in scalars:
-            scalar = state.get(key)
-            if type(scalar) is not Tensor or scalar.dtype in NARROW_DTYPES:
-                return False
-            if not (scalar.device == device if beside_weight else scalar.is_cpu):
-                return False
-    return not group.get("capturable") or {row[1].device.type for row in rows} <= set(capturable_devices())
+    kinds = library.kinds(rows, rule.slot_names, scalars, beside_weight=beside_weight)
+    examples = dict(zip(kinds, rows, strict=True))
+    if 0 in examples or not all(_needs_no_conversion(row, settings) for row in examples.values()):
+        return None
+    pairs = zip(rows, kinds, strict=True)
+    return [Work(row[0], row[1], row[2], row[3] or {}, settings, False, True, 0, kind) for row, kind in pairs]
 
 
-def _is_dense(tensor: Any, shape: torch.Size, device: torch.device, order: torch.memory_format) -> TypeGuard[Tensor]:
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.shape == shape
-        and tensor.device == device
-        and tensor.is_contiguous(memory_format=order)
-        and tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
-    )
+def _needs_no_conversion(row: Row, settings: Settings) -> bool:
+    param, state = row[1], row[3] or {}
+    if settings.group.get("capturable") and param.device.type not in capturable_devices():
+        return False
+    if settings.state_dtype is None:
+        return True
+    slots = settings.rule.slots
+    wanted = [formats.wanted(slot, param, settings).dtype for slot in slots]
+    return settings.state_dtype != torch.int8 and wanted == [state[slot.name].dtype for slot in slots]
 
 
 def is_alike(work: Work) -> bool:
@@ -159,9 +140,9 @@ def _batches(works: Sequence[Work]) -> Iterator[list[Work]]:
         if not alike:
             yield from (list(batch) for _, batch in itertools.groupby(run, _kind))
             continue
-        by_kind = defaultdict(list)
+        by_kind: defaultdict[object, list[Work]] = defaultdict(list)
         for work in run:
-            by_kind[_kind(work)].append(work)
+            by_kind[work.kind or _kind(work)].append(work)
         yield from by_kind.values()
 
 
@@ -221,7 +202,7 @@ def _step_widened_together(works: list[Work], grad_scale: float, scaler: Scaler 
     weights, grads = Column(params, dtype, like), Column(stored_grads, dtype, like)
     slots = {slot: Column(columns[slot.name], dtype, None) for slot in settings.rule.slots}
     state = columns | {slot.name: column.wide for slot, column in slots.items()}
-    scaled = grads.wide if grad_scale == 1 else list(foreach_mul(grads.wide, grad_scale))
+    scaled = grads.wide if grad_scale == 1 else list(foreach.mul(grads.wide, grad_scale))
     if not settings.bias_correction:
         state[COUNTER] = list(_endless_counters(columns[COUNTER][0], len(works)).unbind())
 
@@ -229,7 +210,7 @@ def _step_widened_together(works: list[Work], grad_scale: float, scaler: Scaler 
 
     if not settings.bias_correction:
         taken = 1 if scaler is None else [1 - scaler.found_inf.to(first.param.device).reshape(())] * len(works)
-        foreach_add_(columns[COUNTER], taken)
+        foreach.add_(columns[COUNTER], taken)
     if scaler is not None and scaler.grad_scale is not None:
         grads.write_back()  # the fused kernel has unscaled them
     weights.write_back()
@@ -280,11 +261,11 @@ def _call_torch(
 ) -> None:
     group = first.settings.group
     # On the CPU, torch's per-tensor loop is the reference.
-    foreach, fused = (False, False) if first.param.is_cpu else (group.get("foreach"), group.get("fused"))
+    batched, fused = (False, False) if first.param.is_cpu else (group.get("foreach"), group.get("fused"))
     if first.param.is_complex() and not params[0].is_complex() and not first.settings.family._complex_as_reals:
         params = list(map(torch.view_as_complex, params))
         grads = [torch.view_as_complex(grad.contiguous()) for grad in grads]
         state = state | {key: list(map(torch.view_as_complex, state[key])) for key in first.settings.rule.slot_names}
     scaling = {} if scaler is None else scaler._asdict()
-    batch = TorchBatch(group, params, grads, state, first.fresh, foreach, fused and _is_fused(first), scaling)
+    batch = TorchBatch(group, params, grads, state, first.fresh, batched, fused and _is_fused(first), scaling)
     first.settings.family._torch_step(batch)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.rules import Slot
-from .._runtime.torch_private import foreach_copy_, foreach_neg
+from .._runtime.torch_private import foreach
 from .._state.floats import rounded
 
 _ALIGNMENT = 16  # elements. Batched kernels read unaligned tensors one element at a time.
@@ -25,8 +25,8 @@ class Column:
         if like is None:
             self._flat, self.wide = _carved(stored, dtype)
         else:
-            self.wide = list(foreach_neg(like))  # torch has no batched empty_like, and any unary operator serves
-        foreach_copy_(self.wide, stored)
+            self.wide = list(foreach.neg(like))  # torch has no batched empty_like, and any unary operator serves
+        foreach.copy_(self.wide, stored)
 
     def write_back(self, slot: Slot | None = None) -> None:
         """A slot is rounded as the kernels round it, which takes a column made without `like`."""
@@ -34,7 +34,7 @@ class Column:
             return
         if slot is not None and self._flat is not None:
             self._flat.copy_(rounded(self._flat, self._stored[0].dtype, slot))
-        foreach_copy_(self._stored, self.wide)
+        foreach.copy_(self._stored, self.wide)
 
 
 def _carved(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:

@@ -23,15 +23,18 @@ from . import chunks, pipeline, ring
 from .chunks import Chunk, Pair, Piece
 
 
-def ready(rows: Sequence[Row], settings: Settings) -> bool:
-    """Whether these rows need no preparing. `check` still finds whatever else is wrong with them."""
+def ready(rows: list[Row], settings: Settings) -> list[Work] | None:
+    """The works of these rows, if none needs preparing. `check` still finds whatever else is wrong with them."""
     if settings.needs_torch() or not all(_is_plain(row, settings) for row in rows):
-        return False
+        return None
     # The library judges the state by a weight's size, and wants that weight on the CPU.
     one = torch.empty((), device="cpu")
     stand_ins = [one.expand(row[1].shape) for row in rows]
     on_host = [Row(row[0], stand_in, stand_in, row[3]) for row, stand_in in zip(rows, stand_ins, strict=True)]
-    return not library.unready(on_host, formats.expected(settings.rule, settings.state_dtype))
+    if library.unready(on_host, formats.expected(settings.rule, settings.state_dtype)):
+        return None
+    whole = (Row(*row) for row in rows)
+    return [Work(row.position, row.weight, row.grad, row.state or {}, settings, first=row.first) for row in whole]
 
 
 def _is_plain(row: Row, settings: Settings) -> bool:

@@ -21,7 +21,8 @@ func (w *worker) dropSpoilt(t *tile, slot batch.Role, f *format.Format) bool {
 	weights, grads := w.widened(t, batch.Weight), w.widened(t, batch.Grad)
 	values := w.singles[slot][:t.padded]
 	for i, x := range values {
-		if math.IsNaN(float64(x)) || math.IsInf(float64(x), 0) && !(weights.finite(i) && grads.finite(i)) {
+		sound := weights.finite(i) && grads.finite(i)
+		if math.IsNaN(float64(x)) || math.IsInf(float64(x), 0) && !sound {
 			values[i] = 0
 		}
 	}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib.util
+import inspect
 import io
 import math
 import os
@@ -15,10 +16,17 @@ import pytest
 import torch
 
 import goptim
+from goptim._optim.base import OPTIMIZERS
 from goptim._runtime import library as _library
 from goptim._step import torch_path as _fallback
 
-RULES = ("AdamW", "Adam", "Adamax")
+# The table that drives the shared tests: each class that steps dense gradients element by element, with each of its
+# examples. A new class joins it by itself.
+ELEMENTWISE = [name for name in OPTIMIZERS if name not in ("Adafactor", "Muon", "SparseAdam")]
+VARIANTS = [(name, options) for name in ELEMENTWISE for options in OPTIMIZERS[name]._examples]
+PACKAGES = {"Lion": "lion_pytorch", "AdamWScheduleFree": "schedulefree"}  # the references that torch lacks
+
+RULES = ("AdamW", "Adam", "Adamax")  # those with Adam's options and state, for tests that name them
 MOMENT_SETS = (("AdamW", {}), ("Adam", {"amsgrad": True}), ("Adamax", {}))  # a rule for each set of moments
 NARROW = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *NARROW)
@@ -103,9 +111,33 @@ def clones(params):
     return [parameter(p.detach().clone(), None if p.grad is None else p.grad.clone()) for p in params]
 
 
+def reference_class(rule):
+    return getattr(require_module(PACKAGES[rule]) if rule in PACKAGES else torch.optim, rule)
+
+
+def in_training(optimizer):
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
+def build(rule, params, **options):
+    """Our optimizer, ready to step."""
+    return in_training(getattr(goptim, rule)(params, **options))
+
+
 def reference(rule, params, **options):
-    """Torch's per-tensor loop, the oracle."""
-    return getattr(torch.optim, rule)(params, **options | dict(foreach=False))
+    """The per-tensor loop of torch, or of the rule's own package: the oracle."""
+    theirs = reference_class(rule)
+    if "foreach" in inspect.signature(theirs).parameters:
+        options |= {"foreach": False}
+    return in_training(theirs(params, **options))
+
+
+def declaration(rule, options):
+    """The Go rule that these options choose."""
+    optimizer = build(rule, [parameter(torch.ones(1, 1))], **options)
+    return optimizer._rule(optimizer.param_groups[0])
 
 
 def params_of(optimizer):
@@ -155,7 +187,7 @@ def random_params(dtype=torch.float32, device="cpu", shapes=((), (7,), (33, 65),
 
 def pair(rule, params, **options):
     """Our optimizer on the parameters, and the oracle on copies of them."""
-    return getattr(goptim, rule)(params, **options), reference(rule, clones(params), **options)
+    return build(rule, params, **options), reference(rule, clones(params), **options)
 
 
 def assert_step_matches_torch(optimizer):

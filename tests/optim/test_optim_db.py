@@ -8,7 +8,8 @@ import torch
 
 import goptim
 from support import (
-    RULES,
+    ELEMENTWISE,
+    PACKAGES,
     assert_follows,
     clones,
     native,
@@ -20,7 +21,7 @@ from support import (
 )
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=[rule for rule in ELEMENTWISE if rule not in PACKAGES])
 def entry(request):
     require_module("expecttest")
     # Importing torch's test helpers forbids setting torch.backends flags, for good.

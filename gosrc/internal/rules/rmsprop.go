@@ -1,6 +1,8 @@
 package rules
 
 import (
+	"math"
+
 	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/rule"
@@ -120,6 +122,8 @@ func overDeviation(e rule.Element, c *rmspropCoefficients[ir.F]) (rule.Element, 
 	// The variance cancels, so the mean must not overshoot a steady gradient, as average may by rounding.
 	e.Slots[1] = interpolate(e.Slots[1], grad, c.Gain)
 	variance := e.Slots[0].Sub(e.Slots[1].Mul(e.Slots[1]))
+	// Torch fuses that, so a mean square that has overflowed stops the weight, and does not make it NaN.
+	variance = ir.If(e.Slots[0].Equal(ir.Num(float32(math.Inf(1)))), e.Slots[0], variance)
 	return e, grad.Div(variance.Sqrt().Add(c.Eps))
 }
 

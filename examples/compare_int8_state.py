@@ -59,8 +59,8 @@ def validation_loss(recipe: Recipe, state_dtype: torch.dtype, seed: int, steps: 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
-    parser.add_argument("--seeds", type=int, default=2, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
+    parser.add_argument("--seeds", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--rules", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
     options = parser.parse_args()
     if min(options.steps, options.seeds) < 1:

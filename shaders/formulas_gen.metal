@@ -207,12 +207,13 @@ static inline Element rule_rmsprop_centered(Element e, constant Coefficients &c)
     const float t15 = t10 + t14;
     const float t16 = t15 * t15;
     const float t17 = t8 - t16;
-    const float t18 = precise::sqrt(t17);
-    const float t19 = t18 + c.Of[5];
-    const float t20 = t4 / t19;
-    const float t21 = t20 * c.Of[7];
-    const float t22 = e.Weight - t21;
-    return Element{t22, e.Grad, {t8, t15}};
+    const float t18 = t8 == as_type<float>(0x7f800000u) ? t8 : t17;
+    const float t19 = precise::sqrt(t18);
+    const float t20 = t19 + c.Of[5];
+    const float t21 = t4 / t20;
+    const float t22 = t21 * c.Of[7];
+    const float t23 = e.Weight - t22;
+    return Element{t23, e.Grad, {t8, t15}};
 }
 
 static inline Element rule_rmsprop_centered_momentum(Element e, constant Coefficients &c) {
@@ -234,14 +235,15 @@ static inline Element rule_rmsprop_centered_momentum(Element e, constant Coeffic
     const float t15 = t10 + t14;
     const float t16 = t15 * t15;
     const float t17 = t8 - t16;
-    const float t18 = precise::sqrt(t17);
-    const float t19 = t18 + c.Of[5];
-    const float t20 = t4 / t19;
-    const float t21 = e.Slots[2] * c.Of[6];
-    const float t22 = t21 + t20;
-    const float t23 = t22 * c.Of[7];
-    const float t24 = e.Weight - t23;
-    return Element{t24, e.Grad, {t8, t15, t22}};
+    const float t18 = t8 == as_type<float>(0x7f800000u) ? t8 : t17;
+    const float t19 = precise::sqrt(t18);
+    const float t20 = t19 + c.Of[5];
+    const float t21 = t4 / t20;
+    const float t22 = e.Slots[2] * c.Of[6];
+    const float t23 = t22 + t21;
+    const float t24 = t23 * c.Of[7];
+    const float t25 = e.Weight - t24;
+    return Element{t25, e.Grad, {t8, t15, t23}};
 }
 
 static inline Element rule_nadam(Element e, constant Coefficients &c) {

@@ -47,6 +47,18 @@ def test_rmsprop_refuses_a_variant_that_is_turned_on_late(option, key):
         optimizer.step()
 
 
+def test_centered_rmsprop_keeps_both_means_in_float32(kernel):
+    weight, narrow = parameter(torch.zeros(500)), {"state_dtype": torch.bfloat16, "rounding": "stochastic"}
+    with pytest.raises(ValueError, match="both means in float32"):
+        goptim.RMSprop([weight], centered=True, **narrow)
+    optimizer = goptim.RMSprop([weight], centered=True, momentum=0.5, **narrow)
+    for noise in torch.randn(500, 500):
+        weight.grad = 1 + 0.1 * noise  # steady enough that a 16-bit variance turns negative
+        optimizer.step()
+    assert weight.isfinite().all()
+    assert optimizer.state[weight]["momentum_buffer"].dtype == torch.bfloat16
+
+
 def test_nadams_product_has_torchs_bits_until_it_underflows(kernel):
     optimizers = pair("NAdam", [parameter(torch.ones(1), grad=1)])
     for _ in range(150):

@@ -191,7 +191,9 @@ def test_a_group_added_in_training_is_evaluated_too(kernel):
 @pytest.mark.parametrize("calls_step", [True, False])
 def test_each_backward_pass_is_one_iteration(calls_step, kernel):
     params = random_params()
-    early, late = (build(RULE, [{"params": own[:3]}, {"params": own[3:]}], **OPTIONS) for own in (clones(params), params))
+    early, late = (
+        build(RULE, [{"params": own[:3]}, {"params": own[3:]}], **OPTIONS) for own in (clones(params), params)
+    )
     goptim.step_in_backward(early)
     for used in (slice(4), slice(1), slice(1, 4), slice(4)):
         backward(params_of(early)[used])

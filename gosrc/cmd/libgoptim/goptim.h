@@ -113,14 +113,14 @@ enum goptim_rule {
 
     /* RMSprop that divides by the gradient's standard deviation
      * values: lr, alpha, eps, weight_decay, maximize
-     * slots: square_avg, grad_avg
+     * slots: square_avg (FLOAT32 or FLOAT64), grad_avg (FLOAT32 or FLOAT64)
      * notes: counts steps, takes sparse gradients
      */
     GOPTIM_RMSPROP_CENTERED = 13,
 
     /* centered RMSprop with momentum
      * values: lr, alpha, eps, weight_decay, maximize, momentum
-     * slots: square_avg, grad_avg, momentum_buffer
+     * slots: square_avg (FLOAT32 or FLOAT64), grad_avg (FLOAT32 or FLOAT64), momentum_buffer
      * notes: counts steps, takes sparse gradients
      */
     GOPTIM_RMSPROP_CENTERED_MOMENTUM = 14,

@@ -6071,7 +6071,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
+TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6080,7 +6080,7 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -6115,6 +6115,9 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 32(R4), F2
@@ -6124,63 +6127,68 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $160-24
 	FMOVQ 96(R4), F6
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
 	B test
 
 loop:
-	FMOVQ 0(R6), F9
-	FMOVQ 16(R6), F10
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	FMOVQ 0(R8), F13
-	FMOVQ 16(R8), F14
-	FMOVQ 0(R5), F15
-	FMOVQ 16(R5), F16
-	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
-	WORD $0x4e661e31 // bic v17.16b, v17.16b, v6.16b
+	WORD $0x6e25de33 // fmul v19.4s, v17.4s, v5.4s
 	WORD $0x4e661e52 // bic v18.16b, v18.16b, v6.16b
-	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x4e661e73 // bic v19.16b, v19.16b, v6.16b
 	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
-	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
 	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
-	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
 	WORD $0x6e22dd52 // fmul v18.4s, v10.4s, v2.4s
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e22dd73 // fmul v19.4s, v11.4s, v2.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
-	VMOV V7.B16, V17.B16
-	WORD $0x6e691db1 // bsl v17.16b, v13.16b, v9.16b
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
 	VMOV V7.B16, V18.B16
 	WORD $0x6e6a1dd2 // bsl v18.16b, v14.16b, v10.16b
-	WORD $0x4eadd52d // fsub v13.4s, v9.4s, v13.4s
+	VMOV V7.B16, V19.B16
+	WORD $0x6e6b1df3 // bsl v19.16b, v15.16b, v11.16b
 	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
-	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
 	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
 	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
-	WORD $0x6e31de2d // fmul v13.4s, v17.4s, v17.4s
+	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
 	WORD $0x6e32de4e // fmul v14.4s, v18.4s, v18.4s
-	WORD $0x4eadd56d // fsub v13.4s, v11.4s, v13.4s
+	WORD $0x6e33de6f // fmul v15.4s, v19.4s, v19.4s
 	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
-	WORD $0x6ea1f9ad // fsqrt v13.4s, v13.4s
+	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
+	WORD $0x4e29e594 // fcmeq v20.4s, v12.4s, v9.4s
+	WORD $0x6e6e1d94 // bsl v20.16b, v12.16b, v14.16b
+	WORD $0x4e29e5ae // fcmeq v14.4s, v13.4s, v9.4s
+	WORD $0x6e6f1dae // bsl v14.16b, v13.16b, v15.16b
+	WORD $0x6ea1fa94 // fsqrt v20.4s, v20.4s
 	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
-	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d694 // fadd v20.4s, v20.4s, v3.4s
 	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
-	WORD $0x6e2dfd29 // fdiv v9.4s, v9.4s, v13.4s
-	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
-	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
+	WORD $0x6e34fd4a // fdiv v10.4s, v10.4s, v20.4s
+	WORD $0x6e2efd6b // fdiv v11.4s, v11.4s, v14.4s
 	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
-	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
 	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
-	FMOVQ F11, 0(R7)
-	FMOVQ F12, 16(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F18, 16(R8)
-	FMOVQ F15, 0(R5)
-	FMOVQ F16, 16(R5)
+	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -6196,7 +6204,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
+TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6206,7 +6214,7 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
 	MOVD 32(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-192(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -6244,6 +6252,9 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 32(R4), F2
@@ -6254,71 +6265,76 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $176-24
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
 	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
 	B test
 
 loop:
-	FMOVQ 0(R6), F10
-	FMOVQ 16(R6), F11
-	FMOVQ 0(R7), F12
-	FMOVQ 16(R7), F13
-	FMOVQ 0(R8), F14
-	FMOVQ 16(R8), F15
-	FMOVQ 0(R9), F16
-	FMOVQ 16(R9), F17
-	FMOVQ 0(R5), F18
-	FMOVQ 16(R5), F19
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
-	WORD $0x6e26de54 // fmul v20.4s, v18.4s, v6.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
-	WORD $0x4e671e94 // bic v20.16b, v20.16b, v7.16b
+	WORD $0x6e26de96 // fmul v22.4s, v20.4s, v6.4s
 	WORD $0x4e671eb5 // bic v21.16b, v21.16b, v7.16b
-	WORD $0x4eb4d54a // fsub v10.4s, v10.4s, v20.4s
+	WORD $0x4e671ed6 // bic v22.16b, v22.16b, v7.16b
 	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
-	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x4eb6d58c // fsub v12.4s, v12.4s, v22.4s
 	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
-	WORD $0x6e22dd54 // fmul v20.4s, v10.4s, v2.4s
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
 	WORD $0x6e22dd75 // fmul v21.4s, v11.4s, v2.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e22dd96 // fmul v22.4s, v12.4s, v2.4s
 	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
-	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
-	VMOV V8.B16, V20.B16
-	WORD $0x6e6a1dd4 // bsl v20.16b, v14.16b, v10.16b
+	WORD $0x4e36d5ce // fadd v14.4s, v14.4s, v22.4s
 	VMOV V8.B16, V21.B16
 	WORD $0x6e6b1df5 // bsl v21.16b, v15.16b, v11.16b
-	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	VMOV V8.B16, V22.B16
+	WORD $0x6e6c1e16 // bsl v22.16b, v16.16b, v12.16b
 	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x4eb0d590 // fsub v16.4s, v12.4s, v16.4s
 	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
-	WORD $0x4e2ed694 // fadd v20.4s, v20.4s, v14.4s
+	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
 	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
-	WORD $0x6e34de8e // fmul v14.4s, v20.4s, v20.4s
+	WORD $0x4e30d6d6 // fadd v22.4s, v22.4s, v16.4s
 	WORD $0x6e35deaf // fmul v15.4s, v21.4s, v21.4s
-	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x6e36ded0 // fmul v16.4s, v22.4s, v22.4s
 	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
-	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x4eb0d5d0 // fsub v16.4s, v14.4s, v16.4s
+	WORD $0x4e2ae5b7 // fcmeq v23.4s, v13.4s, v10.4s
+	WORD $0x6e6f1db7 // bsl v23.16b, v13.16b, v15.16b
+	WORD $0x4e2ae5cf // fcmeq v15.4s, v14.4s, v10.4s
+	WORD $0x6e701dcf // bsl v15.16b, v14.16b, v16.16b
+	WORD $0x6ea1faf7 // fsqrt v23.4s, v23.4s
 	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
-	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x4e23d6f7 // fadd v23.4s, v23.4s, v3.4s
 	WORD $0x4e23d5ef // fadd v15.4s, v15.4s, v3.4s
-	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
-	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e37fd6b // fdiv v11.4s, v11.4s, v23.4s
+	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
 	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
 	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
-	WORD $0x6e25de0a // fmul v10.4s, v16.4s, v5.4s
+	WORD $0x4e2cd652 // fadd v18.4s, v18.4s, v12.4s
 	WORD $0x6e25de2b // fmul v11.4s, v17.4s, v5.4s
-	WORD $0x4eaad652 // fsub v18.4s, v18.4s, v10.4s
+	WORD $0x6e25de4c // fmul v12.4s, v18.4s, v5.4s
 	WORD $0x4eabd673 // fsub v19.4s, v19.4s, v11.4s
-	FMOVQ F12, 0(R7)
-	FMOVQ F13, 16(R7)
-	FMOVQ F20, 0(R8)
-	FMOVQ F21, 16(R8)
-	FMOVQ F16, 0(R9)
-	FMOVQ F17, 16(R9)
-	FMOVQ F18, 0(R5)
-	FMOVQ F19, 16(R5)
+	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F21, 0(R8)
+	FMOVQ F22, 16(R8)
+	FMOVQ F17, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -8347,7 +8363,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonRmspropCenteredRow(SB), 0, $160-24
+TEXT ·neonRmspropCenteredRow(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8356,7 +8372,7 @@ TEXT ·neonRmspropCenteredRow(SB), 0, $160-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -8391,6 +8407,9 @@ TEXT ·neonRmspropCenteredRow(SB), 0, $160-24
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 32(R4), F2
@@ -8400,63 +8419,68 @@ TEXT ·neonRmspropCenteredRow(SB), 0, $160-24
 	FMOVQ 96(R4), F6
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
 	B test
 
 loop:
-	FMOVQ 0(R6), F9
-	FMOVQ 16(R6), F10
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	FMOVQ 0(R8), F13
-	FMOVQ 16(R8), F14
-	FMOVQ 0(R5), F15
-	FMOVQ 16(R5), F16
-	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
 	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
 	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
-	WORD $0x4e661e31 // bic v17.16b, v17.16b, v6.16b
+	WORD $0x6e25de33 // fmul v19.4s, v17.4s, v5.4s
 	WORD $0x4e661e52 // bic v18.16b, v18.16b, v6.16b
-	WORD $0x4eb1d529 // fsub v9.4s, v9.4s, v17.4s
+	WORD $0x4e661e73 // bic v19.16b, v19.16b, v6.16b
 	WORD $0x4eb2d54a // fsub v10.4s, v10.4s, v18.4s
-	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
 	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
-	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
 	WORD $0x6e22dd52 // fmul v18.4s, v10.4s, v2.4s
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e22dd73 // fmul v19.4s, v11.4s, v2.4s
 	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
 	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
-	VMOV V7.B16, V17.B16
-	WORD $0x6e691db1 // bsl v17.16b, v13.16b, v9.16b
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
 	VMOV V7.B16, V18.B16
 	WORD $0x6e6a1dd2 // bsl v18.16b, v14.16b, v10.16b
-	WORD $0x4eadd52d // fsub v13.4s, v9.4s, v13.4s
+	VMOV V7.B16, V19.B16
+	WORD $0x6e6b1df3 // bsl v19.16b, v15.16b, v11.16b
 	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
-	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
 	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
 	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
-	WORD $0x6e31de2d // fmul v13.4s, v17.4s, v17.4s
+	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
 	WORD $0x6e32de4e // fmul v14.4s, v18.4s, v18.4s
-	WORD $0x4eadd56d // fsub v13.4s, v11.4s, v13.4s
+	WORD $0x6e33de6f // fmul v15.4s, v19.4s, v19.4s
 	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
-	WORD $0x6ea1f9ad // fsqrt v13.4s, v13.4s
+	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
+	WORD $0x4e29e594 // fcmeq v20.4s, v12.4s, v9.4s
+	WORD $0x6e6e1d94 // bsl v20.16b, v12.16b, v14.16b
+	WORD $0x4e29e5ae // fcmeq v14.4s, v13.4s, v9.4s
+	WORD $0x6e6f1dae // bsl v14.16b, v13.16b, v15.16b
+	WORD $0x6ea1fa94 // fsqrt v20.4s, v20.4s
 	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
-	WORD $0x4e23d5ad // fadd v13.4s, v13.4s, v3.4s
+	WORD $0x4e23d694 // fadd v20.4s, v20.4s, v3.4s
 	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
-	WORD $0x6e2dfd29 // fdiv v9.4s, v9.4s, v13.4s
-	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
-	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
+	WORD $0x6e34fd4a // fdiv v10.4s, v10.4s, v20.4s
+	WORD $0x6e2efd6b // fdiv v11.4s, v11.4s, v14.4s
 	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
-	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
 	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
-	FMOVQ F11, 0(R7)
-	FMOVQ F12, 16(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F18, 16(R8)
-	FMOVQ F15, 0(R5)
-	FMOVQ F16, 16(R5)
+	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
 	ADD $32, R5
 	ADD $32, R6
 	ADD $32, R7
@@ -8468,7 +8492,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $176-24
+TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8478,7 +8502,7 @@ TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $176-24
 	MOVD 32(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-192(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -8516,6 +8540,9 @@ TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $176-24
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 32(R4), F2
@@ -8526,71 +8553,76 @@ TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $176-24
 	FMOVQ 112(R4), F7
 	FMOVQ 128(R4), F8
 	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
 	B test
 
 loop:
-	FMOVQ 0(R6), F10
-	FMOVQ 16(R6), F11
-	FMOVQ 0(R7), F12
-	FMOVQ 16(R7), F13
-	FMOVQ 0(R8), F14
-	FMOVQ 16(R8), F15
-	FMOVQ 0(R9), F16
-	FMOVQ 16(R9), F17
-	FMOVQ 0(R5), F18
-	FMOVQ 16(R5), F19
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
 	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
-	WORD $0x6e26de54 // fmul v20.4s, v18.4s, v6.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
 	WORD $0x6e26de75 // fmul v21.4s, v19.4s, v6.4s
-	WORD $0x4e671e94 // bic v20.16b, v20.16b, v7.16b
+	WORD $0x6e26de96 // fmul v22.4s, v20.4s, v6.4s
 	WORD $0x4e671eb5 // bic v21.16b, v21.16b, v7.16b
-	WORD $0x4eb4d54a // fsub v10.4s, v10.4s, v20.4s
+	WORD $0x4e671ed6 // bic v22.16b, v22.16b, v7.16b
 	WORD $0x4eb5d56b // fsub v11.4s, v11.4s, v21.4s
-	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
+	WORD $0x4eb6d58c // fsub v12.4s, v12.4s, v22.4s
 	WORD $0x6e21ddad // fmul v13.4s, v13.4s, v1.4s
-	WORD $0x6e22dd54 // fmul v20.4s, v10.4s, v2.4s
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
 	WORD $0x6e22dd75 // fmul v21.4s, v11.4s, v2.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e22dd96 // fmul v22.4s, v12.4s, v2.4s
 	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
-	WORD $0x4e34d58c // fadd v12.4s, v12.4s, v20.4s
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
 	WORD $0x4e35d5ad // fadd v13.4s, v13.4s, v21.4s
-	VMOV V8.B16, V20.B16
-	WORD $0x6e6a1dd4 // bsl v20.16b, v14.16b, v10.16b
+	WORD $0x4e36d5ce // fadd v14.4s, v14.4s, v22.4s
 	VMOV V8.B16, V21.B16
 	WORD $0x6e6b1df5 // bsl v21.16b, v15.16b, v11.16b
-	WORD $0x4eaed54e // fsub v14.4s, v10.4s, v14.4s
+	VMOV V8.B16, V22.B16
+	WORD $0x6e6c1e16 // bsl v22.16b, v16.16b, v12.16b
 	WORD $0x4eafd56f // fsub v15.4s, v11.4s, v15.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x4eb0d590 // fsub v16.4s, v12.4s, v16.4s
 	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
-	WORD $0x4e2ed694 // fadd v20.4s, v20.4s, v14.4s
+	WORD $0x6e29de10 // fmul v16.4s, v16.4s, v9.4s
 	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
-	WORD $0x6e34de8e // fmul v14.4s, v20.4s, v20.4s
+	WORD $0x4e30d6d6 // fadd v22.4s, v22.4s, v16.4s
 	WORD $0x6e35deaf // fmul v15.4s, v21.4s, v21.4s
-	WORD $0x4eaed58e // fsub v14.4s, v12.4s, v14.4s
+	WORD $0x6e36ded0 // fmul v16.4s, v22.4s, v22.4s
 	WORD $0x4eafd5af // fsub v15.4s, v13.4s, v15.4s
-	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
+	WORD $0x4eb0d5d0 // fsub v16.4s, v14.4s, v16.4s
+	WORD $0x4e2ae5b7 // fcmeq v23.4s, v13.4s, v10.4s
+	WORD $0x6e6f1db7 // bsl v23.16b, v13.16b, v15.16b
+	WORD $0x4e2ae5cf // fcmeq v15.4s, v14.4s, v10.4s
+	WORD $0x6e701dcf // bsl v15.16b, v14.16b, v16.16b
+	WORD $0x6ea1faf7 // fsqrt v23.4s, v23.4s
 	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
-	WORD $0x4e23d5ce // fadd v14.4s, v14.4s, v3.4s
+	WORD $0x4e23d6f7 // fadd v23.4s, v23.4s, v3.4s
 	WORD $0x4e23d5ef // fadd v15.4s, v15.4s, v3.4s
-	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
-	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e37fd6b // fdiv v11.4s, v11.4s, v23.4s
+	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
 	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x4e2ad610 // fadd v16.4s, v16.4s, v10.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
 	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
-	WORD $0x6e25de0a // fmul v10.4s, v16.4s, v5.4s
+	WORD $0x4e2cd652 // fadd v18.4s, v18.4s, v12.4s
 	WORD $0x6e25de2b // fmul v11.4s, v17.4s, v5.4s
-	WORD $0x4eaad652 // fsub v18.4s, v18.4s, v10.4s
+	WORD $0x6e25de4c // fmul v12.4s, v18.4s, v5.4s
 	WORD $0x4eabd673 // fsub v19.4s, v19.4s, v11.4s
-	FMOVQ F12, 0(R7)
-	FMOVQ F13, 16(R7)
-	FMOVQ F20, 0(R8)
-	FMOVQ F21, 16(R8)
-	FMOVQ F16, 0(R9)
-	FMOVQ F17, 16(R9)
-	FMOVQ F18, 0(R5)
-	FMOVQ F19, 16(R5)
+	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F21, 0(R8)
+	FMOVQ F22, 16(R8)
+	FMOVQ F17, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
 	ADD $32, R5
 	ADD $32, R6
 	ADD $32, R7

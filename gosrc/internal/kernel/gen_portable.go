@@ -3107,14 +3107,16 @@ func portableRmspropCenteredFloat32Float32Nearest(streams *call.Streams, args *c
 		v28 := v22 + v27
 		v29 := float32(v28 * v28)
 		v30 := v19 - v29
-		v31 := float32(math.Sqrt(float64(v30)))
-		v32 := v31 + v8
-		v33 := float32(v15 / v32)
-		v34 := float32(v33 * v9)
-		v35 := v3 - v34
+		v31 := float32(math.Float32frombits(0x7f800000))
+		v32 := pick(v19 == v31, v19, v30)
+		v33 := float32(math.Sqrt(float64(v32)))
+		v34 := v33 + v8
+		v35 := float32(v15 / v34)
+		v36 := float32(v35 * v9)
+		v37 := v3 - v36
 		*at[float32](s2, i) = float32(v19)
 		*at[float32](s3, i) = float32(v28)
-		*at[float32](s0, i) = float32(v35)
+		*at[float32](s0, i) = float32(v37)
 	}
 }
 
@@ -3159,17 +3161,19 @@ func portableRmspropCenteredMomentumFloat32Float32Nearest(streams *call.Streams,
 		v30 := v24 + v29
 		v31 := float32(v30 * v30)
 		v32 := v21 - v31
-		v33 := float32(math.Sqrt(float64(v32)))
-		v34 := v33 + v9
-		v35 := float32(v17 / v34)
-		v36 := float32(v3 * v10)
-		v37 := v36 + v35
-		v38 := float32(v37 * v11)
-		v39 := v4 - v38
+		v33 := float32(math.Float32frombits(0x7f800000))
+		v34 := pick(v21 == v33, v21, v32)
+		v35 := float32(math.Sqrt(float64(v34)))
+		v36 := v35 + v9
+		v37 := float32(v17 / v36)
+		v38 := float32(v3 * v10)
+		v39 := v38 + v37
+		v40 := float32(v39 * v11)
+		v41 := v4 - v40
 		*at[float32](s2, i) = float32(v21)
 		*at[float32](s3, i) = float32(v30)
-		*at[float32](s4, i) = float32(v37)
-		*at[float32](s0, i) = float32(v39)
+		*at[float32](s4, i) = float32(v39)
+		*at[float32](s0, i) = float32(v41)
 	}
 }
 
@@ -3972,14 +3976,16 @@ func portableRmspropCenteredRow(streams *call.Streams, args *call.Update[float32
 		v28 := v22 + v27
 		v29 := float32(v28 * v28)
 		v30 := v19 - v29
-		v31 := float32(math.Sqrt(float64(v30)))
-		v32 := v31 + v8
-		v33 := float32(v15 / v32)
-		v34 := float32(v33 * v9)
-		v35 := v3 - v34
+		v31 := float32(math.Float32frombits(0x7f800000))
+		v32 := pick(v19 == v31, v19, v30)
+		v33 := float32(math.Sqrt(float64(v32)))
+		v34 := v33 + v8
+		v35 := float32(v15 / v34)
+		v36 := float32(v35 * v9)
+		v37 := v3 - v36
 		*at[float32](s2, i) = float32(v19)
 		*at[float32](s3, i) = float32(v28)
-		*at[float32](s0, i) = float32(v35)
+		*at[float32](s0, i) = float32(v37)
 	}
 }
 
@@ -4024,17 +4030,19 @@ func portableRmspropCenteredMomentumRow(streams *call.Streams, args *call.Update
 		v30 := v24 + v29
 		v31 := float32(v30 * v30)
 		v32 := v21 - v31
-		v33 := float32(math.Sqrt(float64(v32)))
-		v34 := v33 + v9
-		v35 := float32(v17 / v34)
-		v36 := float32(v3 * v10)
-		v37 := v36 + v35
-		v38 := float32(v37 * v11)
-		v39 := v4 - v38
+		v33 := float32(math.Float32frombits(0x7f800000))
+		v34 := pick(v21 == v33, v21, v32)
+		v35 := float32(math.Sqrt(float64(v34)))
+		v36 := v35 + v9
+		v37 := float32(v17 / v36)
+		v38 := float32(v3 * v10)
+		v39 := v38 + v37
+		v40 := float32(v39 * v11)
+		v41 := v4 - v40
 		*at[float32](s2, i) = float32(v21)
 		*at[float32](s3, i) = float32(v30)
-		*at[float32](s4, i) = float32(v37)
-		*at[float32](s0, i) = float32(v39)
+		*at[float32](s4, i) = float32(v39)
+		*at[float32](s0, i) = float32(v41)
 	}
 }
 
@@ -7009,14 +7017,16 @@ func float64RmspropCentered(streams *call.Streams, args *call.Update[float64], n
 		v28 := v22 + v27
 		v29 := float64(v28 * v28)
 		v30 := v19 - v29
-		v31 := float64(math.Sqrt(float64(v30)))
-		v32 := v31 + v8
-		v33 := float64(v15 / v32)
-		v34 := float64(v33 * v9)
-		v35 := v3 - v34
+		v31 := float64(math.Float32frombits(0x7f800000))
+		v32 := pick(v19 == v31, v19, v30)
+		v33 := float64(math.Sqrt(float64(v32)))
+		v34 := v33 + v8
+		v35 := float64(v15 / v34)
+		v36 := float64(v35 * v9)
+		v37 := v3 - v36
 		*at[float64](s2, i) = float64(v19)
 		*at[float64](s3, i) = float64(v28)
-		*at[float64](s0, i) = float64(v35)
+		*at[float64](s0, i) = float64(v37)
 	}
 }
 
@@ -7061,17 +7071,19 @@ func float64RmspropCenteredMomentum(streams *call.Streams, args *call.Update[flo
 		v30 := v24 + v29
 		v31 := float64(v30 * v30)
 		v32 := v21 - v31
-		v33 := float64(math.Sqrt(float64(v32)))
-		v34 := v33 + v9
-		v35 := float64(v17 / v34)
-		v36 := float64(v3 * v10)
-		v37 := v36 + v35
-		v38 := float64(v37 * v11)
-		v39 := v4 - v38
+		v33 := float64(math.Float32frombits(0x7f800000))
+		v34 := pick(v21 == v33, v21, v32)
+		v35 := float64(math.Sqrt(float64(v34)))
+		v36 := v35 + v9
+		v37 := float64(v17 / v36)
+		v38 := float64(v3 * v10)
+		v39 := v38 + v37
+		v40 := float64(v39 * v11)
+		v41 := v4 - v40
 		*at[float64](s2, i) = float64(v21)
 		*at[float64](s3, i) = float64(v30)
-		*at[float64](s4, i) = float64(v37)
-		*at[float64](s0, i) = float64(v39)
+		*at[float64](s4, i) = float64(v39)
+		*at[float64](s0, i) = float64(v41)
 	}
 }
 

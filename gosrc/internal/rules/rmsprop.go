@@ -26,12 +26,11 @@ var RMSpropMomentum = register(rule.Rule{
 	Formula: rule.NewFormula(prepareRMSprop, rmspropMayFlush, rmspropMomentum),
 })
 
-// RMSpropCentered is the variant of Graves (2013). It has no 8-bit state, since the difference of two coarse means
-// is often negative.
+// RMSpropCentered is the variant of Graves (2013).
 var RMSpropCentered = register(rule.Rule{
 	Name: "rmsprop_centered", Code: 13, Doc: "RMSprop that divides by the gradient's standard deviation",
 	Values:  rmspropValues(),
-	Slots:   []rule.Slot{squareAvg, gradAvg},
+	Slots:   []rule.Slot{wideSquareAvg, gradAvg},
 	Counter: true, Lazy: true,
 	Formula: rule.NewFormula(prepareRMSprop, rmspropMayFlush, rmspropCentered),
 })
@@ -40,16 +39,22 @@ var RMSpropCentered = register(rule.Rule{
 var RMSpropCenteredMomentum = register(rule.Rule{
 	Name: "rmsprop_centered_momentum", Code: 14, Doc: "centered RMSprop with momentum",
 	Values:  rmspropValues(rmspropMomentumValue),
-	Slots:   []rule.Slot{squareAvg, gradAvg, rmspropBuffer},
+	Slots:   []rule.Slot{wideSquareAvg, gradAvg, rmspropBuffer},
 	Counter: true, Lazy: true,
 	Formula: rule.NewFormula(prepareRMSprop, rmspropMayFlush, rmspropCenteredMomentum),
 })
 
 var (
 	squareAvg            = rule.Slot{Name: "square_avg", Quantity: dtype.SecondMoment}
-	gradAvg              = rule.Slot{Name: "grad_avg", Quantity: dtype.FirstMoment}
 	rmspropBuffer        = rule.Slot{Name: "momentum_buffer", Quantity: dtype.FirstMoment}
 	rmspropMomentumValue = rule.Value{Name: "momentum", Default: 0.9, Range: rule.NotNegative}
+)
+
+// The variance is the difference of these two means. In 16 bits it turns negative, and the weight NaN, once a
+// gradient's mean is a few times its deviation.
+var (
+	wideSquareAvg = rule.Slot{Name: "square_avg", Quantity: dtype.SecondMoment, Wide: true}
+	gradAvg       = rule.Slot{Name: "grad_avg", Quantity: dtype.FirstMoment, Wide: true}
 )
 
 func rmspropValues(more ...rule.Value) []rule.Value {

@@ -9,7 +9,8 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.rmsprop import rmsprop
 
 from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._runtime.tensors import NARROW_DTYPES
+from .._state.settings import Group, Settings, TorchBatch
 from .base import NativeOptimizer
 
 
@@ -24,7 +25,8 @@ class RMSprop(NativeOptimizer, torch.optim.RMSprop):
         b = momentum * b + g / (sqrt(v - m * m) + eps)
         w = w - lr * b
 
-    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`. When centered, v and m
+    are never narrower than float32, since their difference would turn negative.
 
     Example:
         >>> import goptim, torch
@@ -70,6 +72,15 @@ class RMSprop(NativeOptimizer, torch.optim.RMSprop):
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.RMSprop.__init__(self, params, lr, alpha, eps, weight_decay, momentum, centered, **flags)
+
+    def _settings(self, group: Group) -> Settings:
+        settings = super()._settings(group)
+        if settings.state_dtype in NARROW_DTYPES and all(slot.wide for slot in settings.rule.slots):
+            raise ValueError(
+                f"centered RMSprop with no momentum has no state that can take state_dtype={settings.state_dtype}: "
+                "its variance needs both means in float32"
+            )
+        return settings
 
     @staticmethod
     def _rule(group: Mapping[str, Any]) -> Rule:

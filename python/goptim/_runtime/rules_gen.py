@@ -319,8 +319,8 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "0 or 1"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
-            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": True, "reduced": 0},
+            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": True, "reduced": 0},
         ],
         "scalars": [],
     },
@@ -348,8 +348,8 @@ DECLARED: dict[str, dict[str, Any]] = {
              "want": "finite and not negative"},
         ],
         "slots": [
-            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": False, "reduced": 0},
-            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
+            {"name": "square_avg", "quantity": "second", "start": 0.0, "wide": True, "reduced": 0},
+            {"name": "grad_avg", "quantity": "first", "start": 0.0, "wide": True, "reduced": 0},
             {"name": "momentum_buffer", "quantity": "first", "start": 0.0, "wide": False, "reduced": 0},
         ],
         "scalars": [],

@@ -9,7 +9,7 @@ import torch
 
 from ..._optim.base import OPTIMIZERS
 from ..._step.offload import ring
-from ..optimizers import ready
+from ..optimizers import ready, rule_of
 from .compare import Check, MismatchError
 
 _STEPS = 3
@@ -29,6 +29,8 @@ def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
         for example in rule._examples:
             for dtype, options in _MODES:
                 keywords = example | options
+                if "state_dtype" in options and all(slot.wide for slot in rule_of(rule, example).slots):
+                    del keywords["state_dtype"]  # it has no state to narrow
                 yield f"{name} {dtype} {keywords}", functools.partial(_compare, device, name, dtype, keywords, _SMALL)
     # Enough to be cut, and to go round the ring.
     large = (ring.shared.depth * ring.shared.buffer_bytes // 1000 // 3, 1000)

@@ -16,13 +16,14 @@ import pytest
 import torch
 
 import goptim
+from goptim._cli.optimizers import ready, rule_of
 from goptim._optim.base import OPTIMIZERS
 from goptim._runtime import library as _library
 from goptim._step import torch_path as _fallback
 
 # The table that drives the shared tests: each class that steps dense gradients element by element, with each of its
 # examples. A new class joins it by itself.
-ELEMENTWISE = [name for name in OPTIMIZERS if name not in ("Adafactor", "Muon", "SparseAdam")]
+ELEMENTWISE = [name for name, cls in OPTIMIZERS.items() if not cls._dense_error and rule_of(cls, {}).element_wise]
 VARIANTS = [(name, options) for name in ELEMENTWISE for options in OPTIMIZERS[name]._examples]
 PACKAGES = {"Lion": "lion_pytorch", "AdamWScheduleFree": "schedulefree"}  # the references that torch lacks
 
@@ -115,15 +116,9 @@ def reference_class(rule):
     return getattr(require_module(PACKAGES[rule]) if rule in PACKAGES else torch.optim, rule)
 
 
-def in_training(optimizer):
-    if hasattr(optimizer, "train"):
-        optimizer.train()
-    return optimizer
-
-
 def build(rule, params, **options):
     """Our optimizer, ready to step."""
-    return in_training(getattr(goptim, rule)(params, **options))
+    return ready(getattr(goptim, rule)(params, **options))
 
 
 def reference(rule, params, **options):
@@ -131,13 +126,12 @@ def reference(rule, params, **options):
     theirs = reference_class(rule)
     if "foreach" in inspect.signature(theirs).parameters:
         options |= {"foreach": False}
-    return in_training(theirs(params, **options))
+    return ready(theirs(params, **options))
 
 
 def declaration(rule, options):
     """The Go rule that these options choose."""
-    optimizer = build(rule, [parameter(torch.ones(1, 1))], **options)
-    return optimizer._rule(optimizer.param_groups[0])
+    return rule_of(OPTIMIZERS[rule], options)
 
 
 def params_of(optimizer):

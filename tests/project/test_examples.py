@@ -11,7 +11,7 @@ import torch
 import goptim
 from goptim.__main__ import main
 from goptim._runtime import library as _library
-from support import require_module
+from support import VARIANTS, declaration, require_module
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PNG = b"\x89PNG"
@@ -56,6 +56,21 @@ def test_each_mode_keeps_the_bytes_that_it_should(example):
     sizes = {name: cost["bytes_per_parameter"] for name, cost in costs.items()}
     expected = {"fp32": 16, "clip": 16, "stochastic": 8, "compensated": 14, "in-backward": 12, "torch-bf16": 8}
     assert sizes == pytest.approx(expected | {"int8": 10.1}, abs=0.1)
+
+
+def test_the_8_bit_comparison_has_a_recipe_for_each_rule_that_offers_it(example):
+    compared = {declaration(*recipe) for recipe in example("compare_int8_state").RECIPES.values()}
+    offered = {declaration(*variant) for variant in VARIANTS}
+    assert compared == {rule for rule in offered if rule.int8 and rule.slots}
+
+
+@pytest.mark.integration
+def test_the_8_bit_comparison_fails_on_a_gap(example, kernel, monkeypatch, capsys):
+    script = example("compare_int8_state", "--steps", 3, "--rules", "schedule-free")
+    monkeypatch.setattr(script, "LARGEST_GAP", -1)
+    with pytest.raises(SystemExit, match="with schedule-free"):
+        script.main()
+    assert re.search(r"\| schedule-free \| \d\.\d+ \| \d\.\d+ \|", capsys.readouterr().out)
 
 
 @pytest.mark.integration

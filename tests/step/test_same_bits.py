@@ -13,21 +13,25 @@ import pytest
 import torch
 
 import goptim
-from support import FLOATS, MOMENT_SETS, native, parameter
+from support import FLOATS, VARIANTS, build, declaration, native, parameter
 
 X86 = ["avx512", "avx2", "avx", "sse2"]
 NAMES = [*X86, "neon", "portable", "mmx"]
+KERNELS = {declaration(*variant): variant for variant in VARIANTS}  # a class and its options for each Go rule
 
 
 def digest(length, modes):
     """Of the weights, state and norms after two steps of every rule, in each mode and dtype."""
     values = torch.randn(3, length, generator=torch.Generator().manual_seed(0))
     result = hashlib.sha256()
-    for (rule, options), (state_dtype, rounding) in itertools.product(MOMENT_SETS, modes):
+    for (declared, (rule, options)), (state_dtype, rounding) in itertools.product(KERNELS.items(), modes):
+        if (state_dtype == torch.int8 and not declared.int8) or all(slot.wide for slot in declared.slots):
+            state_dtype = None
         params = [parameter(values[0].to(dtype, copy=True)) for dtype in FLOATS]
         params.append(parameter(values[0, :999].double()))
         mode = {"state_dtype": state_dtype, "rounding": rounding, "max_grad_norm": 10}
-        optimizer = getattr(goptim, rule)(params, weight_decay=0.1, **options, **mode)
+        decay = {"weight_decay": 0.1} if any(value.name == "weight_decay" for value in declared.values) else {}
+        optimizer = build(rule, params, **decay | options | mode)
         for grad in values[1:]:
             for param in params:
                 param.grad = grad[: len(param)].to(param.dtype)

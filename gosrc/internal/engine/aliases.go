@@ -27,7 +27,12 @@ func spanOf(t *batch.Tensor) span {
 }
 
 // aliasFinder finds the updates whose memory may overlap.
-type aliasFinder struct{ spans, spare []span }
+type aliasFinder struct {
+	spans, spare []span
+	// disjoint is an earlier list of spans, unsorted, of which none overlapped. Steps often meet the same
+	// addresses again, and then need no sort. These are only numbers, and never lead to memory.
+	disjoint []span
+}
 
 // sort orders the spans by their start. With many small tensors a comparison sort would take longer than the kernels.
 func (f *aliasFinder) sort() {
@@ -75,6 +80,10 @@ func (f *aliasFinder) mark(updates []batch.Update) error {
 			}
 		}
 	}
+	if slices.Equal(f.spans, f.disjoint) {
+		return nil
+	}
+	f.disjoint = append(f.disjoint[:0], f.spans...)
 	f.sort()
 	for rest := f.spans; len(rest) > 0; {
 		n, high := 1, rest[0].high
@@ -82,6 +91,7 @@ func (f *aliasFinder) mark(updates []batch.Update) error {
 			high = max(high, rest[n].high)
 		}
 		if n > 1 {
+			f.disjoint = f.disjoint[:0]
 			if err := markCluster(updates, rest[:n]); err != nil {
 				return err
 			}

@@ -10,6 +10,7 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/cpu"
+	"goptim/gosrc/internal/engine"
 )
 
 func TestAParameterListedTwiceTakesTwoSteps(t *testing.T) {
@@ -117,4 +118,14 @@ func TestParametersThatShareOnlyAGradientRunTogether(t *testing.T) {
 	step(t, cpu.Threads{Count: 2, Team: func(_ int, work func()) { teams++; work() }}, a, b)
 	assert.Equal(t, 1, teams)
 	requireSame(t, a.read(t), b.read(t))
+}
+
+func TestAnOverlapIsFoundWhateverEarlierCallsHeld(t *testing.T) {
+	p := newSample(plain, 7, tame, 100).place(placement{})
+	step(t, oneThread, p)
+	step(t, oneThread, p)
+	p.Tensors[secondSlot].Base = p.Tensors[firstSlot].Base
+	for range 2 {
+		assert.ErrorContains(t, engine.Engine{}.Step(batchOf(p)), "share memory")
+	}
 }

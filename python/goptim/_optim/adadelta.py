@@ -24,7 +24,7 @@ class Adadelta(NativeOptimizer, torch.optim.Adadelta):
         u = rho * u + (1 - rho) * delta * delta
         w = w - lr * delta
 
-    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction` and `lazy`.
 
     Example:
         >>> import goptim, torch

@@ -23,7 +23,7 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         eta = lr / (1 + lambd * lr * t) ** alpha
         mu = 1 / max(1, t - t0)
 
-    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction` and `lazy`.
 
     Example:
         >>> import goptim, torch

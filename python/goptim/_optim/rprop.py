@@ -27,7 +27,7 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         w = w - size * sign(g)
         previous = g
 
-    It takes torch's arguments, and the further options of `AdamW` except `bias_correction`.
+    It takes torch's arguments, and the further options of `AdamW` except `bias_correction` and `lazy`.
 
     Example:
         >>> import goptim, torch

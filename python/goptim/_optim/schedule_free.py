@@ -50,7 +50,7 @@ class AdamWScheduleFree(NativeOptimizer):
         x = the mean of every z so far, each weighted by t**r * (the highest rate until then)**weight_lr_power
         y = beta1 * x + (1 - beta1) * z
 
-    It takes the further options of `AdamW` except `bias_correction`. z is never narrower than float32,
+    It takes the further options of `AdamW` except `bias_correction` and `lazy`. z is never narrower than float32,
     whatever `state_dtype` says.
 
     Example:

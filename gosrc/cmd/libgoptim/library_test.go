@@ -32,11 +32,7 @@ func read(t *testing.T, path string) string {
 	return string(text)
 }
 
-func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
-	if testing.Short() {
-		t.Skip("builds the library")
-	}
-	dir := t.TempDir()
+func buildLibrary(t *testing.T, dir string) string {
 	names := map[string]string{"darwin": "libgoptim.dylib", "windows": "goptim.dll"}
 	library := filepath.Join(dir, cmp.Or(names[runtime.GOOS], "libgoptim.so"))
 	linkerFlags := "-ldflags=-X=runtime.godebugDefault=asyncpreemptoff=1"
@@ -44,16 +40,30 @@ func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
 		linkerFlags += " -extldflags=-Wl,-install_name," + library
 	}
 	run(t, "go", "build", "-buildmode=c-shared", "-buildvcs=false", linkerFlags, "-o", library, ".")
+	return library
+}
+
+func buildProgram(t *testing.T, source, library string) string {
+	program := strings.TrimSuffix(source, ".c") + ".exe"
+	compiler := strings.Fields(run(t, "go", "env", "CC"))
+	run(t, append(compiler, "-std=c11", "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror",
+		source, library, "-lm", "-o", program)...)
+	return program
+}
+
+func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
+	if testing.Short() {
+		t.Skip("builds the library")
+	}
+	dir := t.TempDir()
+	library := buildLibrary(t, dir)
 	// On Windows, Go writes a header of its own under this name.
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "goptim.h"), []byte(read(t, "goptim.h")), 0o600))
-	compiler := strings.Fields(run(t, "go", "env", "CC"))
 
 	build := func(t *testing.T, name, source string) string {
-		path, program := filepath.Join(dir, name+".c"), filepath.Join(dir, name+".exe")
+		path := filepath.Join(dir, name+".c")
 		require.NoError(t, os.WriteFile(path, []byte(source), 0o600))
-		run(t, append(compiler, "-std=c11", "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror",
-			path, library, "-lm", "-o", program)...)
-		return program
+		return buildProgram(t, path, library)
 	}
 
 	step := build(t, "step", read(t, "../../../tests/c/step.c"))

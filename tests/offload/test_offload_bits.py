@@ -61,6 +61,7 @@ def test_more_modes(gpu, mode):
 LAYOUTS = {
     "transposed": lambda base: base.transpose(0, 3),
     "channels-last": lambda base: base.contiguous(memory_format=torch.channels_last),
+    "sliced-transposed": lambda base: base[:, :, ::2].transpose(1, 3),
     "sliced": lambda base: base[1:, :, ::2, 1:],
 }
 

@@ -94,9 +94,7 @@ def _aligned(tensor: Tensor, elements: int) -> int:
 def _place(chunk: Chunk, copies: Copies, tensor: Tensor, first: int, stop: int) -> Tensor:
     """Gives part of a tensor its room in the chunk, and notes the copies between the two."""
     if stop - first == tensor.numel():
-        # With the same order of dimensions on both sides, the device need not rearrange anything.
-        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-        host = chunk.buffer.view(tensor.dtype, chunk.used, tensor.shape, dense.stride())
+        host = chunk.buffer.view(tensor.dtype, chunk.used, tensor.shape, _host_strides(tensor))
         copies.host.append(host)
         copies.device.append(tensor)
     else:
@@ -108,6 +106,13 @@ def _place(chunk: Chunk, copies: Copies, tensor: Tensor, first: int, stop: int) 
             done += box.numel()
     chunk.used += _aligned(tensor, stop - first)
     return host
+
+
+def _host_strides(tensor: Tensor) -> tuple[int, ...]:
+    """A dense tensor keeps its order, and is copied as it lies. The device gathers any other in row-major order."""
+    if tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+        return tensor.stride()
+    return torch.empty(tensor.shape, device="meta").stride()
 
 
 def boxes(tensor: Tensor, first: int, stop: int) -> Iterator[Tensor]:

@@ -7,10 +7,21 @@ from unittest import mock
 
 import pytest
 import torch
-from devices import assert_same_bits, assert_state_on_the_cpu, queue_grads, train_both, twins, weights_on
+from devices import (
+    assert_same_bits,
+    assert_state_on_the_cpu,
+    needs_cuda,
+    queue_grads,
+    real,
+    train_both,
+    twins,
+    weights_on,
+)
 
 import goptim
+from goptim._runtime import library
 from goptim._step.offload import pipeline, ring
+from goptim._step.offload import step as offload
 from support import assert_close, assert_same, native, params_of, through_disk
 
 LEAN = dict(rounding="compensated", state_dtype=torch.int8)
@@ -46,19 +57,19 @@ def test_accumulation_and_a_scheduler(gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_max_grad_norm(gpu, dtype):
-    """The device sums the norm in its own order. Given that norm, the bits are the CPU's."""
+    """The device sums the norm in its own order. Given the factor, the bits are the CPU's."""
     offloaded, oracle = twins(gpu, build=lambda device: weights_on(device, dtype), eps=0.1)
     offloaded.max_grad_norm = 2.0
     for optimizer in (offloaded, oracle):
         queue_grads(gpu, params_of(optimizer), 0)
-    with native():
+    with native(), mock.patch.object(offload, "step", wraps=offload.step) as step:
         offloaded.step()
     norm = torch.cat([param.grad.double().flatten() for param in params_of(oracle)]).norm()
-    assert_close(offloaded.grad_norm.float(), norm)
-    oracle.step(div_scale=float(norm) / 2)
-    for got, want in zip(params_of(offloaded), params_of(oracle), strict=True):
-        assert_close(got, want)
-        assert_close(offloaded.state[got]["exp_avg"], oracle.state[want]["exp_avg"])
+    factor = step.call_args.args[1]
+    assert_close(offloaded.grad_norm, norm)
+    assert factor == pytest.approx(2 / norm.item(), rel=2e-6)
+    oracle._advance(oracle._everything(), factor)
+    assert_same_bits(offloaded, oracle)
 
 
 @pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_norm_, goptim.clip_grad_norm_], ids=["torch", "goptim"])
@@ -128,6 +139,22 @@ def test_checkpoints_move_to_and_from_a_run_without_offload(gpu, options):
     train_both(gpu, (first[1], second[0], second[1]), first=2)
     assert_same_bits(second[0], first[1])
     assert_same_bits(second[1], first[1])
+
+
+@needs_cuda
+def test_a_backward_pass_on_a_side_stream_joins_its_uploads():
+    with real() as gpu:
+        offloaded, oracle = twins(gpu)
+        handle, side = goptim.step_in_backward(offloaded), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            gpu.stall()
+            loss = sum((param * param).sum() for param in params_of(offloaded))
+        loss.backward()
+        handle.remove()
+        backward(gpu, oracle)
+        oracle.step()
+        assert_same_bits(offloaded, oracle)
 
 
 def test_checkpoints_move_to_and_from_torch_on_the_device(gpu):
@@ -251,6 +278,21 @@ def test_a_fault_in_the_last_parameter_changes_nothing(gpu, fault):
     with pytest.raises((RuntimeError, ValueError), match=message):
         train_both(gpu, [optimizer], steps=1)
     assert_same(on_the_host(optimizer), before)
+
+
+def test_the_check_does_not_touch_the_devices_memory(simulation):
+    """The simulated device's memory can be read from the host, and a real one's cannot."""
+    describe, unmapped = library.describe, 4096
+
+    def out_of_reach(tensor, device):
+        address, *layout = describe(tensor, device)
+        return (address if tensor.is_cpu else unmapped, *layout)
+
+    optimizers = twins(simulation, build=lambda device: weights_on(device, torch.bfloat16, [(4500,)]), **LEAN)
+    with mock.patch.object(library, "describe", side_effect=out_of_reach) as described:
+        train_both(simulation, optimizers)
+    assert described.called
+    assert_same_bits(*optimizers)
 
 
 def test_an_expanded_weight_is_refused(gpu):

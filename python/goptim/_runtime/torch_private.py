@@ -27,12 +27,6 @@ EXTENSION_PATH = torch._C.__file__
 HAS_OPENMP = torch._C.has_openmp
 
 capturable_devices = _get_capturable_supported_devices
-foreach_add_ = torch._foreach_add_
-foreach_copy_ = torch._foreach_copy_
-foreach_div_ = torch._foreach_div_
-foreach_mul = torch._foreach_mul
-foreach_neg = torch._foreach_neg
-foreach_norm = torch._foreach_norm
 has_storage = torch._C._has_storage
 increment_versions = torch._C._increment_version
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor

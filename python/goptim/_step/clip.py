@@ -15,7 +15,7 @@ from torch import Tensor
 from .._runtime import library, metal
 from .._runtime.library import Norm
 from .._runtime.tensors import PLAIN_TYPES, as_real, is_dtensor, local, materialised, outgrows_storage
-from .._runtime.torch_private import foreach_norm, is_fsdp1_shard
+from .._runtime.torch_private import foreach, is_fsdp1_shard
 from . import route, sparse
 
 _CPU = torch.device("cpu")
@@ -111,7 +111,7 @@ def _norms(grads: list[Tensor]) -> Tensor:
     """Of gradients of one type and dtype, on one device."""
     dtype = torch.promote_types(grads[0].dtype, torch.float32)
     if type(grads[0]) in PLAIN_TYPES and not grads[0].is_mps:
-        return torch.stack(foreach_norm(grads, 2, dtype=dtype))
+        return torch.stack(foreach.norm(grads, 2, dtype=dtype))
     return torch.stack([torch.linalg.vector_norm(grad, dtype=dtype) for grad in grads])
 
 

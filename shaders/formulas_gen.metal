@@ -441,6 +441,46 @@ static inline Element rule_adafactor_descent(Element e, constant Coefficients &c
     return Element{t11, e.Grad, {t4}};
 }
 
+static inline Element rule_adam_with_copy(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = 0e+00f - c.Of[1];
+    const float t2 = e.Weight * t1;
+    const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
+    const float t4 = t0 - t3;
+    const float t5 = e.Slots[1] * c.Of[5];
+    const float t6 = t4 * c.Of[6];
+    const float t7 = t6 * t4;
+    const float t8 = t5 + t7;
+    const float t9 = e.Slots[0] * c.Of[3];
+    const float t10 = t4 * c.Of[4];
+    const float t11 = t9 + t10;
+    const float t12 = precise::sqrt(t8);
+    const float t13 = t12 * c.Of[7];
+    const float t14 = t13 + c.Of[8];
+    const float t15 = t11 * c.Of[9];
+    const float t16 = t15 / t14;
+    const float t17 = e.Weight * c.Of[2];
+    const float t18 = t17 - t16;
+    return Element{t18, e.Grad, {t11, t8, t18}};
+}
+
+static inline Element rule_lion_by_sign_bit(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[0];
+    const float t1 = e.Slots[0] * c.Of[3];
+    const float t2 = t0 * c.Of[4];
+    const float t3 = t1 + t2;
+    const float t4 = 1e+00f / t3;
+    const float t5 = t3 == 0e+00f ? t4 : t3;
+    const float t6 = 0e+00f - c.Of[7];
+    const float t7 = t5 < 0e+00f ? t6 : c.Of[7];
+    const float t8 = e.Weight * c.Of[2];
+    const float t9 = t8 - t7;
+    const float t10 = e.Slots[0] * c.Of[5];
+    const float t11 = t0 * c.Of[6];
+    const float t12 = t10 + t11;
+    return Element{t9, e.Grad, {t12}};
+}
+
 static inline Element rule_touch(Element e, constant Coefficients &c) {
     const float t0 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[0];
     const float t1 = c.Of[0] != c.Of[0] ? e.Grad : e.Slots[1];
@@ -473,6 +513,8 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 50: return rule_descent(e, c);
     case 51: return rule_muon(e, c);
     case 54: return rule_adafactor_descent(e, c);
+    case 55: return rule_adam_with_copy(e, c);
+    case 56: return rule_lion_by_sign_bit(e, c);
     default: return rule_touch(e, c);
     }
 }

@@ -60,6 +60,9 @@ func avx2Kernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx2DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = avx2AdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = avx2LionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx2TouchFloat32Float32Nearest
 	s.Row[0] = avx2AdamRow
 	s.Row[1] = avx2AmsgradRow
@@ -361,6 +364,21 @@ func avx2MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func avx2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2LionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2LionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //

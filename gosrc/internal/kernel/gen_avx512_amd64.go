@@ -60,6 +60,9 @@ func avx512Kernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx512DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx512MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = avx512AdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = avx512LionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avx512TouchFloat32Float32Nearest
 	s.Row[0] = avx512AdamRow
 	s.Row[1] = avx512AmsgradRow
@@ -361,6 +364,21 @@ func avx512MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func avx512AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512LionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512LionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -60,6 +60,9 @@ func avxKernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avxDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avxMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = avxAdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = avxLionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = avxTouchFloat32Float32Nearest
 	s.Row[0] = avxAdamRow
 	s.Row[1] = avxAmsgradRow
@@ -361,6 +364,21 @@ func avxMuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func avxAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxLionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxLionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -60,6 +60,9 @@ func neonKernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = neonDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = neonMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = neonAdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = neonLionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = neonTouchFloat32Float32Nearest
 	s.Row[0] = neonAdamRow
 	s.Row[1] = neonAmsgradRow
@@ -361,6 +364,21 @@ func neonMuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func neonAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonLionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonLionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //

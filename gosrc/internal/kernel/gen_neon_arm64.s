@@ -7418,6 +7418,381 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamWithCopyFloat32Float32Nearest(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 128(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea0d422 // fsub v2.4s, v1.4s, v0.4s
+	FMOVQ F2, 144(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e20dd6b // fmul v11.4s, v11.4s, v0.4s
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e29de33 // fmul v19.4s, v17.4s, v9.4s
+	WORD $0x6e29de54 // fmul v20.4s, v18.4s, v9.4s
+	WORD $0x4e6a1e73 // bic v19.16b, v19.16b, v10.16b
+	WORD $0x4e6a1e94 // bic v20.16b, v20.16b, v10.16b
+	WORD $0x4eb3d56b // fsub v11.4s, v11.4s, v19.4s
+	WORD $0x4eb4d58c // fsub v12.4s, v12.4s, v20.4s
+	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
+	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
+	WORD $0x6e25dd73 // fmul v19.4s, v11.4s, v5.4s
+	WORD $0x6e25dd94 // fmul v20.4s, v12.4s, v5.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cde94 // fmul v20.4s, v20.4s, v12.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
+	WORD $0x4e2cd5ce // fadd v14.4s, v14.4s, v12.4s
+	WORD $0x6ea1f9eb // fsqrt v11.4s, v15.4s
+	WORD $0x6ea1fa0c // fsqrt v12.4s, v16.4s
+	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x6e28ddb3 // fmul v19.4s, v13.4s, v8.4s
+	WORD $0x6e28ddd4 // fmul v20.4s, v14.4s, v8.4s
+	WORD $0x6e2bfe73 // fdiv v19.4s, v19.4s, v11.4s
+	WORD $0x6e2cfe94 // fdiv v20.4s, v20.4s, v12.4s
+	WORD $0x6e21de31 // fmul v17.4s, v17.4s, v1.4s
+	WORD $0x6e21de52 // fmul v18.4s, v18.4s, v1.4s
+	WORD $0x4eb3d631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F17, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ F17, 0(R5)
+	FMOVQ F18, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamWithCopyFloat32BFloat16Nearest(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	WORD $0x6e20dd8c // fmul v12.4s, v12.4s, v0.4s
+	WORD $0x6e20ddad // fmul v13.4s, v13.4s, v0.4s
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x6e21dd90 // fmul v16.4s, v12.4s, v1.4s
+	WORD $0x6e21ddb1 // fmul v17.4s, v13.4s, v1.4s
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x6e2dde31 // fmul v17.4s, v17.4s, v13.4s
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	FMOVQ 0(R5), F20
+	FMOVQ 16(R5), F21
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	WORD $0x4e2cd652 // fadd v18.4s, v18.4s, v12.4s
+	WORD $0x4e2dd673 // fadd v19.4s, v19.4s, v13.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6ea1f9cc // fsqrt v12.4s, v14.4s
+	WORD $0x6ea1f9ed // fsqrt v13.4s, v15.4s
+	WORD $0x6e27de50 // fmul v16.4s, v18.4s, v7.4s
+	WORD $0x6e27de71 // fmul v17.4s, v19.4s, v7.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
+	FMOVQ F14, 0(R8)
+	FMOVQ F15, 16(R8)
+	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
+	WORD $0x4e26d58c // fadd v12.4s, v12.4s, v6.4s
+	WORD $0x4e26d5ad // fadd v13.4s, v13.4s, v6.4s
+	WORD $0x6e2cfe10 // fdiv v16.4s, v16.4s, v12.4s
+	WORD $0x6e2dfe31 // fdiv v17.4s, v17.4s, v13.4s
+	WORD $0x4eb0d694 // fsub v20.4s, v20.4s, v16.4s
+	WORD $0x4eb1d6b5 // fsub v21.4s, v21.4s, v17.4s
+	WORD $0x4e34e68c // fcmeq v12.4s, v20.4s, v20.4s
+	WORD $0x6e691e8c // bsl v12.16b, v20.16b, v9.16b
+	WORD $0x4e35e6ad // fcmeq v13.4s, v21.4s, v21.4s
+	WORD $0x6e691ead // bsl v13.16b, v21.16b, v9.16b
+	FMOVQ F20, 0(R5)
+	FMOVQ F21, 16(R5)
+	WORD $0x6f30058e // ushr v14.4s, v12.4s, #16
+	WORD $0x6f3005af // ushr v15.4s, v13.4s, #16
+	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
+	WORD $0x4eaa85ad // add v13.4s, v13.4s, v10.4s
+	WORD $0x4e2b1dce // and v14.16b, v14.16b, v11.16b
+	WORD $0x4e2b1def // and v15.16b, v15.16b, v11.16b
+	WORD $0x4eae858c // add v12.4s, v12.4s, v14.4s
+	WORD $0x4eaf85ad // add v13.4s, v13.4s, v15.4s
+	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
+	WORD $0x0e61298c // xtn v12.4h, v12.4s
+	FMOVD F12, 0(R9)
+	WORD $0x0e6129ad // xtn v13.4h, v13.4s
+	FMOVD F13, 8(R9)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonLionBySignBitFloat32Float32Nearest(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 112(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V2.S4]
+	FMOVQ F2, 128(R4)
+	WORD $0x4ea0d421 // fsub v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e23dd90 // fmul v16.4s, v12.4s, v3.4s
+	WORD $0x6e23ddb1 // fmul v17.4s, v13.4s, v3.4s
+	WORD $0x6e24dd52 // fmul v18.4s, v10.4s, v4.4s
+	WORD $0x6e24dd73 // fmul v19.4s, v11.4s, v4.4s
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
+	WORD $0x6e30fd12 // fdiv v18.4s, v8.4s, v16.4s
+	WORD $0x6e31fd13 // fdiv v19.4s, v8.4s, v17.4s
+	WORD $0x4e20e614 // fcmeq v20.4s, v16.4s, v0.4s
+	WORD $0x6e701e54 // bsl v20.16b, v18.16b, v16.16b
+	WORD $0x4e20e630 // fcmeq v16.4s, v17.4s, v0.4s
+	WORD $0x6e711e70 // bsl v16.16b, v19.16b, v17.16b
+	WORD $0x6eb4e414 // fcmgt v20.4s, v0.4s, v20.4s
+	WORD $0x6e671d34 // bsl v20.16b, v9.16b, v7.16b
+	WORD $0x6eb0e410 // fcmgt v16.4s, v0.4s, v16.4s
+	WORD $0x6e671d30 // bsl v16.16b, v9.16b, v7.16b
+	WORD $0x6e22ddce // fmul v14.4s, v14.4s, v2.4s
+	WORD $0x6e22ddef // fmul v15.4s, v15.4s, v2.4s
+	WORD $0x4eb4d5ce // fsub v14.4s, v14.4s, v20.4s
+	WORD $0x4eb0d5ef // fsub v15.4s, v15.4s, v16.4s
+	WORD $0x6e25dd8c // fmul v12.4s, v12.4s, v5.4s
+	WORD $0x6e25ddad // fmul v13.4s, v13.4s, v5.4s
+	WORD $0x6e26dd4a // fmul v10.4s, v10.4s, v6.4s
+	WORD $0x6e26dd6b // fmul v11.4s, v11.4s, v6.4s
+	WORD $0x4e2ad58c // fadd v12.4s, v12.4s, v10.4s
+	WORD $0x4e2bd5ad // fadd v13.4s, v13.4s, v11.4s
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonTouchFloat32Float32Nearest(SB), 0, $32-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0

@@ -62,6 +62,9 @@ func portableKernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = portableDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = portableMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = portableAdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = portableLionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = portableTouchFloat32Float32Nearest
 	s.Row[0] = portableAdamRow
 	s.Row[1] = portableAmsgradRow
@@ -2945,13 +2948,13 @@ func portableLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s0, i)
 		v10 := float32(v0 * v3)
-		v11 := float32(math.Float32frombits(0x0))
-		v12 := float32(v1 * v5)
-		v13 := float32(v10 * v6)
-		v14 := v12 + v13
-		v15 := v11 - v9
-		v16 := pick(v14 < v11, v15, v11)
-		v17 := pick(v11 < v14, v9, v16)
+		v11 := float32(v1 * v5)
+		v12 := float32(v10 * v6)
+		v13 := v11 + v12
+		v14 := float32(math.Float32frombits(0x0))
+		v15 := v14 - v9
+		v16 := pick(v13 < v14, v15, v14)
+		v17 := pick(v14 < v13, v9, v16)
 		v18 := float32(v2 * v4)
 		v19 := v18 - v17
 		v20 := float32(v1 * v7)
@@ -3575,6 +3578,145 @@ func portableAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *
 	}
 }
 
+// portableAdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v14 := float32(v0 * v4)
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float32(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float32(v2 * v9)
+		v21 := float32(v19 * v10)
+		v22 := float32(v21 * v19)
+		v23 := v20 + v22
+		v24 := float32(v1 * v7)
+		v25 := float32(v19 * v8)
+		v26 := v24 + v25
+		v27 := float32(math.Sqrt(float64(v23)))
+		v28 := float32(v27 * v11)
+		v29 := v28 + v12
+		v30 := float32(v26 * v13)
+		v31 := float32(v30 / v29)
+		v32 := float32(v3 * v6)
+		v33 := v32 - v31
+		*at[float32](s2, i) = float32(v26)
+		*at[float32](s3, i) = float32(v23)
+		*at[float32](s4, i) = float32(v33)
+		*at[float32](s0, i) = float32(v33)
+	}
+}
+
+// portableAdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+func portableAdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v1 := args.Coefficients[0]
+	v3 := args.Coefficients[6]
+	v5 := args.Coefficients[5]
+	v9 := args.Coefficients[3]
+	v10 := args.Coefficients[4]
+	v14 := args.Coefficients[7]
+	v15 := args.Coefficients[8]
+	v16 := args.Coefficients[9]
+	v20 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := *at[float32](s3, i)
+		v6 := float32(v4 * v5)
+		v7 := float32(v2 * v3)
+		v8 := *at[float32](s2, i)
+		v11 := float32(v8 * v9)
+		v12 := float32(v7 * v2)
+		v13 := float32(v2 * v10)
+		v17 := *at[float32](s0, i)
+		v18 := v6 + v12
+		v19 := v11 + v13
+		v21 := float32(v17 * v20)
+		v22 := float32(math.Sqrt(float64(v18)))
+		v23 := float32(v19 * v16)
+		v24 := uint32(0x7fc00000)
+		v25 := math.Float32frombits(v24)
+		v26 := uint32(0x7fff)
+		v27 := uint32(0x1)
+		*at[float32](s2, i) = float32(v19)
+		*at[float32](s3, i) = float32(v18)
+		v30 := float32(v22 * v14)
+		v31 := v30 + v15
+		v32 := float32(v23 / v31)
+		v33 := v21 - v32
+		v34 := pick(v33 != v33, v25, v33)
+		*at[float32](s0, i) = float32(v33)
+		v36 := math.Float32bits(v34)
+		v37 := v36 >> 16
+		v38 := v36 + v26
+		v39 := v37 & v27
+		v40 := v38 + v39
+		v41 := v40 >> 16
+		*at[uint16](s4, i) = uint16(v41)
+	}
+}
+
+// portableLionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableLionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v10 := float32(v0 * v3)
+		v11 := float32(v1 * v5)
+		v12 := float32(v10 * v6)
+		v13 := v11 + v12
+		v14 := float32(math.Float32frombits(0x0))
+		v15 := float32(math.Float32frombits(0x3f800000))
+		v16 := float32(v15 / v13)
+		v17 := pick(v13 == v14, v16, v13)
+		v18 := v14 - v9
+		v19 := pick(v17 < v14, v18, v9)
+		v20 := float32(v2 * v4)
+		v21 := v20 - v19
+		v22 := float32(v1 * v7)
+		v23 := float32(v10 * v8)
+		v24 := v22 + v23
+		*at[float32](s2, i) = float32(v24)
+		*at[float32](s0, i) = float32(v21)
+	}
+}
+
 // portableTouchFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableTouchFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -3814,13 +3956,13 @@ func portableLionRow(streams *call.Streams, args *call.Update[float32], n int) {
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s0, i)
 		v10 := float32(v0 * v3)
-		v11 := float32(math.Float32frombits(0x0))
-		v12 := float32(v1 * v5)
-		v13 := float32(v10 * v6)
-		v14 := v12 + v13
-		v15 := v11 - v9
-		v16 := pick(v14 < v11, v15, v11)
-		v17 := pick(v11 < v14, v9, v16)
+		v11 := float32(v1 * v5)
+		v12 := float32(v10 * v6)
+		v13 := v11 + v12
+		v14 := float32(math.Float32frombits(0x0))
+		v15 := v14 - v9
+		v16 := pick(v13 < v14, v15, v14)
+		v17 := pick(v14 < v13, v9, v16)
 		v18 := float32(v2 * v4)
 		v19 := v18 - v17
 		v20 := float32(v1 * v7)
@@ -6598,6 +6740,8 @@ func float64Kernels() *Float64Updates {
 	s.Update[50] = float64Descent
 	s.Update[51] = float64Muon
 	s.Update[54] = float64AdafactorDescent
+	s.Update[55] = float64AdamWithCopy
+	s.Update[56] = float64LionBySignBit
 	s.Update[63] = float64Touch
 	return s
 }
@@ -6855,13 +6999,13 @@ func float64Lion(streams *call.Streams, args *call.Update[float64], n int) {
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s0, i)
 		v10 := float64(v0 * v3)
-		v11 := float64(math.Float32frombits(0x0))
-		v12 := float64(v1 * v5)
-		v13 := float64(v10 * v6)
-		v14 := v12 + v13
-		v15 := v11 - v9
-		v16 := pick(v14 < v11, v15, v11)
-		v17 := pick(v11 < v14, v9, v16)
+		v11 := float64(v1 * v5)
+		v12 := float64(v10 * v6)
+		v13 := v11 + v12
+		v14 := float64(math.Float32frombits(0x0))
+		v15 := v14 - v9
+		v16 := pick(v13 < v14, v15, v14)
+		v17 := pick(v14 < v13, v9, v16)
 		v18 := float64(v2 * v4)
 		v19 := v18 - v17
 		v20 := float64(v1 * v7)
@@ -7482,6 +7626,91 @@ func float64AdafactorDescent(streams *call.Streams, args *call.Update[float64], 
 		v20 := v18 - v19
 		*at[float64](s2, i) = float64(v13)
 		*at[float64](s0, i) = float64(v20)
+	}
+}
+
+// float64AdamWithCopy steps float64 operands.
+func float64AdamWithCopy(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v14 := float64(v0 * v4)
+		v15 := float64(math.Float32frombits(0x0))
+		v16 := v15 - v5
+		v17 := float64(v3 * v16)
+		v18 := pick(v5 == v15, v15, v17)
+		v19 := v14 - v18
+		v20 := float64(v2 * v9)
+		v21 := float64(v19 * v10)
+		v22 := float64(v21 * v19)
+		v23 := v20 + v22
+		v24 := float64(v1 * v7)
+		v25 := float64(v19 * v8)
+		v26 := v24 + v25
+		v27 := float64(math.Sqrt(float64(v23)))
+		v28 := float64(v27 * v11)
+		v29 := v28 + v12
+		v30 := float64(v26 * v13)
+		v31 := float64(v30 / v29)
+		v32 := float64(v3 * v6)
+		v33 := v32 - v31
+		*at[float64](s2, i) = float64(v26)
+		*at[float64](s3, i) = float64(v23)
+		*at[float64](s4, i) = float64(v33)
+		*at[float64](s0, i) = float64(v33)
+	}
+}
+
+// float64LionBySignBit steps float64 operands.
+func float64LionBySignBit(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[2]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	v7 := args.Coefficients[5]
+	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v10 := float64(v0 * v3)
+		v11 := float64(v1 * v5)
+		v12 := float64(v10 * v6)
+		v13 := v11 + v12
+		v14 := float64(math.Float32frombits(0x0))
+		v15 := float64(math.Float32frombits(0x3f800000))
+		v16 := float64(v15 / v13)
+		v17 := pick(v13 == v14, v16, v13)
+		v18 := v14 - v9
+		v19 := pick(v17 < v14, v18, v9)
+		v20 := float64(v2 * v4)
+		v21 := v20 - v19
+		v22 := float64(v1 * v7)
+		v23 := float64(v10 * v8)
+		v24 := v22 + v23
+		*at[float64](s2, i) = float64(v24)
+		*at[float64](s0, i) = float64(v21)
 	}
 }
 

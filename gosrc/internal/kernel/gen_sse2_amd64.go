@@ -60,6 +60,9 @@ func sse2Kernels() *Set {
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = sse2DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = sse2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdafactorDescentFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamWithCopyFloat32Float32Nearest
+	s.Update[55][dtype.Float32][dtype.BFloat16][rule.Nearest] = sse2AdamWithCopyFloat32BFloat16Nearest
+	s.Update[56][dtype.Float32][dtype.Float32][rule.Nearest] = sse2LionBySignBitFloat32Float32Nearest
 	s.Update[63][dtype.Float32][dtype.Float32][rule.Nearest] = sse2TouchFloat32Float32Nearest
 	s.Row[0] = sse2AdamRow
 	s.Row[1] = sse2AmsgradRow
@@ -361,6 +364,21 @@ func sse2MuonFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func sse2AdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamWithCopyFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamWithCopyFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamWithCopyFloat32BFloat16Nearest steps float32 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamWithCopyFloat32BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2LionBySignBitFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2LionBySignBitFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2TouchFloat32Float32Nearest steps float32 weights that have float32 state.
 //

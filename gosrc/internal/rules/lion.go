@@ -17,7 +17,8 @@ var Lion = register(rule.Rule{
 	},
 	Slots: []rule.Slot{expAvg},
 	Int8:  true, Lazy: true,
-	Formula: rule.NewFormula(prepareLion, lionMayFlush, lion),
+	// A subnormal average still has a sign, and so moves its weight by a whole step.
+	Formula: rule.NewFormula(prepareLion, neverFlush, lion),
 })
 
 var lionBetas = rule.Range{Low: 0, High: 1, Want: "in [0, 1]"}
@@ -38,14 +39,17 @@ func prepareLion(s *rule.Step) lionCoefficients[float64] {
 	}
 }
 
-// A subnormal average still has a sign, and so moves its weight by a whole step.
-func lionMayFlush(*lionCoefficients[float64]) bool { return false }
-
 func lion(e rule.Element, c *lionCoefficients[ir.F]) rule.Element {
-	grad, zero := e.Grad.Mul(c.GradScale), ir.Num(0)
-	blend := average(e.Slots[0], grad, c.Beta1, c.Gain1)
-	update := ir.If(zero.Less(blend), c.StepSize, ir.If(blend.Less(zero), zero.Sub(c.StepSize), zero))
-	e.Weight = descend(e, c.descent, update)
+	return lionWith(e, c, func(blend ir.F) ir.F {
+		zero := ir.Num(0)
+		return ir.If(zero.Less(blend), c.StepSize, ir.If(blend.Less(zero), zero.Sub(c.StepSize), zero))
+	})
+}
+
+// lionWith takes the function that gives the step's size the sign of the blended gradient.
+func lionWith(e rule.Element, c *lionCoefficients[ir.F], signed func(blend ir.F) ir.F) rule.Element {
+	grad := e.Grad.Mul(c.GradScale)
+	e.Weight = descend(e, c.descent, signed(average(e.Slots[0], grad, c.Beta1, c.Gain1)))
 	e.Slots[0] = average(e.Slots[0], grad, c.Beta2, c.Gain2)
 	return e
 }

@@ -3,9 +3,9 @@
 import contextlib
 import threading
 
-from . import clipping, optimizers
+from . import clipping, deepspeed, optimizers
 
-_INSTALLERS = (optimizers.install, clipping.install)
+_INSTALLERS = (optimizers.install, clipping.install, deepspeed.install)
 
 _lock = threading.Lock()
 _handles: set["PatchHandle"] = set()
@@ -34,7 +34,7 @@ def patch() -> PatchHandle:
 
     It reaches optimizers that exist already, and those that a framework or a subclass makes. The classes, their
     state, their pickles and their hooks stay torch's. A step that no kernel can take runs torch's own code, with no
-    warning: `goptim.explain` says which ones do.
+    warning: `goptim.explain` says which ones do. DeepSpeed's CPU optimizers that are made from now on use them too.
 
     Example:
         >>> import goptim, torch

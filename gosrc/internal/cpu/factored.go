@@ -118,7 +118,7 @@ func (f *factored[T]) measure(w *worker, unit, from int64, n int) {
 		done, sum := vectorised(w, w.kernels.MeasureRow, grads, columns, nil)
 		for i := done; i < len(grads); i++ {
 			scaled := grads[i] * scale
-			columns[i] += T(scaled * scaled)
+			columns[i] += T(scaled * scaled) //nolint:unconvert // it stops arm64 fusing the product into the sum
 			sum += float64(float64(scaled) * float64(scaled))
 		}
 		f.rows[s.row] += sum

@@ -69,9 +69,8 @@ class Op:
         numbers = [ctypes.c_float(float(given.get(value.name, value.default))).value for value in rule.values]
         operands = {key: _operand(key, tensor, weight) for key, tensor in state.items()}
         operands[COUNTER] = library.cpu_operand(torch.tensor(int(step) - 1, dtype=torch.int64, device="cpu"))
-        row = library.Row(
-            0, _operand("params", weight, weight), _operand("grads", materialised(grad), weight), operands
-        )
+        grads = _operand("grads", materialised(grad), weight)
+        row = library.Row(0, _operand("params", weight, weight), grads, operands)
         library.step([library.Section(rule.code, 0, numbers, rule.fields, [row])], float(grad_scale))
         tally.record(f"DeepSpeed's cpu_{self.name}", tally.kernel_for(weight))
         return 0

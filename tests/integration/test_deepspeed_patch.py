@@ -138,6 +138,7 @@ def engine_from_json(kind, stage, seed=0, bf16=False):
         "optimizer": {"type": kind, "params": {"lr": 0.01, "weight_decay": 0.1}},
         "zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 100_000},
         "bf16": {"enabled": bf16},
+        "gradient_clipping": 1.0,
     }
     return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 
@@ -152,6 +153,7 @@ def trained_by_torch():
         inputs = torch.cat(gathered)
         optimizer.zero_grad()
         (model(inputs) - inputs[:, :1]).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     return weights(model)
 

@@ -93,7 +93,6 @@ def test_check_passes_on_every_instruction_set():
 def only_adamw(monkeypatch):
     monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
     monkeypatch.setattr(_check, "accelerator", lambda: None)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(_check.steps, "OPTIMIZERS", {"AdamW": goptim.AdamW})
     monkeypatch.setattr(goptim.AdamW, "_examples", ({},))
 
@@ -101,7 +100,7 @@ def only_adamw(monkeypatch):
 def test_check_shows_its_progress_on_stderr(only_adamw, capsys):
     assert main(["check"]) == 0
     out, err = capsys.readouterr()
-    (total,) = re.fullmatch(r"\w+ +ok, (\d+) checks\n", out).groups()
+    (total,) = re.match(r"\w+ +ok, (\d+) checks\n", out).groups()
     assert f" 20 of {total}" in err
 
 

@@ -43,7 +43,8 @@ class ShardedWorkload(Workload):
     @functools.cached_property
     def _mesh(self) -> "torch.distributed.device_mesh.DeviceMesh":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined,unused-ignore]
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         return torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
 
 

@@ -91,7 +91,8 @@ def _deepspeed(model: nn.Module) -> Iteration:
     }
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     backend = deepspeed.get_accelerator().communication_backend_name()
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined,unused-ignore]
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 
     def iterate() -> Tensor:

@@ -89,15 +89,16 @@ class Adafactor(NativeOptimizer, torch.optim.Adafactor):
 
     @staticmethod
     def _torch_step(batch: TorchBatch) -> None:
-        absent: list[Any] = [None] * len(batch.params)
+        absent = [None] * len(batch.params)
+        state: dict[str, Any] = dict(row_var=absent, col_var=absent, variance=absent) | batch.state
         eps1, eps2 = batch.group["eps"]
         torch_adafactor(
             batch.params,
             batch.grads,
-            batch.state.get("row_var", absent),
-            batch.state.get("col_var", absent),
-            batch.state.get("variance", absent),
-            batch.state["step"],
+            state["row_var"],
+            state["col_var"],
+            state["variance"],
+            state["step"],
             eps1=eps1,
             eps2=eps2,
             **batch.keywords("lr", "beta2_decay", "d", "weight_decay"),

@@ -192,7 +192,10 @@ class BackwardSteps:
     @outside_graph
     def _step(self, param: Tensor) -> None:
         backward, places, accumulating = self._round()
-        if self._pauses or accumulating or param not in places:
+        if self._pauses or accumulating:
+            self._optimizer._start_backward_pass()  # a step() that takes these gradients is another iteration
+            return
+        if param not in places:
             return
         group, position = places[param]
         self._check_options()

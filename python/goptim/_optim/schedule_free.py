@@ -168,7 +168,7 @@ class AdamWScheduleFree(NativeOptimizer):
             if norm is None or math.isfinite(norm.value):
                 self._iteration = {}
                 for group, progress in zip(self.param_groups, afterwards, strict=True):
-                    self._iteration[id(group)] = _Progress(*(group.get(key) for key in _Progress._fields))
+                    self._iteration[id(group)] = _Progress._make(map(group.get, _Progress._fields))
                     group.update(progress._asdict())
         return norm
 

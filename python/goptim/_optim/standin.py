@@ -57,7 +57,7 @@ def of(optimizer: Optimizer, base: type[Optimizer]) -> NativeOptimizer:
     """It is made for one use, so that the optimizer keeps no trace of it and may swap its groups or its state."""
     family = PATCHED[base]
     standin = family.__new__(family)
-    vars(standin).update(_options(family))
+    vars(standin).update(_options(family))  # type: ignore[arg-type]  # mypy doubts that a class has a hash
     standin.defaults = optimizer.defaults
     standin.param_groups = optimizer.param_groups
     standin.state = optimizer.state

@@ -28,7 +28,7 @@ def install() -> Callable[[], None]:
     undo.callback(standin.PATCHED.clear)
     cells = {}  # by identity, since AdamW inherits its step
     for name, family in OPTIMIZERS.items():
-        base = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim")), Optimizer)
+        base: Any = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim")), Optimizer)
         cell = _innermost_cell(base.step) if base.__name__ == name else None
         if cell is not None:
             standin.PATCHED[base] = family
@@ -45,7 +45,7 @@ def install() -> Callable[[], None]:
 def _innermost_cell(step: Step) -> CellType | None:
     """Where the last decorator keeps torch's own function. None if another library has put its own step there."""
     inner = inspect.unwrap(step)
-    decorator = inspect.unwrap(step, stop=lambda function: function.__wrapped__ is inner)
+    decorator = inspect.unwrap(step, stop=lambda function: vars(function)["__wrapped__"] is inner)
     if decorator is inner or not inner.__module__.startswith("torch.optim"):
         return None
     return next((cell for cell in decorator.__closure__ or () if cell.cell_contents is inner), None)

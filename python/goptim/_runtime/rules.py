@@ -92,7 +92,7 @@ def _rule(name: str, declared: dict[str, Any]) -> Rule:
         (COMPENSATION, _COMPENSATION_FIELD),
         *((slot.scale_key, _FIRST_SCALE_FIELD + index) for index, slot in enumerate(slots)),
     )
-    keys = (*[COUNTER] * declared["counter"], *(entry.name for entry in (*slots, *scalars)))
+    keys = (*[COUNTER] * declared["counter"], *(slot.name for slot in slots), *(scalar.name for scalar in scalars))
     values = tuple(Value(**value) for value in declared["values"])
     parsed: dict[str, Any] = {"values": values, "slots": slots, "scalars": scalars, "keys": keys, "fields": fields}
     return Rule(name=name, slot_names=tuple(slot.name for slot in slots), **declared | parsed)

@@ -11,6 +11,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from types import CellType
+from typing import Any
 
 from torch.optim import Optimizer
 

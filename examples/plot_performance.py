@@ -10,9 +10,12 @@ from matplotlib.ticker import NullLocator
 
 from goptim._cli.bench.contestants import BYTES_ONLY, OURS
 
+# These show where a gain comes from or where it must end, and are not alternatives to goptim.
+NOT_PEERS = (OURS, BYTES_ONLY, "torch, memory reused", "no optimizer", "no offload")
+
 
 def fastest_peer(case: dict[str, Any]) -> Any:
-    peers = [row for row in case["timings"] if not row["contestant"].startswith((OURS, BYTES_ONLY))]
+    peers = [row for row in case["timings"] if not row["contestant"].startswith(NOT_PEERS)]
     return min(peers, key=lambda row: row["ratio"], default=None)
 
 
@@ -41,7 +44,7 @@ def main() -> None:
     axes.xaxis.set(major_formatter="{x:g}x", minor_locator=NullLocator())
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    title = "goptim's speed over the fastest peer, on {cpu} ({isa}, threads: {threads})"
+    title = "goptim's speed over the fastest other library, on {cpu} ({isa}, threads: {threads})"
     figure.suptitle(title.format_map(results["machine"]))
     figure.savefig(options.image, dpi=90)
 

@@ -190,3 +190,18 @@ def test_preserve_state_dtype_on_load(state_dtype, want, kernel):
     train(ours, 1)
     assert {state[key].dtype for state in ours.state.values() for key in ("exp_avg", "exp_avg_sq")} == {want}
     assert_same(theirs.state_dict()["state"], before)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "key"), [("Adafactor", {}, "row_var"), ("RMSprop", {"centered": True}, "grad_avg")]
+)
+def test_a_step_widens_torchs_16_bit_state_where_it_needs_32(name, options, key, kernel):
+    theirs = trained(rule=getattr(torch.optim, name), **options)
+    loaded, handed = (getattr(goptim, name)(clones(params_of(theirs)), **options) for _ in range(2))
+    loaded.load_state_dict(theirs.state_dict())
+    for source, param in zip(params_of(theirs), params_of(handed), strict=True):
+        handed.state[param] = copy.deepcopy(theirs.state[source])
+    for optimizer in (loaded, handed):
+        train(optimizer, 1)
+    assert {state[key].dtype for state in handed.state.values()} == {torch.float32}
+    assert_same(snapshot(handed), snapshot(loaded))

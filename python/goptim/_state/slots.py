@@ -21,7 +21,7 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
     """A complete state for the next step. `state` and its tensors are not changed.
 
     Slots take `state_dtype` if it is set or they are being loaded, unless torch was told to preserve their dtypes.
-    Otherwise any float dtype may stay.
+    Otherwise any float dtype may stay, except that a step widens a slot that must have 32 bits.
     """
     rule, state = settings.rule, dict(state)
     if settings.offloads(param):
@@ -98,7 +98,8 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
         int8.restore_codes(state, slot, param)
         wanted = held = formats.of(state[slot.name])
         held.mend(state, slot, loading=loading)
-        if takes_default or settings.state_dtype is not None or held.needs_kernel:
+        too_narrow = slot.wide and held.dtype in NARROW_DTYPES and not loading
+        if takes_default or settings.state_dtype is not None or held.needs_kernel or too_narrow:
             wanted = formats.wanted(slot, param, settings)
         if wanted is not held:
             state |= wanted.encoded(held.decoded(state, slot), slot, param)

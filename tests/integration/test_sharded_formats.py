@@ -1,5 +1,7 @@
 """Stochastic rounding, compensation and 8-bit moments on shards, over two gloo ranks."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -157,3 +159,21 @@ def test_fsdp1_is_warned_of_state_that_it_cannot_save(options, use_orig_params):
     before = snapshot(optimizer)
     optimizer.load_state_dict(through_disk(optimizer.state_dict()))  # the remedy that the warning gives
     assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+@two_ranks
+def test_rules_of_whole_matrices_step_shards(name, dim):
+    weights = [torch.randn(shape) for shape in [(5, 6), (1, 4), (3, 4)]]
+    sharded = [distribute_tensor(weight.clone(), mesh(), [Shard(dim)]) for weight in weights]
+    theirs, ours = getattr(torch.optim, name)(weights, lr=0.1), getattr(goptim, name)(sharded, lr=0.1)
+    for _ in range(3):
+        for weight, shard in zip(weights, sharded, strict=True):
+            weight.grad = torch.randn_like(weight)
+            shard.grad = distribute_tensor(weight.grad.clone(), mesh(), [Shard(dim)])
+        theirs.step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "goptim steps")
+            ours.step()
+    torch.testing.assert_close([whole(shard) for shard in sharded], weights)

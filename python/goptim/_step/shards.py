@@ -46,6 +46,19 @@ def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
     return None
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a DTensor, or the tensor itself."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def keep_share(tensor: Tensor, whole: Tensor) -> None:
+    """Writes back this rank's part of what `gathered` gave."""
+    if is_dtensor(tensor):
+        from torch.distributed.tensor import DTensor
+
+        tensor.copy_(DTensor.from_local(whole, tensor.device_mesh).redistribute(placements=tensor.placements))
+
+
 def first_index(param: Tensor) -> int:
     """The index that keys the rounding noise of this rank's first element. Replicas share it, and shards do not."""
     if not is_dtensor(param):

@@ -1,5 +1,6 @@
 """Steps what the kernels cannot take, with torch's operators."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from .._runtime.torch_private import capturable_devices, foreach, has_storage
 from .._state import formats
 from .._state.floats import rounded
 from .._state.settings import Settings, TorchBatch, unscaling_factor
-from . import sparse_by_torch
+from . import shards, sparse_by_torch
 from .route import Work
 from .scaler import Scaler, unscale
 from .widened import Column
@@ -123,6 +124,9 @@ def _step_batches(works: Sequence[Work], grad_scale: float, scaler: Scaler | Non
         if first.grad.is_sparse:
             for work in batch:
                 sparse_by_torch.step(work, grad_scale, _step_widened)
+        elif not first.settings.rule.element_wise and any(is_dtensor(work.param) for work in batch):
+            for work in batch:
+                _step_gathered(work, grad_scale)
         elif _is_direct(first, grad_scale):
             columns = {key: [work.state[key] for work in batch] for key in first.settings.rule.keys}
             _call_torch(first, [work.param for work in batch], [work.grad for work in batch], columns, scaler)
@@ -224,6 +228,16 @@ def _arithmetic(written: Iterable[Tensor]) -> torch.dtype:
 
 def _endless_counters(counter: Tensor, *shape: int) -> Tensor:
     return counter.new_full(shape, _ENDLESS_STEPS, dtype=torch.float32)
+
+
+def _step_gathered(work: Work, grad_scale: float) -> None:
+    """Every rank steps the whole weight. On shards, torch's code for these rules can fail after its first write."""
+    slots = {key: shards.gathered(work.state[key]) for key in work.settings.rule.slot_names}
+    param, grad = shards.gathered(work.param), shards.gathered(work.grad)
+    _step_widened(dataclasses.replace(work, param=param, grad=grad, state=work.state | slots), grad_scale)
+    shards.keep_share(work.param, param)
+    for key, whole in slots.items():
+        shards.keep_share(work.state[key], whole)
 
 
 def _step_widened(work: Work, grad_scale: float) -> None:

@@ -146,3 +146,11 @@ def test_lion_moves_on_a_subnormal_average(kernel):
     optimizer.state[weight]["exp_avg"] = torch.full((64,), 1e-42)
     optimizer.step()
     assert (weight == -0.5).all()
+
+
+@pytest.mark.filterwarnings("ignore:goptim steps")
+def test_lion_takes_a_one_element_lr_on_torchs_path():
+    weight = torch.ones(3, dtype=torch.complex64)
+    weight.grad = torch.ones_like(weight)
+    goptim.Lion([weight], lr=torch.tensor([0.25]), weight_decay=1.0).step()
+    assert weight.tolist() == [0.5] * 3

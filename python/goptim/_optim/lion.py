@@ -80,7 +80,8 @@ class Lion(NativeOptimizer):
 
     @staticmethod
     def _torch_step(batch: TorchBatch) -> None:
-        lr, (beta1, beta2), averages = batch.group["lr"], batch.group["betas"], batch.state["exp_avg"]
+        lr, averages = float(batch.group["lr"]), batch.state["exp_avg"]
+        beta1, beta2 = map(float, batch.group["betas"])
         sign = -1 if batch.group.get("maximize") else 1
         blends = foreach.mul(averages, beta1)
         foreach.add_(blends, batch.grads, alpha=sign * (1 - beta1))
@@ -88,7 +89,7 @@ class Lion(NativeOptimizer):
             blends = [blend.sgn() for blend in blends]
         else:
             foreach.sign_(blends)
-        foreach.mul_(batch.params, 1 - lr * batch.group["weight_decay"])
-        foreach.add_(batch.params, blends, alpha=-float(lr))
+        foreach.mul_(batch.params, 1 - lr * float(batch.group["weight_decay"]))
+        foreach.add_(batch.params, blends, alpha=-lr)
         foreach.mul_(averages, beta2)
         foreach.add_(averages, batch.grads, alpha=sign * (1 - beta2))

@@ -206,3 +206,23 @@ def test_later_c_handler_fires_during_steps(handler_library, name, forked):
         assert assert_steps_survive(handler_library, number, getattr(signal, f"ITIMER_{name}")) > 0
 
     in_children(check) if forked else check()
+
+
+@in_worker
+def test_a_handler_installed_between_brief_steps_stays_off_go_stacks(handler_library):
+    """Steps this small and this frequent block signals, and only now and then look at every handler."""
+    optimizer, handler = optimizer_after(1, 30_000, mixed=False), ctypes.CDLL(str(handler_library))
+    calls = 0
+    handler.install(signal.SIGALRM)
+    signal.setitimer(signal.ITIMER_REAL, 0.0001, 0.0001)
+    try:
+        with native():
+            for _ in range(2000):
+                handler.install(signal.SIGALRM)
+                optimizer.step()
+                assert ctypes.c_int.in_dll(handler, "calls_on_a_goroutine").value == 0
+                calls += ctypes.c_int.in_dll(handler, "calls").value
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    assert calls > 100
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])

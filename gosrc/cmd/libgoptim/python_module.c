@@ -3,33 +3,17 @@
 /* goptim._native: a thin layer over the C ABI. The GIL is released while the library works. */
 #include "python_call.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #include "_cgo_export.h"
+#include "python_signals.h"
 #include "python_clip.h"
 #include "python_reuse.h"
 
 /* Makes the exception for (status, index, message). */
 static PyObject *refusal;
 
-/* A handler without SA_ONSTACK would run on a goroutine's small stack, and overwrite the heap beside it.
- * Go adds the flag to the handlers that it finds when it starts; this does so for those installed since. */
-static void keep_handlers_off_go_stacks(void) {
-#ifndef _WIN32
-    for (int number = 1; number < 32; number++) {
-        struct sigaction action;
-        if (sigaction(number, NULL, &action) || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
-            action.sa_flags & SA_ONSTACK)
-            continue;
-        action.sa_flags |= SA_ONSTACK;
-        sigaction(number, &action, NULL);
-    }
-#endif
-}
-
 int begin(reading *r, Py_ssize_t capacity) {
-    keep_handlers_off_go_stacks();
     r->tensors = malloc((capacity + 1) * sizeof *r->tensors);
     r->sources = malloc((capacity + 1) * sizeof *r->sources);
     r->count = 0;
@@ -87,6 +71,7 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *args) {
         status = read_all(&r);
     }
     if (status == GOPTIM_OK) {
+        keep_handlers_off_go_stacks();
         Py_BEGIN_ALLOW_THREADS
         status = goptim_sum_squares(r.tensors, r.count, &sum, &threads, &r.error);
         Py_END_ALLOW_THREADS
@@ -111,6 +96,7 @@ static PyObject *fill(PyObject *Py_UNUSED(module), PyObject *args) {
         status = read_all(&r);
     }
     if (status == GOPTIM_OK) {
+        keep_handlers_off_go_stacks();
         Py_BEGIN_ALLOW_THREADS
         status = goptim_fill(r.tensors, &draw, &threads, &r.error);
         Py_END_ALLOW_THREADS

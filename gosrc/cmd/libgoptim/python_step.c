@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "_cgo_export.h"
+#include "python_signals.h"
 
 enum {
     MAX_VALUES = 32,
@@ -112,6 +113,19 @@ static int has_float64_grad(const goptim_call *call) {
     return 0;
 }
 
+/* Whether the call is dense, on the CPU, and too small for the library to wake other threads (cpu.parallelFrom). */
+static int is_brief(const goptim_call *call) {
+    double elements = 0;
+    for (int64_t i = 0; i < call->count; i++) {
+        const goptim_tensor *weight = call->updates[i].weight;
+        double count = 1;
+        for (int d = 0; d < weight->rank; d++) count *= weight->shape[d];
+        elements += count;
+        if (elements >= 1 << 15 || weight->device != GOPTIM_CPU || call->updates[i].indices) return 0;
+    }
+    return 1;
+}
+
 /* apply(sections, (grad_scale, seed, max_norm, other_squares, check_only), threads, commits, written, on_written)
  * -> (norm, wide) or None. It commits and calls on_written itself, so that no signal handler can run in between. */
 PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -147,8 +161,11 @@ PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     status = updates && weights ? read_rows(&r, sections, section_count, updates, weights) : PYTHON_ERROR;
     if (status == GOPTIM_OK) {
         wide = call.max_norm > 0 && has_float64_grad(&call);
+        signal_guard guard;
+        begin_guard(&guard, is_brief(&call));
         Py_BEGIN_ALLOW_THREADS
         status = goptim_apply(&call, &threads, &r.error);
+        end_guard(&guard);
         Py_END_ALLOW_THREADS
     }
     if ((status == GOPTIM_OK || status == GOPTIM_FAILED) && !check_only && !call.skipped) {

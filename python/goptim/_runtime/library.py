@@ -99,7 +99,8 @@ def _threads(library: Runtime) -> tuple[int, int]:
 def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
     """A row for each parameter that has a gradient, with positions that count from `first`."""
     if type(params) is list and isinstance(states, dict):
-        return cast(list[Row], loaded().native.collect(params, states, first))
+        collected: list[Row] = loaded().native.collect(params, states, first)  # a cast would build its type each time
+        return collected
     state_of = states.get
     rows = [(position, param, param.grad, state_of(param)) for position, param in enumerate(params, first)]
     return cast(list[Row], [row for row in rows if row[2] is not None])
@@ -107,7 +108,8 @@ def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) 
 
 def unready(rows: list[Row], expected: tuple[Expected, ...]) -> list[int]:
     """The indexes of the rows that are not plain strided CPU tensors with the expected state."""
-    return cast(list[int], loaded().native.unready(rows, expected))
+    indexes: list[int] = loaded().native.unready(rows, expected)
+    return indexes
 
 
 def kinds(rows: list[Row], slots: tuple[str, ...], scalars: tuple[str, ...], *, beside_weight: bool) -> list[int]:

@@ -111,7 +111,7 @@ class Plan:
         asked = formats.FORMATS[settings.state_dtype or torch.float32]
         orders: dict[bool, list[int]] = {}
         for index in ready:
-            orders.setdefault(asked.takes(rows[index][1]), []).append(index)
+            orders.setdefault(not asked.needs_kernel or asked.takes(rows[index][1]), []).append(index)
         for taken, order in orders.items():
             expected = formats.expected_of_shards(settings.rule, settings.state_dtype, taken)
             for unready in library.unready([ready[index] for index in order], expected):

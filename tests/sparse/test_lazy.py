@@ -257,3 +257,15 @@ def test_it_survives_pickling_and_adds_no_key_to_the_groups():
     older = goptim.AdamW.__new__(goptim.AdamW)
     older.__setstate__({key: value for key, value in optimizer.__getstate__().items() if key != "lazy"})
     assert older.lazy is False
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize(("name", "options"), [("SparseAdam", {}), ("SGD", {}), ("AdamW", {"lazy": True})])
+def test_a_compressed_gradient_is_refused(name, options):
+    good, bad = table(), torch.ones(3, 5).to_sparse_csr().requires_grad_()
+    good.grad, bad.grad = lookups(good.shape, 0), torch.ones(3, 5).to_sparse_csr()
+    optimizer, before = OPTIMIZERS[name]([good, bad], **options), good.detach().clone()
+    with pytest.raises(RuntimeError, match=r"parameter 1: the gradient has layout torch\.sparse_csr"):
+        optimizer.step()
+    assert torch.equal(good, before)
+    assert not optimizer.state

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from tables import table, train
+from tables import lookups, table, train
 from torch import nn
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import goptim
@@ -81,3 +82,16 @@ def test_the_word_vectors_learn_alike_under_all_three_optimizers(monkeypatch, ca
     untrained, dense, torchs, ours = map(float, losses)
     assert max(dense, ours) < 0.9 * untrained
     assert ours == pytest.approx(torchs, abs=1e-3)
+
+
+@pytest.mark.integration
+@two_ranks
+def test_a_dtensor_with_a_sparse_gradient_is_refused():
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    weight = nn.Parameter(DTensor.from_local(table().detach(), mesh, [Replicate()]))
+    weight.grad = lookups(weight.shape, 0)
+    optimizer = goptim.AdamW([weight], lazy=True)
+    with pytest.raises(RuntimeError, match="parameter 0: a DTensor cannot step with a sparse gradient"):
+        optimizer.step()
+    assert torch.equal(weight.to_local(), table())
+    assert not optimizer.state

@@ -147,3 +147,16 @@ def test_the_summary_tells_what_ran_where(python):
     ]
     from_worker = re.findall(r"goptim \(process \d+\): (.* ran .*)", errors)
     assert from_worker == [f"Adamax ran 4 times on the {isa} kernel"] * (os.name == "posix")
+
+
+def test_the_patch_waits_for_a_deepspeed_that_imports_torch(python, tmp_path):
+    """Both are stand-ins, and so is goptim's start, so that nothing large is imported."""
+    (tmp_path / "torch.py").write_text("")
+    (tmp_path / "deepspeed.py").write_text("import torch; print('imported')")
+    source = """
+        import sys, types
+        sys.modules["goptim"] = types.SimpleNamespace()
+        sys.modules["goptim._patch.program"] = types.SimpleNamespace(begin=lambda **_: print("patched"))
+        import deepspeed
+    """
+    assert python(source, *RUN, "program.py") == (0, "imported\npatched\n", "")

@@ -45,7 +45,9 @@ def _wait_for_torch() -> None:
         program = importlib.import_module("goptim._patch.program")
         program.begin(reuse_memory=settings["reuse_memory"], first=settings["first"])
 
-    _load("_goptim_imports", _PACKAGE / "_patch" / "imports.py").after_import(("torch", "goptim"), turn_on)
+    # Both of the others import torch first, and the patch must not find them half imported.
+    names = ("torch", "goptim", "deepspeed")
+    _load("_goptim_imports", _PACKAGE / "_patch" / "imports.py").after_import(names, turn_on)
 
 
 def _step_aside() -> None:

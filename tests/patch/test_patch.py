@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import signal
 import warnings
 from unittest import mock
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import goptim
+from goptim._optim import standin
 from goptim._optim.base import OPTIMIZERS
 from goptim._patch import tally
 from goptim._runtime import library
@@ -348,3 +350,38 @@ def test_goptims_own_classes_keep_their_options():
         optimizer = goptim.AdamW(random_params(torch.bfloat16))
         train(optimizer, 1)
     assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float32}
+
+
+def give_up(number, frame):
+    raise RuntimeError("out of time")
+
+
+@pytest.mark.parametrize("handler", [give_up, lambda *_: give_up(0, None)])
+def test_an_error_from_a_signal_handler_reaches_the_program(handler):
+    optimizer = torch.optim.AdamW([parameter(torch.ones(3), 1.0)])
+    interrupted = mock.patch.object(library, "collect", lambda *_: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with goptim.patch(), interrupted, pytest.raises(RuntimeError, match="out of time"):
+            optimizer.step()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not optimizer.state
+
+
+def test_an_unhashable_subclass_still_steps():
+    class Unhashable(torch.optim.SGD):
+        __hash__ = None
+
+    weight = parameter(torch.ones(3), 1.0)
+    with goptim.patch():
+        Unhashable([weight], lr=0.5).step()
+    assert weight.tolist() == [0.5] * 3
+
+
+def test_a_frozen_first_weight_does_not_slow_the_way_to_torchs_step():
+    params = random_params(device="meta")
+    params[0].requires_grad_(False)
+    with goptim.patch(), mock.patch.object(standin, "of") as stood_in:
+        torch.optim.AdamW(params).step()
+    assert not stood_in.called

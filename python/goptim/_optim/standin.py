@@ -24,6 +24,8 @@ class NoKernelError(RuntimeError):
 
 def patched_class(optimizer: object) -> type[Optimizer] | None:
     """The nearest of the optimizer's classes that is patched."""
+    if type(optimizer).__hash__ is None:  # as a dataclass is. The patch keeps optimizers as keys.
+        return None
     for cls in type(optimizer).__mro__:
         if cls in PATCHED:
             return None if isinstance(optimizer, NativeOptimizer) else cls

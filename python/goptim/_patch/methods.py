@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._optim import standin
+from .._runtime import signals
 from .._runtime.torch_private import is_observed, is_under_dynamo, version_sum
 from .._state.settings import unscaling_factor
 from .._step.scaler import unscale
@@ -49,8 +50,8 @@ def with_shortcut(decorated: Step) -> Step:
 
     @functools.wraps(decorated)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        entry = None if closure is not None or is_under_dynamo() else _on_kernels.get(self)
-        base = standin.patched_class(self) if entry else None
+        base = None if closure is not None or is_under_dynamo() else standin.patched_class(self)
+        entry = None if base is None else _on_kernels.get(self)
         if entry is None or base is None or _step_or_say_why_not(self, base):
             return decorated(self, closure)
         tally.counts[entry] += 1
@@ -68,8 +69,9 @@ def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | N
     for group in optimizer.param_groups:
         params += group["params"]
     # At once, since a step on a GPU is often bound by Python.
-    if params and not (params[0].is_cpu or params[0].is_mps) and params[0].requires_grad:
-        return f"the weight is on {params[0].device.type}"
+    trained = next((param for param in params if param.requires_grad), None)
+    if trained is not None and not (trained.is_cpu or trained.is_mps):
+        return f"the weight is on {trained.device.type}"
     # GradScaler sets these two around the step of a fused=True optimizer.
     found_inf, loss_scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     if found_inf is not None and float(found_inf):
@@ -82,6 +84,8 @@ def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | N
     except Exception as error:
         if versions is not None and version_sum(params) != versions:
             raise  # a second step must not follow
+        if signals.raised_by_handler(error):
+            raise  # the program's own, such as a time limit
         return str(error).partition("\n")[0] or type(error).__name__
     if loss_scale is not None:
         unscale(params, loss_scale)

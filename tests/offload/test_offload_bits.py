@@ -83,7 +83,9 @@ def test_strided_weights_whole_and_cut(gpu, layout, mode):
 
 
 @pytest.mark.parametrize(
-    "view", [lambda grad: grad.t().contiguous().t(), lambda grad: grad[:1].expand_as(grad), torch._neg_view], ids=str
+    "view",
+    [lambda grad: grad.t().contiguous().t(), lambda grad: grad[:1].expand_as(grad), torch._neg_view],
+    ids=["transposed", "expanded", "negated"],
 )
 def test_gradients_with_another_layout(gpu, view):
     optimizers = twins(gpu, build=lambda device: weights_on(device, shapes=[(5, 6), (67, 131)]))

@@ -239,7 +239,9 @@ def test_a_buffer_made_in_inference_mode_is_usable_outside_it(gpu):
         assert not ring.shared.buffer(0).view(torch.float32, 0, (1,), (1,)).is_inference()
 
 
-def test_a_signal_finds_the_whole_step_done(gpu):
+def test_a_signal_finds_the_whole_step_done(gpu, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     offloaded, oracle = twins(gpu)
     upload = pipeline._upload
 

@@ -8,20 +8,30 @@ import (
 // FactoredKernels lists Adafactor's loops over a run of one row.
 func FactoredKernels() []*ir.Kernel {
 	grads := ir.Stream{Index: call.RowGrads, Size: 4, Far: true}
+	weights := ir.Stream{Index: call.RowWeights, Size: 4, Far: true}
 	columns := ir.Stream{Index: call.Columns, Size: 4}
-	sums := ir.Stream{Index: call.RowSums}
+	tile := ir.Stream{Index: call.RowTile, Size: 4}
+	addSquare := func(k *ir.Kernel, sums ir.Stream, x ir.F) { ir.Store(k, sums, sums.Float().Add(x.Mul(x))) }
+	direction := func(k *ir.Kernel) ir.F {
+		factor, limit := columns.Float().Mul(k.Scalar("Factor")), k.Scalar("Limit")
+		return grads.Float().Mul(k.Scalar("GradScale")).Mul(ir.If(limit.Less(factor), limit, factor))
+	}
 
 	measure := ir.New[call.Row]("MeasureRow", "MeasureRow",
-		"adds the square of each scaled gradient to its column's sum, and to the row's float64 sums")
+		"adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile")
 	grad := grads.Float().Mul(measure.Scalar("GradScale"))
-	ir.Store(measure, columns, columns.Float().Add(grad.Mul(grad)))
-	measure.SumSquares(sums, grad)
+	addSquare(measure, columns, grad)
+	addSquare(measure, tile, weights.Float())
+	measure.SumSquares(ir.Stream{Index: call.RowSums}, grad)
 
-	normalise := ir.New[call.Row]("NormaliseRow", "NormaliseRow",
-		"multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results")
-	factor, limit := columns.Float().Mul(normalise.Scalar("Factor")), normalise.Scalar("Limit")
-	direction := grads.Float().Mul(normalise.Scalar("GradScale")).Mul(ir.If(limit.Less(factor), limit, factor))
-	ir.Store(normalise, ir.Stream{Index: call.Directions, Size: 4}, direction)
-	normalise.SumSquares(sums, direction)
-	return []*ir.Kernel{measure, normalise}
+	weigh := ir.New[call.Row]("WeighRow", "WeighRow", "adds the square of each direction to the tile")
+	addSquare(weigh, tile, direction(weigh))
+
+	normalise := ir.New[call.Row]("NormaliseRow", "NormaliseRow", "stores each direction in the tile")
+	ir.Store(normalise, tile, direction(normalise))
+
+	descend := ir.New[call.Row]("DescendRow", "DescendRow", "is NormaliseRow and the rule Descent in one loop")
+	move := direction(descend).Mul(descend.Scalar("StepSize"))
+	ir.Store(descend, weights, weights.Float().Mul(descend.Scalar("Decay")).Sub(move))
+	return []*ir.Kernel{measure, weigh, normalise, descend}
 }

@@ -22,9 +22,9 @@ const unitLength = 32 * tileLength
 
 // The scratch tiles of the passes, which the last one's rule has no use for.
 const (
-	gradTile      = batch.Slot0 + 1
-	directionTile = batch.Slot0 + 2
-	otherTile     = batch.Slot0 + 3
+	gradTile   = batch.Slot0 + 1
+	resultTile = batch.Slot0 + 2
+	otherTile  = batch.Slot0 + 3
 )
 
 type float interface{ float32 | float64 }

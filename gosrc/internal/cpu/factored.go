@@ -19,6 +19,8 @@ type factored[T float] struct {
 	bandHeight    int64
 	bands         int64 // in a matrix
 	bandsPerUnit  int64
+	limit         T             // of a row's factor times a column's
+	last          *batch.Update // the pass that writes the weights
 }
 
 func newFactored[T float](a *adafactor[T]) *factored[T] {
@@ -42,7 +44,7 @@ func (f *factored[T]) step() error {
 	units := ceilDiv(matrices*f.bands, f.bandsPerUnit)
 	f.weightSquares, f.directionSquares = zeros(f.weightSquares, units), zeros(f.directionSquares, units)
 	f.rows, f.columns = zeros(f.rows, matrices*f.height), zeros(f.columns, matrices*f.bands*f.width)
-	if err := f.inUnits(units, f.bound, f.measure); err != nil {
+	if err := f.summing(f.weightSquares, f.measure); err != nil {
 		return err
 	}
 	err := f.threads.spread(matrices, 1024, matrices*(f.height+f.width), func(_ *worker, from, to int64) {
@@ -53,30 +55,40 @@ func (f *factored[T]) step() error {
 	if err != nil {
 		return err
 	}
-	limit := T(1 / f.Hyper.Value("eps1"))
-	err = f.inUnits(units, f.bound, func(w *worker, unit, from int64, n int) {
-		f.directionSquares[unit] += f.normalise(w, from, n, limit)
-	})
-	if err != nil {
+	f.limit = T(1 / f.Hyper.Value("eps1"))
+	if err := f.summing(f.directionSquares, f.weigh); err != nil {
 		return err
 	}
-	last := f.lastPass(rules.Descent)
+	f.last = f.lastPass(rules.Descent)
+	if f.Tensors[batch.Weight].Type == dtype.Float32 && f.views[batch.Weight].dims == nil && unsafe.Sizeof(T(0)) == 4 {
+		return f.inUnits(units, f.bound, f.descendInPlace)
+	}
 	directions := batch.Tensor{Type: dtype.Float32, RowMajor: true}
 	if unsafe.Sizeof(T(0)) == 8 {
 		directions.Type = dtype.Float64
 	}
-	last.Tensors[batch.Grad] = &directions
-	return f.inUnits(units, f.bound, func(w *worker, _, from int64, n int) {
-		f.normalise(w, from, n, limit)
-		j := &w.job
-		if j.Update != last {
-			j.Update, j.length, j.indexes, j.views = last, f.length, view{}, f.views
-			j.pickKernel(w.kernels)
-			j.consecutive = j.views[batch.Weight].dims == nil && j.views[batch.Residual].dims == nil
+	f.last.Tensors[batch.Grad] = &directions
+	return f.inUnits(units, f.bound, f.descendByRule)
+}
+
+// summing runs a pass that adds squares to a tile, element by element. Every so often the tile joins its unit's
+// float64 sum, before float32 would lose anything that matters.
+func (f *factored[T]) summing(sums []float64, pass func(w *worker, from int64, n int, squares []T)) error {
+	const longest = 32 * tileLength
+	return f.inUnits(int64(len(sums)), f.bound, func(w *worker, unit, from int64, n int) {
+		start, end := f.bound(unit), min(f.bound(unit+1), f.length)
+		squares := tileOf[T](w, resultTile)[:min(end-start, tileLength)]
+		if (from-start)%longest == 0 {
+			clear(squares)
 		}
-		tile := unsafe.Pointer(&tileOf[T](w, directionTile)[0])
-		j.views[batch.Grad] = view{data: tile, size: directions.Type.Size(), first: from}
-		w.update(j, from, from+int64(n))
+		pass(w, from, n, squares)
+		if done := from + int64(n); done == end || (done-start)%longest == 0 {
+			var lanes [4]float64
+			for i, square := range squares {
+				lanes[i%len(lanes)] += float64(square)
+			}
+			sums[unit] += total(lanes[:])
+		}
 	})
 }
 
@@ -94,32 +106,42 @@ func (f *factored[T]) segments(from int64, n int, each func(segment)) {
 	}
 }
 
-// vectorised runs a kernel on as much of a segment as it can take. It returns how much, and the sum of squares.
-func vectorised[T float](w *worker, run kernel.RowKernel, grads, columns, directions []T) (done int, sum float64) {
-	done = len(grads) &^ (call.Multiple - 1)
+// vectorised runs a kernel on as much of a segment as it can take, and returns how much that is.
+func vectorised[T float](w *worker, run kernel.RowKernel, grads, weights, columns, tile []T) int {
+	done := len(grads) &^ (call.Multiple - 1)
 	if done == 0 || unsafe.Sizeof(T(0)) == 8 {
-		return 0, 0
+		return 0
 	}
-	clear(w.sums[:])
-	w.streams[call.RowGrads], w.streams[call.Columns] = unsafe.Pointer(&grads[0]), unsafe.Pointer(&columns[0])
-	w.streams[call.Directions] = unsafe.Pointer(unsafe.SliceData(directions))
+	address := func(values []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(values)) }
+	w.streams[call.RowGrads], w.streams[call.RowWeights] = address(grads), address(weights)
+	w.streams[call.Columns], w.streams[call.RowTile] = address(columns), address(tile)
 	w.streams[call.RowSums] = unsafe.Pointer(&w.sums)
 	run(&w.streams, &w.row, done)
-	return done, total(w.sums[:])
+	return done
 }
 
-func (f *factored[T]) measure(w *worker, unit, from int64, n int) {
-	f.measureWeights(w, unit, from, n)
-	tile, scale := f.load(w, batch.Grad, gradTile, from, n), T(f.GradScale)
+// square is rounded, so that arm64 cannot fuse it into a sum.
+func square[T float](x T) T { return T(x * x) } //nolint:unconvert // the conversion is what rounds it
+
+func (f *factored[T]) measure(w *worker, from int64, n int, weightSquares []T) {
+	allGrads, allWeights := f.load(w, batch.Grad, gradTile, from, n), f.load(w, batch.Weight, otherTile, from, n)
+	scale := T(f.GradScale)
 	w.row.GradScale = float32(scale)
 	f.segments(from, n, func(s segment) {
 		band := s.row/f.height*f.bands + s.row%f.height/f.bandHeight
-		grads, columns := tile[s.start:s.end], f.columns[band*f.width+s.column:]
-		done, sum := vectorised(w, w.kernels.MeasureRow, grads, columns, nil)
+		grads, weights, squares := allGrads[s.start:s.end], allWeights[s.start:], weightSquares[s.start:]
+		columns := f.columns[band*f.width+s.column:]
+		done, sum := 0, 0.0
+		if len(grads) >= call.Multiple {
+			clear(w.sums[:])
+			done = vectorised(w, w.kernels.MeasureRow, grads, weights, columns, squares)
+			sum = total(w.sums[:])
+		}
 		for i := done; i < len(grads); i++ {
 			scaled := grads[i] * scale
-			columns[i] += T(scaled * scaled) //nolint:unconvert // it stops arm64 fusing the product into the sum
-			sum += float64(float64(scaled) * float64(scaled))
+			columns[i] += square(scaled)
+			squares[i] += square(weights[i])
+			sum += square(float64(scaled))
 		}
 		f.rows[s.row] += sum
 	})
@@ -163,20 +185,47 @@ func (f *factored[T]) advanceVariance(role batch.Role, index int64, meanSquare f
 	return float64(*stored)
 }
 
-// normalise leaves a tile's directions in the worker's scratch, and returns the sum of their squares.
-func (f *factored[T]) normalise(w *worker, from int64, n int, limit T) (squares float64) {
-	tile, out, scale := f.load(w, batch.Grad, gradTile, from, n), tileOf[T](w, directionTile), T(f.GradScale)
-	w.row.GradScale, w.row.Limit = float32(scale), float32(limit)
+// directions takes a tile's directions: by a kernel where it can, and otherwise one by one, by their place in the tile.
+func (f *factored[T]) directions(
+	w *worker, from int64, n int, run kernel.RowKernel, weights, tile []T, each func(at int, direction T),
+) {
+	allGrads, scale := f.load(w, batch.Grad, gradTile, from, n), T(f.GradScale)
+	w.row.GradScale, w.row.Limit = float32(scale), float32(f.limit)
 	f.segments(from, n, func(s segment) {
-		grads, directions := tile[s.start:s.end], out[s.start:s.end]
-		columns, factor := f.columns[s.row/f.height*f.bands*f.width+s.column:], T(f.rows[s.row])
+		grads, factor := allGrads[s.start:s.end], T(f.rows[s.row])
+		columns := f.columns[s.row/f.height*f.bands*f.width+s.column:]
 		w.row.Factor = float32(factor)
-		done, sum := vectorised(w, w.kernels.NormaliseRow, grads, columns, directions)
+		done := vectorised(w, run, grads, weights[min(s.start, len(weights)):], columns, tile[min(s.start, len(tile)):])
 		for i := done; i < len(grads); i++ {
-			directions[i] = grads[i] * scale * min(columns[i]*factor, limit)
-			sum += float64(float64(directions[i]) * float64(directions[i]))
+			each(s.start+i, grads[i]*scale*min(columns[i]*factor, f.limit))
 		}
-		squares += sum
 	})
-	return squares
+}
+
+func (f *factored[T]) weigh(w *worker, from int64, n int, squares []T) {
+	f.directions(w, from, n, w.kernels.WeighRow, nil, squares, func(at int, direction T) { squares[at] += square(direction) })
+}
+
+// descendInPlace gives the bits of descendByRule, for float32 weights in row-major order.
+func (f *factored[T]) descendInPlace(w *worker, _, from int64, n int) {
+	weights := unsafe.Slice((*T)(f.views[batch.Weight].at(from)), n)
+	decay, stepSize := rules.DescentStep(f.last.Coefficients)
+	w.row.Decay, w.row.StepSize = decay, stepSize
+	f.directions(w, from, n, w.kernels.DescendRow, weights, nil, func(at int, direction T) {
+		weights[at] = T(float32(weights[at]*T(decay)) - float32(direction*T(stepSize)))
+	})
+}
+
+// descendByRule passes the directions to an element-wise rule as its gradient, for any layout, type and rounding.
+func (f *factored[T]) descendByRule(w *worker, _, from int64, n int) {
+	tile := tileOf[T](w, resultTile)
+	f.directions(w, from, n, w.kernels.NormaliseRow, nil, tile, func(at int, direction T) { tile[at] = direction })
+	j := &w.job
+	if j.Update != f.last {
+		j.Update, j.length, j.indexes, j.views = f.last, f.length, view{}, f.views
+		j.pickKernel(w.kernels)
+		j.consecutive = j.views[batch.Weight].dims == nil && j.views[batch.Residual].dims == nil
+	}
+	j.views[batch.Grad] = view{data: unsafe.Pointer(&tile[0]), size: int(unsafe.Sizeof(T(0))), first: from}
+	w.update(j, from, from+int64(n))
 }

@@ -116,7 +116,9 @@ func avx2Kernels() *Set {
 	s.Sample[rng.Inversion] = avx2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx2SampleChambersMallowsStuck
 	s.MeasureRow = avx2MeasureRow
+	s.WeighRow = avx2WeighRow
 	s.NormaliseRow = avx2NormaliseRow
+	s.DescendRow = avx2DescendRow
 	return s
 }
 
@@ -640,12 +642,22 @@ func avx2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avx2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avx2MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// avx2MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 //
 //go:noescape
 func avx2MeasureRow(streams *call.Streams, args *call.Row, n int)
 
-// avx2NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+// avx2WeighRow adds the square of each direction to the tile.
+//
+//go:noescape
+func avx2WeighRow(streams *call.Streams, args *call.Row, n int)
+
+// avx2NormaliseRow stores each direction in the tile.
 //
 //go:noescape
 func avx2NormaliseRow(streams *call.Streams, args *call.Row, n int)
+
+// avx2DescendRow is NormaliseRow and the rule Descent in one loop.
+//
+//go:noescape
+func avx2DescendRow(streams *call.Streams, args *call.Row, n int)

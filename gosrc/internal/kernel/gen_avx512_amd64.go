@@ -116,7 +116,9 @@ func avx512Kernels() *Set {
 	s.Sample[rng.Inversion] = avx512SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx512SampleChambersMallowsStuck
 	s.MeasureRow = avx512MeasureRow
+	s.WeighRow = avx512WeighRow
 	s.NormaliseRow = avx512NormaliseRow
+	s.DescendRow = avx512DescendRow
 	return s
 }
 
@@ -640,12 +642,22 @@ func avx512SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avx512SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avx512MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// avx512MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 //
 //go:noescape
 func avx512MeasureRow(streams *call.Streams, args *call.Row, n int)
 
-// avx512NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+// avx512WeighRow adds the square of each direction to the tile.
+//
+//go:noescape
+func avx512WeighRow(streams *call.Streams, args *call.Row, n int)
+
+// avx512NormaliseRow stores each direction in the tile.
 //
 //go:noescape
 func avx512NormaliseRow(streams *call.Streams, args *call.Row, n int)
+
+// avx512DescendRow is NormaliseRow and the rule Descent in one loop.
+//
+//go:noescape
+func avx512DescendRow(streams *call.Streams, args *call.Row, n int)

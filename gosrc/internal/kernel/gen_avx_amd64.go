@@ -116,7 +116,9 @@ func avxKernels() *Set {
 	s.Sample[rng.Inversion] = avxSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avxSampleChambersMallowsStuck
 	s.MeasureRow = avxMeasureRow
+	s.WeighRow = avxWeighRow
 	s.NormaliseRow = avxNormaliseRow
+	s.DescendRow = avxDescendRow
 	return s
 }
 
@@ -640,12 +642,22 @@ func avxSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avxSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avxMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// avxMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 //
 //go:noescape
 func avxMeasureRow(streams *call.Streams, args *call.Row, n int)
 
-// avxNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+// avxWeighRow adds the square of each direction to the tile.
+//
+//go:noescape
+func avxWeighRow(streams *call.Streams, args *call.Row, n int)
+
+// avxNormaliseRow stores each direction in the tile.
 //
 //go:noescape
 func avxNormaliseRow(streams *call.Streams, args *call.Row, n int)
+
+// avxDescendRow is NormaliseRow and the rule Descent in one loop.
+//
+//go:noescape
+func avxDescendRow(streams *call.Streams, args *call.Row, n int)

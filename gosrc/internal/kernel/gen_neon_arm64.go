@@ -116,7 +116,9 @@ func neonKernels() *Set {
 	s.Sample[rng.Inversion] = neonSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = neonSampleChambersMallowsStuck
 	s.MeasureRow = neonMeasureRow
+	s.WeighRow = neonWeighRow
 	s.NormaliseRow = neonNormaliseRow
+	s.DescendRow = neonDescendRow
 	return s
 }
 
@@ -640,12 +642,22 @@ func neonSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func neonSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// neonMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// neonMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 //
 //go:noescape
 func neonMeasureRow(streams *call.Streams, args *call.Row, n int)
 
-// neonNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+// neonWeighRow adds the square of each direction to the tile.
+//
+//go:noescape
+func neonWeighRow(streams *call.Streams, args *call.Row, n int)
+
+// neonNormaliseRow stores each direction in the tile.
 //
 //go:noescape
 func neonNormaliseRow(streams *call.Streams, args *call.Row, n int)
+
+// neonDescendRow is NormaliseRow and the rule Descent in one loop.
+//
+//go:noescape
+func neonDescendRow(streams *call.Streams, args *call.Row, n int)

@@ -14747,7 +14747,9 @@ TEXT ·neonMeasureRow(SB), 0, $160-24
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
-	MOVD 24(R0), R7
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-160(SP), R4
@@ -14755,21 +14757,21 @@ TEXT ·neonMeasureRow(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	FMOVQ 0(R7), F0
+	FMOVQ 0(R9), F0
 	FMOVQ F0, 16(R4)
-	FMOVQ 16(R7), F0
+	FMOVQ 16(R9), F0
 	FMOVQ F0, 32(R4)
-	FMOVQ 32(R7), F0
+	FMOVQ 32(R9), F0
 	FMOVQ F0, 48(R4)
-	FMOVQ 48(R7), F0
+	FMOVQ 48(R9), F0
 	FMOVQ F0, 64(R4)
-	FMOVQ 64(R7), F0
+	FMOVQ 64(R9), F0
 	FMOVQ F0, 80(R4)
-	FMOVQ 80(R7), F0
+	FMOVQ 80(R9), F0
 	FMOVQ F0, 96(R4)
-	FMOVQ 96(R7), F0
+	FMOVQ 96(R9), F0
 	FMOVQ F0, 112(R4)
-	FMOVQ 112(R7), F0
+	FMOVQ 112(R9), F0
 	FMOVQ F0, 128(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 32(R4), F1
@@ -14791,10 +14793,10 @@ loop:
 	WORD $0x6e28dd4a // fmul v10.4s, v10.4s, v8.4s
 	WORD $0x6e28dd6b // fmul v11.4s, v11.4s, v8.4s
 	WORD $0x6e28dd8c // fmul v12.4s, v12.4s, v8.4s
-	FMOVQ 0(R6), F13
-	FMOVQ 16(R6), F14
-	FMOVQ 32(R6), F15
-	FMOVQ 48(R6), F16
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 32(R7), F15
+	FMOVQ 48(R7), F16
 	WORD $0x6e29dd31 // fmul v17.4s, v9.4s, v9.4s
 	WORD $0x6e2add52 // fmul v18.4s, v10.4s, v10.4s
 	WORD $0x6e2bdd73 // fmul v19.4s, v11.4s, v11.4s
@@ -14803,10 +14805,30 @@ loop:
 	WORD $0x4e32d5ce // fadd v14.4s, v14.4s, v18.4s
 	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
 	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
-	FMOVQ F13, 0(R6)
-	FMOVQ F14, 16(R6)
-	FMOVQ F15, 32(R6)
-	FMOVQ F16, 48(R6)
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 32(R7)
+	FMOVQ F16, 48(R7)
+	FMOVQ 0(R6), F13
+	FMOVQ 16(R6), F14
+	FMOVQ 32(R6), F15
+	FMOVQ 48(R6), F16
+	FMOVQ 0(R8), F17
+	FMOVQ 16(R8), F18
+	FMOVQ 32(R8), F19
+	FMOVQ 48(R8), F20
+	WORD $0x6e2dddad // fmul v13.4s, v13.4s, v13.4s
+	WORD $0x6e2eddce // fmul v14.4s, v14.4s, v14.4s
+	WORD $0x6e2fddef // fmul v15.4s, v15.4s, v15.4s
+	WORD $0x6e30de10 // fmul v16.4s, v16.4s, v16.4s
+	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
+	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
+	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
+	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
+	FMOVQ F17, 0(R8)
+	FMOVQ F18, 16(R8)
+	FMOVQ F19, 32(R8)
+	FMOVQ F20, 48(R8)
 	WORD $0x0e61792d // fcvtl v13.2d, v9.2s
 	WORD $0x6e6dddad // fmul v13.2d, v13.2d, v13.2d
 	WORD $0x4e6dd400 // fadd v0.2d, v0.2d, v13.2d
@@ -14833,32 +14855,34 @@ loop:
 	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $64, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $64, R6
+	ADD $64, R7
+	ADD $64, R8
 	ADD $16, R0
 
 test:
 	CMP R2, R0
 	BLT loop
-	FMOVQ F0, 0(R7)
-	FMOVQ F1, 16(R7)
-	FMOVQ F2, 32(R7)
-	FMOVQ F3, 48(R7)
-	FMOVQ F4, 64(R7)
-	FMOVQ F5, 80(R7)
-	FMOVQ F6, 96(R7)
-	FMOVQ F7, 112(R7)
+	FMOVQ F0, 0(R9)
+	FMOVQ F1, 16(R9)
+	FMOVQ F2, 32(R9)
+	FMOVQ F3, 48(R9)
+	FMOVQ F4, 64(R9)
+	FMOVQ F5, 80(R9)
+	FMOVQ F6, 96(R9)
+	FMOVQ F7, 112(R9)
 	RET
 
-TEXT ·neonNormaliseRow(SB), 0, $192-24
+TEXT ·neonWeighRow(SB), 0, $64-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-192(SP), R4
+	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
 	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
@@ -14869,107 +14893,162 @@ TEXT ·neonNormaliseRow(SB), 0, $192-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 32(R4)
-	FMOVQ 0(R8), F0
-	FMOVQ F0, 48(R4)
-	FMOVQ 16(R8), F0
-	FMOVQ F0, 64(R4)
-	FMOVQ 32(R8), F0
-	FMOVQ F0, 80(R4)
-	FMOVQ 48(R8), F0
-	FMOVQ F0, 96(R4)
-	FMOVQ 64(R8), F0
-	FMOVQ F0, 112(R4)
-	FMOVQ 80(R8), F0
-	FMOVQ F0, 128(R4)
-	FMOVQ 96(R8), F0
-	FMOVQ F0, 144(R4)
-	FMOVQ 112(R8), F0
-	FMOVQ F0, 160(R4)
-	FMOVQ 48(R4), F0
-	FMOVQ 64(R4), F1
-	FMOVQ 80(R4), F2
-	FMOVQ 96(R4), F3
-	FMOVQ 112(R4), F4
-	FMOVQ 128(R4), F5
-	FMOVQ 144(R4), F6
-	FMOVQ 160(R4), F7
-	FMOVQ 16(R4), F8
-	FMOVQ 0(R4), F9
-	FMOVQ 32(R4), F10
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 32(R4), F2
 	B test
 
 loop:
-	FMOVQ 0(R6), F11
-	FMOVQ 16(R6), F12
-	FMOVQ 32(R6), F13
-	FMOVQ 48(R6), F14
-	WORD $0x6e29dd6b // fmul v11.4s, v11.4s, v9.4s
-	WORD $0x6e29dd8c // fmul v12.4s, v12.4s, v9.4s
-	WORD $0x6e29ddad // fmul v13.4s, v13.4s, v9.4s
-	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
-	FMOVQ 0(R5), F15
-	FMOVQ 16(R5), F16
-	FMOVQ 32(R5), F17
-	FMOVQ 48(R5), F18
-	WORD $0x6e2addef // fmul v15.4s, v15.4s, v10.4s
-	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
-	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6ea8e573 // fcmgt v19.4s, v11.4s, v8.4s
-	WORD $0x6e6b1d13 // bsl v19.16b, v8.16b, v11.16b
-	WORD $0x6ea8e58b // fcmgt v11.4s, v12.4s, v8.4s
-	WORD $0x6e6c1d0b // bsl v11.16b, v8.16b, v12.16b
-	WORD $0x6ea8e5ac // fcmgt v12.4s, v13.4s, v8.4s
-	WORD $0x6e6d1d0c // bsl v12.16b, v8.16b, v13.16b
-	WORD $0x6ea8e5cd // fcmgt v13.4s, v14.4s, v8.4s
-	WORD $0x6e6e1d0d // bsl v13.16b, v8.16b, v14.16b
-	WORD $0x6e33ddef // fmul v15.4s, v15.4s, v19.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	WORD $0x6e2cde31 // fmul v17.4s, v17.4s, v12.4s
-	WORD $0x6e2dde52 // fmul v18.4s, v18.4s, v13.4s
-	FMOVQ F15, 0(R7)
-	FMOVQ F16, 16(R7)
-	FMOVQ F17, 32(R7)
-	FMOVQ F18, 48(R7)
-	WORD $0x0e6179eb // fcvtl v11.2d, v15.2s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd400 // fadd v0.2d, v0.2d, v11.2d
-	WORD $0x4e6179ef // fcvtl2 v15.2d, v15.4s
-	WORD $0x6e6fddef // fmul v15.2d, v15.2d, v15.2d
-	WORD $0x4e6fd421 // fadd v1.2d, v1.2d, v15.2d
-	WORD $0x0e617a0b // fcvtl v11.2d, v16.2s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd442 // fadd v2.2d, v2.2d, v11.2d
-	WORD $0x4e617a10 // fcvtl2 v16.2d, v16.4s
-	WORD $0x6e70de10 // fmul v16.2d, v16.2d, v16.2d
-	WORD $0x4e70d463 // fadd v3.2d, v3.2d, v16.2d
-	WORD $0x0e617a2b // fcvtl v11.2d, v17.2s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd484 // fadd v4.2d, v4.2d, v11.2d
-	WORD $0x4e617a31 // fcvtl2 v17.2d, v17.4s
-	WORD $0x6e71de31 // fmul v17.2d, v17.2d, v17.2d
-	WORD $0x4e71d4a5 // fadd v5.2d, v5.2d, v17.2d
-	WORD $0x0e617a4b // fcvtl v11.2d, v18.2s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd4c6 // fadd v6.2d, v6.2d, v11.2d
-	WORD $0x4e617a52 // fcvtl2 v18.2d, v18.4s
-	WORD $0x6e72de52 // fmul v18.2d, v18.2d, v18.2d
-	WORD $0x4e72d4e7 // fadd v7.2d, v7.2d, v18.2d
+	FMOVQ 0(R6), F3
+	FMOVQ 16(R6), F4
+	WORD $0x6e21dc63 // fmul v3.4s, v3.4s, v1.4s
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	FMOVQ 0(R5), F5
+	FMOVQ 16(R5), F6
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6ea0e467 // fcmgt v7.4s, v3.4s, v0.4s
+	WORD $0x6e631c07 // bsl v7.16b, v0.16b, v3.16b
+	WORD $0x6ea0e483 // fcmgt v3.4s, v4.4s, v0.4s
+	WORD $0x6e641c03 // bsl v3.16b, v0.16b, v4.16b
+	WORD $0x6e27dca5 // fmul v5.4s, v5.4s, v7.4s
+	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
+	FMOVQ 0(R7), F3
+	FMOVQ 16(R7), F4
+	WORD $0x6e25dca5 // fmul v5.4s, v5.4s, v5.4s
+	WORD $0x6e26dcc6 // fmul v6.4s, v6.4s, v6.4s
+	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
+	WORD $0x4e26d484 // fadd v4.4s, v4.4s, v6.4s
+	FMOVQ F3, 0(R7)
+	FMOVQ F4, 16(R7)
 	PRFM 2048(R5), PLDL1KEEP
-	ADD $64, R5
-	ADD $64, R6
-	ADD $64, R7
-	ADD $16, R0
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
 
 test:
 	CMP R2, R0
 	BLT loop
-	FMOVQ F0, 0(R8)
-	FMOVQ F1, 16(R8)
-	FMOVQ F2, 32(R8)
-	FMOVQ F3, 48(R8)
-	FMOVQ F4, 64(R8)
-	FMOVQ F5, 80(R8)
-	FMOVQ F6, 96(R8)
-	FMOVQ F7, 112(R8)
+	RET
+
+TEXT ·neonNormaliseRow(SB), 0, $64-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-64(SP), R4
+	MOVD ZR, R0
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 32(R4), F2
+	B test
+
+loop:
+	FMOVQ 0(R6), F3
+	FMOVQ 16(R6), F4
+	WORD $0x6e21dc63 // fmul v3.4s, v3.4s, v1.4s
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	FMOVQ 0(R5), F5
+	FMOVQ 16(R5), F6
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6ea0e467 // fcmgt v7.4s, v3.4s, v0.4s
+	WORD $0x6e631c07 // bsl v7.16b, v0.16b, v3.16b
+	WORD $0x6ea0e483 // fcmgt v3.4s, v4.4s, v0.4s
+	WORD $0x6e641c03 // bsl v3.16b, v0.16b, v4.16b
+	WORD $0x6e27dca5 // fmul v5.4s, v5.4s, v7.4s
+	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
+	FMOVQ F5, 0(R7)
+	FMOVQ F6, 16(R7)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonDescendRow(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R7), F5
+	FMOVQ 16(R7), F6
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x6e21dcc6 // fmul v6.4s, v6.4s, v1.4s
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
+	WORD $0x6ea0e4a9 // fcmgt v9.4s, v5.4s, v0.4s
+	WORD $0x6e651c09 // bsl v9.16b, v0.16b, v5.16b
+	WORD $0x6ea0e4c5 // fcmgt v5.4s, v6.4s, v0.4s
+	WORD $0x6e661c05 // bsl v5.16b, v0.16b, v6.16b
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e25dd08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	WORD $0x6e24dca5 // fmul v5.4s, v5.4s, v4.4s
+	WORD $0x6e24dcc6 // fmul v6.4s, v6.4s, v4.4s
+	WORD $0x4ea7d4a5 // fsub v5.4s, v5.4s, v7.4s
+	WORD $0x4ea8d4c6 // fsub v6.4s, v6.4s, v8.4s
+	FMOVQ F5, 0(R6)
+	FMOVQ F6, 16(R6)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
 	RET

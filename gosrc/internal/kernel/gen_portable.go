@@ -118,7 +118,9 @@ func portableKernels() *Set {
 	s.Sample[rng.Inversion] = portableSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = portableSampleChambersMallowsStuck
 	s.MeasureRow = portableMeasureRow
+	s.WeighRow = portableWeighRow
 	s.NormaliseRow = portableNormaliseRow
+	s.DescendRow = portableDescendRow
 	return s
 }
 
@@ -6677,41 +6679,93 @@ func portableSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars
 	}
 }
 
-// portableMeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// portableMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 func portableMeasureRow(streams *call.Streams, args *call.Row, n int) {
 	s0 := streams[0]
 	s1 := streams[1]
+	s2 := streams[2]
 	s3 := streams[3]
+	s4 := streams[4]
 	v1 := args.GradScale
 	for i := range n {
 		v0 := *at[float32](s0, i)
 		v2 := float32(v0 * v1)
-		v3 := *at[float32](s1, i)
+		v3 := *at[float32](s2, i)
 		v4 := float32(v2 * v2)
 		v5 := v3 + v4
-		*at[float32](s1, i) = float32(v5)
-		*at[float64](s3, i%call.SumLanes) += float64(v2) * float64(v2)
+		*at[float32](s2, i) = float32(v5)
+		v7 := *at[float32](s1, i)
+		v8 := *at[float32](s3, i)
+		v9 := float32(v7 * v7)
+		v10 := v8 + v9
+		*at[float32](s3, i) = float32(v10)
+		*at[float64](s4, i%call.SumLanes) += float64(v2) * float64(v2)
 	}
 }
 
-// portableNormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
-func portableNormaliseRow(streams *call.Streams, args *call.Row, n int) {
+// portableWeighRow adds the square of each direction to the tile.
+func portableWeighRow(streams *call.Streams, args *call.Row, n int) {
 	s0 := streams[0]
-	s1 := streams[1]
 	s2 := streams[2]
 	s3 := streams[3]
 	v1 := args.Factor
 	v3 := args.Limit
 	v5 := args.GradScale
 	for i := range n {
-		v0 := *at[float32](s1, i)
+		v0 := *at[float32](s2, i)
 		v2 := float32(v0 * v1)
 		v4 := *at[float32](s0, i)
 		v6 := float32(v4 * v5)
 		v7 := pick(v3 < v2, v3, v2)
 		v8 := float32(v6 * v7)
-		*at[float32](s2, i) = float32(v8)
-		*at[float64](s3, i%call.SumLanes) += float64(v8) * float64(v8)
+		v9 := *at[float32](s3, i)
+		v10 := float32(v8 * v8)
+		v11 := v9 + v10
+		*at[float32](s3, i) = float32(v11)
+	}
+}
+
+// portableNormaliseRow stores each direction in the tile.
+func portableNormaliseRow(streams *call.Streams, args *call.Row, n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Factor
+	v3 := args.Limit
+	v5 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := float32(v0 * v1)
+		v4 := *at[float32](s0, i)
+		v6 := float32(v4 * v5)
+		v7 := pick(v3 < v2, v3, v2)
+		v8 := float32(v6 * v7)
+		*at[float32](s3, i) = float32(v8)
+	}
+}
+
+// portableDescendRow is NormaliseRow and the rule Descent in one loop.
+func portableDescendRow(streams *call.Streams, args *call.Row, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Factor
+	v3 := args.Limit
+	v5 := args.GradScale
+	v9 := args.StepSize
+	v12 := args.Decay
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := float32(v0 * v1)
+		v4 := *at[float32](s0, i)
+		v6 := float32(v4 * v5)
+		v7 := pick(v3 < v2, v3, v2)
+		v8 := float32(v6 * v7)
+		v10 := float32(v8 * v9)
+		v11 := *at[float32](s1, i)
+		v13 := float32(v11 * v12)
+		v14 := v13 - v10
+		*at[float32](s1, i) = float32(v14)
 	}
 }
 

@@ -116,7 +116,9 @@ func sse2Kernels() *Set {
 	s.Sample[rng.Inversion] = sse2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = sse2SampleChambersMallowsStuck
 	s.MeasureRow = sse2MeasureRow
+	s.WeighRow = sse2WeighRow
 	s.NormaliseRow = sse2NormaliseRow
+	s.DescendRow = sse2DescendRow
 	return s
 }
 
@@ -640,12 +642,22 @@ func sse2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func sse2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// sse2MeasureRow adds the square of each scaled gradient to its column's sum, and to the row's float64 sums.
+// sse2MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
 //
 //go:noescape
 func sse2MeasureRow(streams *call.Streams, args *call.Row, n int)
 
-// sse2NormaliseRow multiplies each scaled gradient by its row's and its column's factors, and sums the squares of the results.
+// sse2WeighRow adds the square of each direction to the tile.
+//
+//go:noescape
+func sse2WeighRow(streams *call.Streams, args *call.Row, n int)
+
+// sse2NormaliseRow stores each direction in the tile.
 //
 //go:noescape
 func sse2NormaliseRow(streams *call.Streams, args *call.Row, n int)
+
+// sse2DescendRow is NormaliseRow and the rule Descent in one loop.
+//
+//go:noescape
+func sse2DescendRow(streams *call.Streams, args *call.Row, n int)

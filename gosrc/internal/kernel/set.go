@@ -42,7 +42,7 @@ type Set struct {
 	Codecs [stateTypes]Codecs
 	Samplers
 
-	MeasureRow, NormaliseRow RowKernel
+	MeasureRow, WeighRow, NormaliseRow, DescendRow RowKernel
 }
 
 // Fused returns the kernel that steps a mix of types in one loop, or nil.

@@ -23,6 +23,9 @@ func prepareDescent(s *rule.Step) descentCoefficients[float64] {
 	return descentCoefficients[float64]{Decay: decay, StepSize: s.Value("step_size")}
 }
 
+// DescentStep reads the float32 coefficients of one of Descent's steps.
+func DescentStep(c *rule.Coefficients) (decay, stepSize float32) { return c.Single[0], c.Single[1] }
+
 func descendAlong(e rule.Element, c *descentCoefficients[ir.F]) rule.Element {
 	e.Weight = e.Weight.Mul(c.Decay).Sub(e.Grad.Mul(c.StepSize))
 	return e

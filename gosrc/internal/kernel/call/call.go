@@ -42,8 +42,9 @@ type Update[T float32 | float64] struct {
 // The streams of a kernel that takes a row of a matrix.
 const (
 	RowGrads = iota
+	RowWeights
 	Columns
-	Directions
+	RowTile // the worker's scratch
 	RowSums
 )
 
@@ -52,6 +53,8 @@ type Row struct {
 	GradScale float32
 	Factor    float32 // the row's
 	Limit     float32 // of a row's factor times a column's
+	Decay     float32
+	StepSize  float32
 }
 
 // SumLanes is the number of partial sums of a reduction. Element i joins sum i % SumLanes on every CPU.

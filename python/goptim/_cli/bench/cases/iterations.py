@@ -106,7 +106,10 @@ def _case(
 
 
 def _clipping(name: str, what: str, first_limit: float, bar: float) -> Case:
+    limit = 0.0  # one for both contestants, since they clip the same gradients
+
     def prepare(clip: Callable[..., torch.Tensor], workload: Workload) -> Step:
+        nonlocal limit
         params = workload.params(FLOAT32)
         limit = first_limit * float(clip(params, math.inf))
 

@@ -36,7 +36,9 @@ const goptim_tensor *add(reading *r, PyObject *object, Py_ssize_t index) {
 int read_all(reading *r) { return read_tensors(r->sources, r->tensors, r->count, &r->error.index); }
 
 int finish(reading *r, int status) {
+    enum { AHEAD = 24 };
     for (Py_ssize_t i = 0; i < r->count; i++) {
+        if (i + AHEAD < r->count) __builtin_prefetch(r->sources[i + AHEAD].object);
         if (r->sources[i].allocated) free(r->sources[i].allocated);
         Py_DECREF(r->sources[i].object);
     }

@@ -107,6 +107,17 @@ static int commit(PyObject *commits) {
     return status;
 }
 
+/* The kernels have just swept these out of the cache. */
+static void prefetch_versions(PyObject *weights) {
+    enum { BLOCK = 32 };
+    PyObject *block[BLOCK];
+    for (Py_ssize_t start = 0, size = PyList_Size(weights); size > BLOCK && start < size; start += BLOCK) {
+        Py_ssize_t count = 0;
+        for (; count < BLOCK && start + count < size; count++) block[count] = PyList_GetItem(weights, start + count);
+        prefetch_bookkeeping(block, count);
+    }
+}
+
 static int has_float64_grad(const goptim_call *call) {
     for (int64_t i = 0; i < call->count; i++)
         if (call->updates[i].grad->dtype == GOPTIM_FLOAT64) return 1;
@@ -169,6 +180,7 @@ PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
         Py_END_ALLOW_THREADS
     }
     if ((status == GOPTIM_OK || status == GOPTIM_FAILED) && !check_only && !call.skipped) {
+        prefetch_versions(weights);
         if (status == GOPTIM_OK) status = commit(commits);
         if (status != PYTHON_ERROR && called(PyObject_CallFunctionObjArgs(on_written, weights, NULL))) status = PYTHON_ERROR;
     }

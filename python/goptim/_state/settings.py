@@ -181,6 +181,8 @@ def checked_flag(name: str, flag: Any) -> bool:
 
 
 def checked_seed(seed: Any) -> int:
+    if type(seed) is int and 0 <= seed < 2**64:
+        return seed
     try:
         whole = int(seed) if isinstance(seed, float) and seed.is_integer() else operator.index(seed)
     except TypeError:

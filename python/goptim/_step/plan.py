@@ -104,14 +104,15 @@ class Plan:
     def _without_ready_shards(self, number: int, indexes: Sequence[int]) -> Sequence[int]:
         """A DTensor whose shards are ready needs no more than unwrapping."""
         settings, rows = self._runs[number]
-        unwrapped = {index: shards.local_row(rows[index], settings) for index in indexes if rows[index][1].is_cpu}
-        ready = {index: row for index, row in unwrapped.items() if row is not None}
+        ready = shards.local_rows(rows, [index for index in indexes if rows[index][1].is_cpu], settings)
         if not ready:
             return indexes
         asked = formats.FORMATS[settings.state_dtype or torch.float32]
-        orders: dict[bool, list[int]] = {}
-        for index in ready:
-            orders.setdefault(not asked.needs_kernel or asked.takes(rows[index][1]), []).append(index)
+        orders = {True: list(ready)}
+        if asked.needs_kernel:
+            orders = {}
+            for index in ready:
+                orders.setdefault(asked.takes(rows[index][1]), []).append(index)
         for taken, order in orders.items():
             expected = formats.expected_of_shards(settings.rule, settings.state_dtype, taken)
             for unready in library.unready([ready[index] for index in order], expected):
@@ -132,7 +133,8 @@ class Plan:
         plain = [rows[index] for index in away]
         sharded = [row[1] for row in plain if type(row[1]) not in PLAIN_TYPES and is_dtensor(row[1])]
         if sharded and settings.state_dtype != torch.int8:
-            plain = [shards.local_row(row, settings) or row for row in plain]
+            unwrapped = shards.local_rows(rows, away, settings)
+            plain = [unwrapped.get(index, rows[index]) for index in away]
         works = (offload.ready if settings.offload else torch_path.ready)(plain, settings)
         if works is None:
             return indexes

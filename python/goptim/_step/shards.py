@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,9 +38,9 @@ def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
     for placement in ours.placements:
         if placement.is_partial():
             return "the weight is a Partial DTensor"
-    wanted = ours.mesh, ours.placements
+    kind, wanted = type(param), (ours.mesh, ours.placements)
     for tensor in others:
-        theirs = sharding_of(tensor) if isinstance(tensor, type(param)) or is_dtensor(tensor) else None
+        theirs = sharding_of(tensor) if isinstance(tensor, kind) or is_dtensor(tensor) else None
         if theirs is not ours and (theirs is None or (theirs.mesh, theirs.placements) != wanted):
             return "its tensors are not sharded alike"
     return None
@@ -93,21 +93,32 @@ def with_flat_scales(state: State, rule: Rule) -> State:
     return state | {key: shard_of(state[key]).view(-1) for key in keys}
 
 
-def local_row(row: Row, settings: Settings) -> Row | None:
-    """The row of a DTensor's shards, if all of its tensors are sharded alike."""
-    position, param, grad, stored = row[:4]
-    if not is_dtensor(param) or not settings.rule.element_wise:
-        return None
-    state = dict(stored or ())
-    keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]
-    if mismatch(param, [grad, *map(state.get, keys)]):  # type: ignore[list-item]
-        return None
-    for key in keys:
-        state[key] = shard_of(state[key])
-    if settings.state_dtype == torch.int8:
-        state = with_flat_scales(state, settings.rule)
-    if COMPENSATION in state:
-        state[COMPENSATION] = as_residuals(state[COMPENSATION])
+def local_rows(rows: Sequence[Row], indexes: Iterable[int], settings: Settings) -> dict[int, Row]:
+    """The rows of this rank's shards, by index, for each DTensor whose tensors are all sharded alike."""
+    if not settings.rule.element_wise:
+        return {}
+    sharded_keys = (*settings.rule.slot_names, COMPENSATION)
+    has_scales = settings.state_dtype == torch.int8
     # State of another format than the options ask for is not ready, so the options say whether there is noise.
-    noisy = settings.rounding != "nearest" or settings.state_dtype == torch.int8
-    return Row(position, shard_of(param), shard_of(grad), state, first_index(param) if noisy else 0)
+    noisy = settings.rounding != "nearest" or has_scales
+    found = {}
+    for index in indexes:
+        position, param, grad, stored = rows[index][:4]
+        if not is_dtensor(param):
+            continue
+        state = dict(stored or ())
+        others = [grad]
+        for key in sharded_keys:
+            if key in state:
+                others.append(state[key])
+        if mismatch(param, others):
+            continue
+        for key in sharded_keys:
+            if key in state:
+                state[key] = shard_of(state[key])
+        if has_scales:
+            state = with_flat_scales(state, settings.rule)
+        if COMPENSATION in state:
+            state[COMPENSATION] = as_residuals(state[COMPENSATION])
+        found[index] = Row(position, shard_of(param), shard_of(grad), state, first_index(param) if noisy else 0)
+    return found

@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="verify every kernel that this machine can run").set_defaults(run=_check)
     commands.add_parser("run", help=run.HELP)  # for the listing: it reads its own arguments
 
-    listing = "".join(f"\n {' *'[name in DEFAULT_CASES]}{name:17}{case.title}" for name, case in CASES.items())
+    listing = "".join(f"\n {' *'[name in DEFAULT_CASES]}{name:22} {case.title}" for name, case in CASES.items())
     command = commands.add_parser(
         "bench",
         help="time goptim against its peers",

@@ -107,12 +107,12 @@ static inline Element rule_sgd_momentum(Element e, constant Coefficients &c) {
     const float t2 = e.Weight * t1;
     const float t3 = c.Of[1] == 0e+00f ? 0e+00f : t2;
     const float t4 = t0 - t3;
-    const float t5 = e.Slots[0] * c.Of[4];
-    const float t6 = t4 * c.Of[5];
+    const float t5 = e.Slots[0] * c.Of[5];
+    const float t6 = t4 * c.Of[6];
     const float t7 = t5 + t6;
     const float t8 = t7 * c.Of[4];
     const float t9 = t4 + t8;
-    const float t10 = c.Of[6] == 0e+00f ? t7 : t9;
+    const float t10 = c.Of[7] == 0e+00f ? t7 : t9;
     const float t11 = t10 * c.Of[3];
     const float t12 = e.Weight - t11;
     return Element{t12, e.Grad, {t7}};

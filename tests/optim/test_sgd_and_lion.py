@@ -129,6 +129,17 @@ def test_a_buffer_of_none_from_an_old_checkpoint_starts_afresh(kernel):
     assert_close(optimizer.state[weight]["momentum_buffer"], torch.full((3,), 2))
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@every_case
+def test_a_weight_listed_twice_follows_its_reference_from_the_first_step(rule, options, kernel):
+    values = torch.randn(100)
+    ours = getattr(goptim, rule)([parameter(values.clone())] * 2, lr=0.1, **options)
+    theirs = reference(rule, [parameter(values)] * 2, lr=0.1, **options)
+    train(ours, 2)
+    train(theirs, 2)
+    assert_follows(ours, theirs)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
 def test_a_copy_of_lion_keeps_its_decay(duplicate):
     optimizer = goptim.Lion([parameter(torch.ones(1))], lr=0.1, weight_decay=0.5, decoupled_weight_decay=True)

@@ -5602,7 +5602,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonSgdMomentumFloat32Float32Nearest(SB), 0, $128-24
+TEXT ·neonSgdMomentumFloat32Float32Nearest(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -5610,7 +5610,7 @@ TEXT ·neonSgdMomentumFloat32Float32Nearest(SB), 0, $128-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-128(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -5628,60 +5628,64 @@ TEXT ·neonSgdMomentumFloat32Float32Nearest(SB), 0, $128-24
 	FMOVQ F1, 48(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
-	FMOVQ F3, 64(R4)
+	FMOVQ F3, 80(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 96(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 96(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 16(R4), F2
+	FMOVQ F1, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
 	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	FMOVQ 0(R6), F7
-	FMOVQ 16(R6), F8
-	FMOVQ 0(R7), F9
-	FMOVQ 16(R7), F10
-	FMOVQ 0(R5), F11
-	FMOVQ 16(R5), F12
-	WORD $0x6e21dce7 // fmul v7.4s, v7.4s, v1.4s
-	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
-	WORD $0x6e24dd6d // fmul v13.4s, v11.4s, v4.4s
-	WORD $0x6e24dd8e // fmul v14.4s, v12.4s, v4.4s
-	WORD $0x4e651dad // bic v13.16b, v13.16b, v5.16b
-	WORD $0x4e651dce // bic v14.16b, v14.16b, v5.16b
-	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
-	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R5), F12
+	FMOVQ 16(R5), F13
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e23dced // fmul v13.4s, v7.4s, v3.4s
-	WORD $0x6e23dd0e // fmul v14.4s, v8.4s, v3.4s
-	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x6e25dd8e // fmul v14.4s, v12.4s, v5.4s
+	WORD $0x6e25ddaf // fmul v15.4s, v13.4s, v5.4s
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4e661def // bic v15.16b, v15.16b, v6.16b
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x4eafd529 // fsub v9.4s, v9.4s, v15.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e24dd0e // fmul v14.4s, v8.4s, v4.4s
+	WORD $0x6e24dd2f // fmul v15.4s, v9.4s, v4.4s
 	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
-	WORD $0x6e20dd2d // fmul v13.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4e // fmul v14.4s, v10.4s, v0.4s
-	WORD $0x4e2dd4e7 // fadd v7.4s, v7.4s, v13.4s
+	WORD $0x4e2fd56b // fadd v11.4s, v11.4s, v15.4s
+	WORD $0x6e22dd4e // fmul v14.4s, v10.4s, v2.4s
+	WORD $0x6e22dd6f // fmul v15.4s, v11.4s, v2.4s
 	WORD $0x4e2ed508 // fadd v8.4s, v8.4s, v14.4s
-	VMOV V6.B16, V13.B16
-	WORD $0x6e671d2d // bsl v13.16b, v9.16b, v7.16b
-	VMOV V6.B16, V7.B16
-	WORD $0x6e681d47 // bsl v7.16b, v10.16b, v8.16b
-	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
-	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
-	WORD $0x4eadd56b // fsub v11.4s, v11.4s, v13.4s
-	WORD $0x4ea7d58c // fsub v12.4s, v12.4s, v7.4s
-	FMOVQ F9, 0(R7)
-	FMOVQ F10, 16(R7)
-	FMOVQ F11, 0(R5)
-	FMOVQ F12, 16(R5)
+	WORD $0x4e2fd529 // fadd v9.4s, v9.4s, v15.4s
+	VMOV V7.B16, V14.B16
+	WORD $0x6e681d4e // bsl v14.16b, v10.16b, v8.16b
+	VMOV V7.B16, V8.B16
+	WORD $0x6e691d68 // bsl v8.16b, v11.16b, v9.16b
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
+	WORD $0x4eaed58c // fsub v12.4s, v12.4s, v14.4s
+	WORD $0x4ea8d5ad // fsub v13.4s, v13.4s, v8.4s
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R5)
+	FMOVQ F13, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -8285,7 +8289,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonSgdMomentumRow(SB), 0, $128-24
+TEXT ·neonSgdMomentumRow(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -8293,7 +8297,7 @@ TEXT ·neonSgdMomentumRow(SB), 0, $128-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-128(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -8311,60 +8315,64 @@ TEXT ·neonSgdMomentumRow(SB), 0, $128-24
 	FMOVQ F1, 48(R4)
 	MOVWU 24(R1), R3
 	VDUP R3, V1.S4
+	FMOVQ F1, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V1.S4
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea0d443 // fsub v3.4s, v2.4s, v0.4s
-	FMOVQ F3, 64(R4)
+	FMOVQ F3, 80(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 96(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
-	FMOVQ F1, 96(R4)
-	FMOVQ 32(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 16(R4), F2
+	FMOVQ F1, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
 	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	FMOVQ 0(R6), F7
-	FMOVQ 16(R6), F8
-	FMOVQ 0(R7), F9
-	FMOVQ 16(R7), F10
-	FMOVQ 0(R5), F11
-	FMOVQ 16(R5), F12
-	WORD $0x6e21dce7 // fmul v7.4s, v7.4s, v1.4s
-	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
-	WORD $0x6e24dd6d // fmul v13.4s, v11.4s, v4.4s
-	WORD $0x6e24dd8e // fmul v14.4s, v12.4s, v4.4s
-	WORD $0x4e651dad // bic v13.16b, v13.16b, v5.16b
-	WORD $0x4e651dce // bic v14.16b, v14.16b, v5.16b
-	WORD $0x4eadd4e7 // fsub v7.4s, v7.4s, v13.4s
-	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R5), F12
+	FMOVQ 16(R5), F13
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
 	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x6e23dced // fmul v13.4s, v7.4s, v3.4s
-	WORD $0x6e23dd0e // fmul v14.4s, v8.4s, v3.4s
-	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x6e25dd8e // fmul v14.4s, v12.4s, v5.4s
+	WORD $0x6e25ddaf // fmul v15.4s, v13.4s, v5.4s
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4e661def // bic v15.16b, v15.16b, v6.16b
+	WORD $0x4eaed508 // fsub v8.4s, v8.4s, v14.4s
+	WORD $0x4eafd529 // fsub v9.4s, v9.4s, v15.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	WORD $0x6e24dd0e // fmul v14.4s, v8.4s, v4.4s
+	WORD $0x6e24dd2f // fmul v15.4s, v9.4s, v4.4s
 	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
-	WORD $0x6e20dd2d // fmul v13.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4e // fmul v14.4s, v10.4s, v0.4s
-	WORD $0x4e2dd4e7 // fadd v7.4s, v7.4s, v13.4s
+	WORD $0x4e2fd56b // fadd v11.4s, v11.4s, v15.4s
+	WORD $0x6e22dd4e // fmul v14.4s, v10.4s, v2.4s
+	WORD $0x6e22dd6f // fmul v15.4s, v11.4s, v2.4s
 	WORD $0x4e2ed508 // fadd v8.4s, v8.4s, v14.4s
-	VMOV V6.B16, V13.B16
-	WORD $0x6e671d2d // bsl v13.16b, v9.16b, v7.16b
-	VMOV V6.B16, V7.B16
-	WORD $0x6e681d47 // bsl v7.16b, v10.16b, v8.16b
-	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
-	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
-	WORD $0x4eadd56b // fsub v11.4s, v11.4s, v13.4s
-	WORD $0x4ea7d58c // fsub v12.4s, v12.4s, v7.4s
-	FMOVQ F9, 0(R7)
-	FMOVQ F10, 16(R7)
-	FMOVQ F11, 0(R5)
-	FMOVQ F12, 16(R5)
+	WORD $0x4e2fd529 // fadd v9.4s, v9.4s, v15.4s
+	VMOV V7.B16, V14.B16
+	WORD $0x6e681d4e // bsl v14.16b, v10.16b, v8.16b
+	VMOV V7.B16, V8.B16
+	WORD $0x6e691d68 // bsl v8.16b, v11.16b, v9.16b
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
+	WORD $0x4eaed58c // fsub v12.4s, v12.4s, v14.4s
+	WORD $0x4ea8d5ad // fsub v13.4s, v13.4s, v8.4s
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R5)
+	FMOVQ F13, 16(R5)
 	ADD $32, R5
 	ADD $32, R6
 	ADD $32, R7

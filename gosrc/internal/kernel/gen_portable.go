@@ -2909,27 +2909,28 @@ func portableSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.
 	v6 := args.Coefficients[4]
 	v7 := args.Coefficients[5]
 	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s0, i)
-		v9 := float32(v0 * v3)
-		v10 := float32(math.Float32frombits(0x0))
-		v11 := v10 - v4
-		v12 := float32(v2 * v11)
-		v13 := pick(v4 == v10, v10, v12)
-		v14 := v9 - v13
-		v15 := float32(v1 * v6)
-		v16 := float32(v14 * v7)
-		v17 := v15 + v16
-		v18 := float32(math.Float32frombits(0x0))
-		v19 := float32(v17 * v6)
-		v20 := v14 + v19
-		v21 := pick(v8 == v18, v17, v20)
-		v22 := float32(v21 * v5)
-		v23 := v2 - v22
-		*at[float32](s2, i) = float32(v17)
-		*at[float32](s0, i) = float32(v23)
+		v10 := float32(v0 * v3)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := v11 - v4
+		v13 := float32(v2 * v12)
+		v14 := pick(v4 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float32(v1 * v7)
+		v17 := float32(v15 * v8)
+		v18 := v16 + v17
+		v19 := float32(math.Float32frombits(0x0))
+		v20 := float32(v18 * v6)
+		v21 := v15 + v20
+		v22 := pick(v9 == v19, v18, v21)
+		v23 := float32(v22 * v5)
+		v24 := v2 - v23
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s0, i) = float32(v24)
 	}
 }
 
@@ -3917,27 +3918,28 @@ func portableSgdMomentumRow(streams *call.Streams, args *call.Update[float32], n
 	v6 := args.Coefficients[4]
 	v7 := args.Coefficients[5]
 	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s0, i)
-		v9 := float32(v0 * v3)
-		v10 := float32(math.Float32frombits(0x0))
-		v11 := v10 - v4
-		v12 := float32(v2 * v11)
-		v13 := pick(v4 == v10, v10, v12)
-		v14 := v9 - v13
-		v15 := float32(v1 * v6)
-		v16 := float32(v14 * v7)
-		v17 := v15 + v16
-		v18 := float32(math.Float32frombits(0x0))
-		v19 := float32(v17 * v6)
-		v20 := v14 + v19
-		v21 := pick(v8 == v18, v17, v20)
-		v22 := float32(v21 * v5)
-		v23 := v2 - v22
-		*at[float32](s2, i) = float32(v17)
-		*at[float32](s0, i) = float32(v23)
+		v10 := float32(v0 * v3)
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := v11 - v4
+		v13 := float32(v2 * v12)
+		v14 := pick(v4 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float32(v1 * v7)
+		v17 := float32(v15 * v8)
+		v18 := v16 + v17
+		v19 := float32(math.Float32frombits(0x0))
+		v20 := float32(v18 * v6)
+		v21 := v15 + v20
+		v22 := pick(v9 == v19, v18, v21)
+		v23 := float32(v22 * v5)
+		v24 := v2 - v23
+		*at[float32](s2, i) = float32(v18)
+		*at[float32](s0, i) = float32(v24)
 	}
 }
 
@@ -7012,27 +7014,28 @@ func float64SgdMomentum(streams *call.Streams, args *call.Update[float64], n int
 	v6 := args.Coefficients[4]
 	v7 := args.Coefficients[5]
 	v8 := args.Coefficients[6]
+	v9 := args.Coefficients[7]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s0, i)
-		v9 := float64(v0 * v3)
-		v10 := float64(math.Float32frombits(0x0))
-		v11 := v10 - v4
-		v12 := float64(v2 * v11)
-		v13 := pick(v4 == v10, v10, v12)
-		v14 := v9 - v13
-		v15 := float64(v1 * v6)
-		v16 := float64(v14 * v7)
-		v17 := v15 + v16
-		v18 := float64(math.Float32frombits(0x0))
-		v19 := float64(v17 * v6)
-		v20 := v14 + v19
-		v21 := pick(v8 == v18, v17, v20)
-		v22 := float64(v21 * v5)
-		v23 := v2 - v22
-		*at[float64](s2, i) = float64(v17)
-		*at[float64](s0, i) = float64(v23)
+		v10 := float64(v0 * v3)
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := v11 - v4
+		v13 := float64(v2 * v12)
+		v14 := pick(v4 == v11, v11, v13)
+		v15 := v10 - v14
+		v16 := float64(v1 * v7)
+		v17 := float64(v15 * v8)
+		v18 := v16 + v17
+		v19 := float64(math.Float32frombits(0x0))
+		v20 := float64(v18 * v6)
+		v21 := v15 + v20
+		v22 := pick(v9 == v19, v18, v21)
+		v23 := float64(v22 * v5)
+		v24 := v2 - v23
+		*at[float64](s2, i) = float64(v18)
+		*at[float64](s0, i) = float64(v24)
 	}
 }
 

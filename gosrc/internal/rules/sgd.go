@@ -49,6 +49,7 @@ func sgd(e rule.Element, c *sgdCoefficients[ir.F]) rule.Element {
 type momentumCoefficients[T any] struct {
 	sgdCoefficients[T]
 	Momentum T
+	Kept     T // of the buffer
 	Gain     T // of the gradient: 1 - dampening
 	Nesterov T // 0 or 1
 }
@@ -58,8 +59,9 @@ func prepareMomentum(s *rule.Step) momentumCoefficients[float64] {
 		sgdCoefficients: prepareSGD(s),
 		Momentum:        s.Value("momentum"), Gain: 1 - s.Value("dampening"), Nesterov: s.Value("nesterov"),
 	}
+	c.Kept = c.Momentum
 	if s.Fresh {
-		c.Gain = 1 // the buffer starts as the first gradient
+		c.Kept, c.Gain = 0, 1 // the buffer starts as the first gradient
 	}
 	return c
 }
@@ -68,7 +70,7 @@ func momentumMayFlush(c *momentumCoefficients[float64]) bool { return sgdMayFlus
 
 func sgdMomentum(e rule.Element, c *momentumCoefficients[ir.F]) rule.Element {
 	grad := decayedGrad(e, c.descent)
-	buffer := average(e.Slots[0], grad, c.Momentum, c.Gain)
+	buffer := average(e.Slots[0], grad, c.Kept, c.Gain)
 	direction := ir.If(c.Nesterov.Equal(ir.Num(0)), buffer, grad.Add(buffer.Mul(c.Momentum)))
 	e.Slots[0] = buffer
 	e.Weight = e.Weight.Sub(direction.Mul(c.StepSize))

@@ -52,7 +52,8 @@ class Plan:
         self._staged: list[Work] = []
         self._offloaded: dict[int, Work] = {}  # by position
         self._blamable: list[int] | None = None  # the positions that the library's error counts, if not the kernels'
-        self._conformed: dict[int, State] = {}  # by identity, so that a parameter listed twice has one state
+        # Each state and whether it is new. By identity, so that a parameter listed twice has one.
+        self._conformed: dict[int, tuple[State, bool]] = {}
         self._commits: list[tuple[State, State]] = []
         self._stateless: list[Tensor] = []
         self._wholes: list[Tensor] = []  # the weights of which the library sees only a view or a shard
@@ -207,15 +208,16 @@ class Plan:
         if identity not in self._conformed:
             if self._caller.on_conform is not None:
                 self._caller.on_conform(work.param, work.settings)
-            work.fresh = slots.is_new(work.state, work.settings)
-            state = self._conformed[identity] = sparse.conformed(work.state, work.param, work.grad, work.settings)
+            fresh = slots.is_new(work.state, work.settings)
+            state = sparse.conformed(work.state, work.param, work.grad, work.settings)
+            self._conformed[identity] = state, fresh
             states = self._caller.states
             if stored is None and state and states is not None:
                 self._stateless.append(work.param)
                 stored = states[work.param] = {}
             if stored is not None:
                 self._commits.append((stored, state))
-        work.state = self._conformed[identity]
+        work.state, work.fresh = self._conformed[identity]
         if work.settings.family._counter_is_int:
             work.state = sparse.counted(work.state)
 

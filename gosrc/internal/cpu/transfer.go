@@ -1,6 +1,10 @@
 package cpu
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"goptim/gosrc/internal/kernel"
+)
 
 // gather copies n elements to a tile.
 func (v *view) gather(tile unsafe.Pointer, from int64, n int) { v.transfer(tile, from, n, false) }
@@ -63,8 +67,13 @@ const shortRun = 16
 func transferRuns[T any](tile []T, first unsafe.Pointer, run dim, runStride int64, store bool) {
 	size, length := int(unsafe.Sizeof(tile[0])), int(run.size)
 	along, across := int(run.stride)*size, int(runStride)*size
-	start := 0
+	start, columnBytes := 0, len(tile)/length*size
 	for ; start+passWidth <= length; start += passWidth {
+		if runStride == 1 {
+			for next := start + columnsAhead; next < min(start+columnsAhead+passWidth, length); next++ {
+				kernel.Prefetch(unsafe.Add(first, next*along), columnBytes)
+			}
+		}
 		if column := unsafe.Add(first, start*along); store {
 			storePass(tile[start:], length, column, along, across)
 		} else {
@@ -84,6 +93,9 @@ func transferRuns[T any](tile []T, first unsafe.Pointer, run dim, runStride int6
 
 // passWidth cache lines stay in the L1 cache even if a power-of-two stride puts them all in one set.
 const passWidth = 8
+
+// columnsAhead is how early a column is asked for. Columns are too short for the CPU to see them coming.
+const columnsAhead = 2 * passWidth
 
 func loadPass[T any](tile []T, length int, first unsafe.Pointer, along, across int) {
 	for i, offset := 0, 0; i < len(tile); i, offset = i+length, offset+across {

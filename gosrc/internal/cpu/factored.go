@@ -83,13 +83,22 @@ func (f *factored[T]) summing(sums []float64, pass func(w *worker, from int64, n
 		}
 		pass(w, from, n, squares)
 		if done := from + int64(n); done == end || (done-start)%longest == 0 {
-			var lanes [4]float64
-			for i, square := range squares {
-				lanes[i%len(lanes)] += float64(square)
-			}
-			sums[unit] += total(lanes[:])
+			sums[unit] += wideSum(squares)
 		}
 	})
+}
+
+// wideSum keeps four sums in registers, so that no addition waits for the one before.
+func wideSum[T float](values []T) float64 {
+	var a, b, c, d float64
+	for ; len(values) >= 4; values = values[4:] {
+		a, b, c, d = a+float64(values[0]), b+float64(values[1]), c+float64(values[2]), d+float64(values[3])
+	}
+	lanes := [...]float64{a, b, c, d}
+	for i, value := range values {
+		lanes[i] += float64(value)
+	}
+	return total(lanes[:])
 }
 
 // segment is the part of a tile that lies in one row.

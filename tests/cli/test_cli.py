@@ -291,6 +291,7 @@ def test_idle_moments_are_subnormal():
 def test_rounds_rotate_and_a_slow_contestant_sits_most_out():
     shares = timing.share_rounds({"a": 1.0, "b": 2.0, "slow": 50.0}, rounds=12)
     assert shares == {"a": 12, "b": 12, "slow": 3}
+    assert timing.share_rounds({"a": 1e-4, "slow but short": 5e-3}, rounds=12) == {"a": 12, "slow but short": 12}
     calls = []
     times = timing.interleave({name: lambda name=name: calls.append(name) or len(calls) for name in shares}, shares)
     assert list(times["slow"]) == [0, 4, 8]

@@ -14,6 +14,7 @@ _SECONDS_PER_CONTESTANT = 1.2
 _FEWEST_ROUNDS, _MOST_ROUNDS = 11, 1001
 _FEWEST_SLOW_ROUNDS = 3
 _SLOW = 4  # a contestant that takes this many times as long as the first sits most rounds out
+_SHORT_STEP = 0.02  # seconds: a quicker one never does, since it alone would then start from cold caches
 _LONG_STEP = 0.5  # seconds
 
 
@@ -47,8 +48,9 @@ def share_rounds(estimates: Mapping[str, float], rounds: int | None) -> dict[str
     """How many rounds each contestant runs. The first runs them all."""
     first = next(iter(estimates.values()))
     total = rounds or usual_rounds(first)
+    slow = max(_SLOW * first, _SHORT_STEP)
     return {
-        name: total if seconds < _SLOW * first else min(total, max(_FEWEST_SLOW_ROUNDS, round(total * first / seconds)))
+        name: total if seconds < slow else min(total, max(_FEWEST_SLOW_ROUNDS, round(total * first / seconds)))
         for name, seconds in estimates.items()
     }
 

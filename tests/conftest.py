@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -25,6 +27,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate's state is global, so one test's device and precision would be the next one's."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(params=["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"])

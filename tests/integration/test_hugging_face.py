@@ -17,9 +17,7 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(autouse=True)
 def accelerate(quiet_cpu_stack):
-    module = require_module("accelerate")
-    yield module
-    module.state.AcceleratorState._reset_state(reset_partial_state=True)  # it is global, and fixes the precision
+    return require_module("accelerate")
 
 
 class WithLoss(torch.nn.Module):

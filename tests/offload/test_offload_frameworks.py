@@ -28,9 +28,7 @@ def recipe(word, **names):
 @pytest.fixture(autouse=True)
 def accelerate(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    module = require_module("accelerate")
-    yield module
-    module.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return require_module("accelerate")
 
 
 class Watched(goptim.AdamW):

@@ -91,6 +91,27 @@ func TestVersion1IsStillWrittenAndRead(t *testing.T) {
 	assert.Equal(t, want, got)
 }
 
+// Never rewrite this file either. It holds each rule's saved form, and the weights that two more steps reach.
+func TestVersion1OfEveryRuleResumesToTheSameBits(t *testing.T) {
+	text, err := os.ReadFile("testdata/version1.json")
+	require.NoError(t, err)
+	var golden map[string]struct {
+		Saved         []byte
+		Before, After list
+	}
+	require.NoError(t, json.Unmarshal(text, &golden))
+	require.NotEmpty(t, golden)
+	for rule, run := range golden {
+		t.Run(rule, func(t *testing.T) {
+			var loaded optim.Optimizer
+			require.NoError(t, loaded.UnmarshalBinary(run.Saved))
+			assert.Equal(t, run.Saved, saved(t, &loaded))
+			train(t, &loaded, run.Before, 3, 5)
+			assert.Equal(t, run.After, run.Before)
+		})
+	}
+}
+
 func TestJSONAndGobHoldTheState(t *testing.T) {
 	type checkpoint struct {
 		Pointer *optim.Optimizer

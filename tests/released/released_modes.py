@@ -1,26 +1,13 @@
-"""The modes that version 0.1 saved state in, and a training run whose bits depend on nothing but the optimizer."""
+"""The modes that each released commit saved state in."""
 
-import hashlib
 import math
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import bfloat16, complex64, complex128, float16, float32, float64, int8
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 
-import goptim
-
-ARCHIVE = Path(__file__).with_name("saved.tar.xz")
-DIGESTS = Path(__file__).with_name("saved.json")
-BEFORE_SAVING, AFTER_SAVING = range(1, 4), range(4, 7)
-
-HYPERPARAMETERS = dict(lr=0.01, betas=(0.8, 0.95), eps=1e-6, weight_decay=0.1)
+NARROW = (bfloat16, float16)
 SHAPES = ((5, 9), (1,), (37,))
-QUANTISED_SHAPES = ((5, 9), (1,), (33, 125))  # the last is large enough for int8, and ends in a partial block
 
 
 @dataclass(frozen=True)
@@ -29,14 +16,30 @@ class Mode:
     dtype: torch.dtype = float32
     options: dict = field(default_factory=dict)
     overrides: dict = field(default_factory=dict)  # of the second group, which holds the last parameter
+    hyperparameters: dict = field(default_factory=dict)  # which only the checkpoint gives to a resumed run
+    shapes: tuple = SHAPES
+    sharded: bool = False  # whether it was also saved from two ranks
+
+    @property
+    def groups(self):
+        return self.options, self.options | self.overrides
 
     @property
     def quantised(self):
-        return int8 in (self.options.get("state_dtype"), self.overrides.get("state_dtype"))
+        return any(group.get("state_dtype") == int8 for group in self.groups)
 
     @property
-    def roundings(self):
-        return {self.options.get("rounding", "nearest"), self.overrides.get("rounding", "nearest")}
+    def sparse(self):
+        return self.rule == "SparseAdam" or "lazy" in self.options
+
+    @property
+    def noisy(self):
+        """Whether it rounds at random. The noise is no part of a saved format, and a release may change it."""
+        return self.quantised or any(
+            (group.get("rounding") == "stochastic" and self.dtype in NARROW)
+            or (group.get("rounding", "nearest") != "nearest" and group.get("state_dtype") in NARROW)
+            for group in self.groups
+        )
 
 
 def _mode(rule, dtype=float32, overrides=(), **options):
@@ -49,7 +52,7 @@ def _name(mode):
     return "-".join(map(str, words)).replace("torch.", "")
 
 
-def _every_mode():
+def _adam_modes():
     for rule, options in (("AdamW", {}), ("Adam", {}), ("AdamW", {"amsgrad": True}), ("Adamax", {}), ("CPUAdam", {})):
         for dtype in (float32, float64, bfloat16, float16, complex64):
             yield _mode(rule, dtype, **options)
@@ -83,79 +86,64 @@ def _every_mode():
     yield _mode("Adamax", bfloat16, overrides=dict(rounding="stochastic", state_dtype=bfloat16), seed=3)
 
 
-MODES = {_name(mode): mode for mode in _every_mode()}
-SHARDED_MODES = {name: mode for name, mode in MODES.items() if not mode.quantised and not mode.dtype.is_complex}
+def _modes_of_49b4bbb():
+    for mode in _adam_modes():
+        yield replace(
+            mode,
+            hyperparameters=dict(lr=0.01, betas=(0.8, 0.95), eps=1e-6, weight_decay=0.1),
+            # The last is large enough for int8, and ends in a partial block.
+            shapes=((5, 9), (1,), (33, 125)) if mode.quantised else SHAPES,
+            sharded=not mode.quantised and not mode.dtype.is_complex,
+        )
 
 
-def _values(param, salt, scale):
-    """Integers times a power of two, which every dtype holds exactly."""
-    count = param.numel() * (2 if param.is_complex() else 1)
-    index = torch.arange(count) + 131 * salt
-    values = ((index * index * 31 + index * 17) % 251 - 125).double() * scale
-    if param.is_complex():
-        values = torch.view_as_complex(values.view(-1, 2))
-    values = values.view(param.shape).to(param.dtype)
-    if isinstance(param, DTensor):
-        return distribute_tensor(values, param.device_mesh, param.placements, src_data_rank=None)
-    return values
+# Each class with the arguments that choose its state, a rate that moves the weights well beyond their rounding, and
+# the options that only some classes offer.
+_CLASSES = (
+    ("AdamW", {}, 0.05, "int8 lazy"),
+    ("Adam", {"amsgrad": True}, 0.05, "int8 lazy"),
+    ("CPUAdam", {}, 0.05, "int8"),
+    ("Adamax", {}, 0.1, "int8 lazy"),
+    ("NAdam", {}, 0.05, "int8 lazy"),
+    ("RAdam", {}, 0.1, "int8 lazy"),
+    ("AdamWScheduleFree", {}, 0.1, "int8"),
+    ("SGD", {}, 0.05, "lazy"),
+    ("SGD", {"momentum": 0.75}, 0.05, "int8 lazy"),
+    ("Lion", {"weight_decay": 0.01, "decoupled_weight_decay": True}, 0.05, "int8 lazy"),
+    ("Adagrad", {}, 0.1, "int8 lazy"),
+    ("RMSprop", {"momentum": 0.75}, 0.01, "int8 lazy"),
+    ("RMSprop", {"momentum": 0.75, "centered": True}, 0.01, "lazy"),
+    ("Adadelta", {"eps": 0.01}, 1.0, ""),
+    ("ASGD", {"t0": 1}, 0.05, ""),
+    ("Rprop", {}, 0.1, ""),
+    ("Adafactor", {}, 0.2, ""),
+    ("Muon", {}, 0.2, ""),
+    ("SparseAdam", {}, 0.05, "int8"),
+)
 
 
-class Weights(torch.nn.Module):
-    def __init__(self, mode):
-        super().__init__()
-        for index, shape in enumerate(QUANTISED_SHAPES if mode.quantised else SHAPES):
-            self.register_parameter(f"weight{index}", torch.nn.Parameter(torch.zeros(shape, dtype=mode.dtype)))
+def _modes_of_c14c867():
+    for rule, arguments, lr, offered in _CLASSES:
+        modes = [
+            _mode(rule, **arguments),
+            _mode(rule, bfloat16, **arguments),
+            _mode(rule, **arguments, state_dtype=bfloat16, max_grad_norm=0.5 if rule != "SGD" else 50.0),
+            _mode(rule, bfloat16, **arguments, rounding="stochastic", state_dtype=bfloat16, seed=7),
+            _mode(rule, bfloat16, **arguments, rounding="compensated"),
+        ]
+        if "int8" in offered:
+            modes.append(_mode(rule, bfloat16, **arguments, rounding="compensated", state_dtype=int8))
+        if "lazy" in offered:
+            modes.append(_mode(rule, **arguments, lazy=True))
+        for mode in modes:
+            shapes = ((5, 9), (1, 3), (33, 128) if mode.quantised else (37, 2))  # int8 shards need whole blocks
+            whole_only = mode.sparse or rule in ("Adafactor", "Muon") or "max_grad_norm" in mode.options
+            yield replace(mode, hyperparameters={"lr": lr}, shapes=shapes, sharded=not whole_only)
 
 
-def build(mode, sharded=False, **hyperparameters):
-    """A model of zeros and its optimizer."""
-    model = Weights(mode)
-    if sharded:
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    *params, last = model.parameters()
-    groups = [{"params": params}, {"params": [last]} | mode.overrides]
-    return model, getattr(goptim, mode.rule)(groups, **hyperparameters, **mode.options)
-
-
-def _params(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-@torch.no_grad()
-def start(mode, sharded=False):
-    """A model and its optimizer, at the point where they are saved."""
-    model, optimizer = build(mode, sharded, **HYPERPARAMETERS)
-    for position, param in enumerate(model.parameters()):
-        param.copy_(_values(param, position, 2**-7))
-    train(optimizer, BEFORE_SAVING)
-    return model, optimizer
-
-
-def train(optimizer, steps):
-    for step in steps:
-        for position, param in enumerate(_params(optimizer)):
-            param.grad = _values(param, 10 * step + position, 2.0 ** -(5 + step % 3))
-        optimizer.step()
-    optimizer.zero_grad()
-
-
-def digest(optimizer):
-    """Covers the name, dtype, shape and bits of every weight and all state that this rank holds."""
-    hashed = hashlib.sha256()
-    for param in _params(optimizer):
-        for key, tensor in [("weight", param), *sorted(optimizer.state[param].items())]:
-            local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-            hashed.update(f"{key} {local.dtype} {tuple(local.shape)}".encode())
-            if local.numel():
-                hashed.update(bytes(local.flatten().contiguous().view(torch.uint8).tolist()))
-    return hashed.hexdigest()[:16]
-
-
-def distributed_state(model, optimizer):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
-def load_distributed(model, optimizer, folder):
-    state = distributed_state(model, optimizer)
-    dcp.load(state, checkpoint_id=folder)
-    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+MODES = {
+    f"{commit}/{_name(mode)}": mode
+    for commit, modes in (("49b4bbb", _modes_of_49b4bbb()), ("c14c867", _modes_of_c14c867()))
+    for mode in modes
+}
+"""By the folder that holds each."""

@@ -1,4 +1,4 @@
-"""Describes the public names and signatures. Run on the build of commit 49b4bbb, it wrote surface.json."""
+"""Describes the public names and signatures. Run on the build of commit c14c867, it wrote surface.json."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from pathlib import Path
 import goptim
 
 SURFACE = Path(__file__).with_name("surface.json")
+_METHODS = ("step", "load_state_dict", "train", "eval")
 
 
 def resolve(name):
@@ -27,7 +28,7 @@ def _callables():
             if callable(getattr(module, name)):
                 yield prefix + name
             if inspect.isclass(getattr(module, name)):
-                yield from (f"{prefix}{name}.step", f"{prefix}{name}.load_state_dict")
+                yield from (f"{prefix}{name}.{method}" for method in _METHODS if hasattr(getattr(module, name), method))
 
 
 if __name__ == "__main__":

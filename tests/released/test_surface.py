@@ -12,11 +12,16 @@ from goptim.__main__ import main
 from support import parameter
 
 SIGNATURES = json.loads(SURFACE.read_text())
+CHANGED_DEFAULTS = {"rounding": repr("auto")}  # each has its upgrade step in the changelog
 BENCH_CASES = """
-    gpt2 small-tensors bf16 fp16 bf16-state adamax avx2 clip stochastic compensated int8 int8-peers subnormal mps mlp
-    lora resnet50 flat-50m flat-500m gpt2-1t mlp-1t lora-1t resnet50-1t flat-50m-1t flat-500m-1t transposed expanded
-    sliced int8-transposed int8-resnet50 mixed-fp32 mixed-bf16 float64 step-memory backward-memory uniform normal
-    exponential stable
+    gpt2 bf16 fp16 bf16-state adamax avx2 clip stochastic compensated int8 int8-peers subnormal mps mlp lora resnet50
+    flat-50m flat-500m gpt2-1t mlp-1t lora-1t resnet50-1t flat-50m-1t flat-500m-1t transposed expanded sliced
+    int8-transposed int8-resnet50 mixed-fp32 mixed-bf16 float64 step-memory backward-memory int8-stochastic
+    int8-compensated bf16-compensated small-tensors small-complex dtensors policy backward-groups rule-adam rule-adamax
+    rule-adadelta rule-adafactor rule-adagrad rule-asgd rule-lion rule-muon rule-nadam rule-radam rule-rmsprop
+    rule-rprop rule-adamwschedulefree rule-sgd sparse-adam sparse-adam-skewed sparse-adagrad sparse-sgd sparse-rows
+    clip-alone clip-idle run-fused run-default run-ppo run-lora run-timm run-sparse run-lengths run-workers run-tensor
+    run-flat uniform normal exponential stable offload offload-master offload-bf16 gpu gpu-fused gpu-bf16 gpu-bf16-fused
 """
 
 
@@ -31,7 +36,8 @@ def test_a_released_call_binds_as_it_did(name):
     assert current[: len(positional)] == positional
     defaults = {entry["name"]: entry["default"] for entry in current}
     for entry in of_kind(released, "KEYWORD_ONLY"):
-        assert defaults.get(entry["name"]) == entry["default"], entry["name"]
+        changed = CHANGED_DEFAULTS.get(entry["name"], entry["default"])
+        assert defaults.get(entry["name"]) in (entry["default"], changed), entry["name"]
     added = [entry for entry in current if entry["name"] not in {entry["name"] for entry in released}]
     assert [entry for entry in added if "_empty" in entry["default"] and not entry["kind"].startswith("VAR")] == []
 
@@ -48,7 +54,7 @@ def test_options_are_attributes(rule):
     options = dict(state_dtype=torch.bfloat16, bias_correction=False, max_grad_norm=2.0, rounding="stochastic", seed=5)
     optimizer = getattr(goptim, rule)([parameter(torch.zeros(2))], **options)
     assert {name: getattr(optimizer, name) for name in options} == options
-    assert optimizer.grad_norm is None
+    assert (optimizer.grad_norm, optimizer.skipped_steps, optimizer.offload, optimizer.lazy) == (None, 0, False, False)
 
 
 def test_results_keep_their_fields():

@@ -14,10 +14,10 @@ import (
 	"strings"
 
 	"goptim/gosrc/gen/formula"
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/neon"
 	"goptim/gosrc/gen/portable"
 	"goptim/gosrc/gen/x86"
+	"goptim/gosrc/internal/ir"
 )
 
 const (

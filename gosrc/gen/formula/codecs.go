@@ -3,9 +3,9 @@ package formula
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/format"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rng"
 )

@@ -4,7 +4,7 @@ import (
 	"math"
 	"slices"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 )
 
 // The elementary functions of the samplers. Each polynomial is a minimax fit whose relative error, under

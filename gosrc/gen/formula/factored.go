@@ -1,7 +1,7 @@
 package formula
 
 import (
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/kernel/call"
 )
 

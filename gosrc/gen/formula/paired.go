@@ -3,10 +3,10 @@ package formula
 import (
 	"slices"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/format"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

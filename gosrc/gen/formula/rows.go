@@ -3,7 +3,7 @@ package formula
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rule"
 	"goptim/gosrc/internal/rules"

@@ -3,7 +3,7 @@ package formula
 import (
 	"math"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rng"
 )
 

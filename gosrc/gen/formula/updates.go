@@ -7,10 +7,10 @@ import (
 	"strings"
 	"unsafe"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/format"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rule"
 	"goptim/gosrc/internal/rules"

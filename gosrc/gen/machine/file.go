@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/kernel/call"
 )
 

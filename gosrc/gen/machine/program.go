@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 )
 
 // Instr is one instruction, or a short sequence, and stands for the vector that it produces.

@@ -5,9 +5,9 @@ import (
 	"strings"
 
 	"goptim/gosrc/gen/formula"
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/format"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
 	"goptim/gosrc/internal/rules"

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 )
 
 // expressions spell each operation over its arguments. A half is held as its bits, in a uint.

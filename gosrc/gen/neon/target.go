@@ -8,9 +8,9 @@ import (
 	"fmt"
 	"strconv"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 )
 
 // General registers: R0 counts lanes up to R2, R1 is the scalars, R3 scratch, R4 the stack slots,

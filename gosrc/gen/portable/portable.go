@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 )
 
 // In these templates $0, $1, ... are the arguments, # the immediate and T the float type. A product is

@@ -3,8 +3,8 @@ package x86
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
+	"goptim/gosrc/internal/ir"
 )
 
 type value = *machine.Instr

@@ -3,8 +3,8 @@ package x86
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
+	"goptim/gosrc/internal/ir"
 )
 
 func (e *emitter) base(s *ir.Stream) string { return streamRegisters[s.Among(e.streams)] }

@@ -4,9 +4,9 @@ package x86
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/gen/machine"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 )
 
 // Level is an x86 instruction set. Each includes those before it.

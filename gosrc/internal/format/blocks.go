@@ -8,9 +8,9 @@ import (
 	"math"
 	"slices"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

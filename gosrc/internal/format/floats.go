@@ -5,9 +5,9 @@ package format
 import (
 	"fmt"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

@@ -3,9 +3,9 @@
 package format
 
 import (
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

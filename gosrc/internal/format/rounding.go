@@ -1,8 +1,8 @@
 package format
 
 import (
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"reflect"
 	"unsafe"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 )
 
 // Element is one weight with its gradient and state, widened.

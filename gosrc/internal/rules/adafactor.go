@@ -4,8 +4,8 @@ import (
 	"math"
 	"unsafe"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

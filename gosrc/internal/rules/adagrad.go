@@ -1,8 +1,8 @@
 package rules
 
 import (
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

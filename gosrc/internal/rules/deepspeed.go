@@ -3,8 +3,8 @@ package rules
 // The forms that DeepSpeed's CPU ops have, and no rule of ours.
 
 import (
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

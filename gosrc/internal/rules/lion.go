@@ -1,7 +1,7 @@
 package rules
 
 import (
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

@@ -3,8 +3,8 @@ package rules
 import (
 	"math"
 
-	"goptim/gosrc/gen/ir"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

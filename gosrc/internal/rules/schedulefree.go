@@ -3,7 +3,7 @@ package rules
 import (
 	"math"
 
-	"goptim/gosrc/gen/ir"
+	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
 

@@ -20,7 +20,7 @@ from char_model import Transformer, batches, load_text, schedule
 from modes import BASELINE, MODES
 from torch import Tensor
 
-from goptim._cli.bench.report import machine
+from goptim._bench.report import machine
 
 _CURVE_POINTS = 25
 

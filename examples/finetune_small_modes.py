@@ -13,7 +13,7 @@ from modes import BASELINE, Mode
 from torch import Tensor, bfloat16, int8
 from transformers import AutoModelForCausalLM
 
-from goptim._cli.bench import memory
+from goptim._bench import memory
 from goptim._cli.process import in_new_process
 
 LEARNING_RATE = 1e-4

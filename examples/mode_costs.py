@@ -9,7 +9,7 @@ from char_model import Transformer, batches, load_text
 from modes import MODES, Mode
 from torch import Tensor
 
-from goptim._cli.bench import memory, timing
+from goptim._bench import memory, timing
 from goptim._cli.process import in_new_process
 
 DEPTH = 6

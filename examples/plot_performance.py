@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullLocator
 
-from goptim._cli.bench.contestants import BYTES_ONLY, OURS
+from goptim._bench.contestants import BYTES_ONLY, OURS
 
 # These show where a gain comes from or where it must end, and are not alternatives to goptim.
 NOT_PEERS = (OURS, BYTES_ONLY, "torch, memory reused", "no optimizer", "no offload")

@@ -13,8 +13,8 @@ from char_model import load_text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import goptim
-from goptim._cli.bench import report, timing
-from goptim._cli.bench.contestants import DEFAULT, FUSED, OURS, require_kernel
+from goptim._bench import report, timing
+from goptim._bench.contestants import DEFAULT, FUSED, OURS, require_kernel
 
 
 def parse() -> argparse.Namespace:

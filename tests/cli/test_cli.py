@@ -9,13 +9,13 @@ import torch
 
 import goptim
 from goptim.__main__ import main
-from goptim._cli import bench as _bench
+from goptim._bench import command as _bench
+from goptim._bench import contestants, memory, race, shapes, timing
+from goptim._bench.case import Bar, Case, Effort
+from goptim._bench.cases import CASES, DEFAULT_CASES, scaling
+from goptim._bench.results import Result
+from goptim._bench.workload import IdleWorkload, Workload
 from goptim._cli import check as _check
-from goptim._cli.bench import contestants, memory, race, shapes, timing
-from goptim._cli.bench.case import Bar, Case, Effort
-from goptim._cli.bench.cases import CASES, DEFAULT_CASES
-from goptim._cli.bench.results import Result
-from goptim._cli.bench.workload import IdleWorkload, Workload
 from goptim._optim.base import OPTIMIZERS
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
@@ -57,6 +57,12 @@ def test_info_shows_the_instruction_set(capsys):
     assert main(["info"]) == 0
     lines = dict(line.split() for line in capsys.readouterr().out.splitlines())
     assert (lines["version"], lines["isa"]) == (goptim.__version__, goptim.info().isa)
+
+
+def test_only_its_own_command_loads_the_benchmark():
+    result = command("info", PYTHONPROFILEIMPORTTIME="1")
+    assert (result.returncode, "goptim._cli.main" in result.stderr) == (0, True)
+    assert "goptim._bench" not in result.stderr
 
 
 def test_a_bad_isa_is_one_line():
@@ -202,15 +208,25 @@ def test_every_case_runs_and_only_optional_peers_are_missing(bench):
     assert torch.get_num_threads() == threads
 
 
-def test_the_table_has_bars_and_notes_and_progress_is_on_stderr(capfd, no_slow_peers, set_threads):
+def test_the_table_has_notes_and_no_verdicts_and_progress_is_on_stderr(capfd, no_slow_peers, set_threads):
     assert main(["bench", "mlp", "bf16", "--threads", "1", *TINY]) == 0
     out, err = capfd.readouterr()
     assert "threads: 1" in out
     assert out.index("This takes about a minute or less") < out.index("mlp: ")
-    assert "bar 1x torch fused: " in out
-    assert "bar 1.2x: not judged" in out
+    assert re.search(r"torch fused .*\dx", out)
+    assert not re.search(r"\b(bars?|met|missed|judged)\b", out, re.IGNORECASE)
     assert "note: DeepSpeed did not run: it failed to build\n" in out
     assert err.splitlines() == ["[1/2] mlp", "[2/2] bf16"]
+
+
+def test_scaling_steps_on_each_number_of_threads(bench, monkeypatch):
+    clock, seen = timing.Clock.__call__, set()
+    monkeypatch.setattr(timing.Clock, "__call__", lambda *call: seen.add(torch.get_num_threads()) or clock(*call))
+    for result in bench("scaling", "scaling-int8", "scaling-adafactor", "--threads", "3", *TINY):
+        names = [row["contestant"] for row in result["timings"]]
+        assert names[:3] == ["goptim", "goptim, 2 of 3 threads", "goptim, 1 of 3 threads"]
+    assert (seen, torch.get_num_threads()) == ({1, 2, 3}, 3)
+    assert [scaling.thread_counts(most) for most in (1, 2, 8, 12)] == [[1], [2, 1], [8, 4, 2, 1], [12, 8, 4, 2, 1]]
 
 
 def test_the_forecast_counts_only_cases_that_can_run(monkeypatch):

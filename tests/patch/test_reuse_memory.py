@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import goptim
-from goptim._cli.bench.memory import peak_bytes, resident_bytes
+from goptim._bench.memory import peak_bytes, resident_bytes
 from goptim._patch import allocator
 from support import require_tool
 from workers import Workers

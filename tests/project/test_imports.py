@@ -35,6 +35,11 @@ def test_no_folder_imports_a_higher_one():
     assert [(a, b) for a, b in layered if LAYERS.index(a[0]) < LAYERS.index(b[0])] == []
 
 
+def test_only_the_command_line_imports_the_benchmark():
+    importers = {module for module, others in GRAPH.items() if any(other[0] == "_bench" for other in others)}
+    assert {module for module in importers if module[0] != "_bench"} == {("_cli", "main")}
+
+
 def test_private_torch_names_stand_in_one_module():
     private = re.compile(r"\btorch(\.[a-zA-Z]\w*)*\._[a-zA-Z]|^\s*from torch\S* import .*\b_[a-z]", re.MULTILINE)
     assert [module for module, text in SOURCES.items() if private.search(text)] == [("_runtime", "torch_private")]

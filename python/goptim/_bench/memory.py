@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..._optim.adam import AdamW
-from ..._optim.backward import step_in_backward
+from .._optim.adam import AdamW
+from .._optim.backward import step_in_backward
 from .contestants import ours, require_kernel, resume
 from .results import Verdict
 from .shapes import Shapes, elements

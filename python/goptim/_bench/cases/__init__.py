@@ -9,6 +9,7 @@ _MODULES = (
     "smallest",
     "bookkeeping",
     "rules",
+    "scaling",
     "sparse",
     "iterations",
     "samplers",

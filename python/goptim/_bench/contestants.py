@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import random
-from ..._optim.adam import AdamW
-from ..._optim.base import OPTIMIZERS
-from ..._optim.explain import explain
-from ..._runtime import library as _library
-from ..._runtime.rules import RULES
+from .. import random
+from .._optim.adam import AdamW
+from .._optim.base import OPTIMIZERS
+from .._optim.explain import explain
+from .._runtime import library as _library
+from .._runtime.rules import RULES
 from .shapes import shrunk
 from .workload import STEPS_TAKEN, Dtypes, Workload
 

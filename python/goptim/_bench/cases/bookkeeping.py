@@ -7,8 +7,8 @@ import sys
 import torch
 from torch import Tensor
 
-from ...._optim.adam import AdamW
-from ...._optim.backward import step_in_backward
+from ..._optim.adam import AdamW
+from ..._optim.backward import step_in_backward
 from .. import contestants as who
 from ..case import Bar, Case
 from ..contestants import FLOAT32, Contestant, Step, deepspeed, ours, torch_default, torch_fused

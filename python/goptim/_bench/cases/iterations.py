@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...._patch.clipping import clip_grad_norm_
+from ..._patch.clipping import clip_grad_norm_
 from .. import paced, timing
 from ..case import Bar, Case, Effort
 from ..contestants import FLOAT32, OURS, TORCH, Contestant, Step
@@ -82,6 +82,7 @@ def _measure(program: Program, result: Result, effort: Effort) -> None:
         drift = math.dist(moves, endings[TORCH][0]) / math.hypot(*moves)
         measured = f"apart by {drift:.1e} of the distance moved"
         result.verdicts.append(Verdict("ends on torch's weights", measured, drift < _MOST_DRIFT))
+        result.notes.append(f"goptim's weights and torch's end {measured}")
     result.notes += [line.removeprefix("goptim: ") for line in errors.splitlines() if line.startswith("goptim: ")]
     if MEASURABLE:
         result.megabytes = {f"peak of {name}": run.peaks[-1] / 1e6 for name, run in runs.items()}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._optim.base import OPTIMIZERS, NativeOptimizer
-from ...optimizers import ready, rule_of
+from ..._cli.optimizers import ready, rule_of
+from ..._optim.base import OPTIMIZERS, NativeOptimizer
 from .. import contestants as who
 from ..case import Bar, Case
 from ..contestants import FLOAT32, Contestant, Step

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...._optim.adam import AdamW
-from ...._step.offload.link import accelerator
-from ...process import in_new_process
+from ..._cli.process import in_new_process
+from ..._optim.adam import AdamW
+from ..._step.offload.link import accelerator
 from .. import memory, timing
 from ..case import Case, Effort
 from ..contestants import DEEPSPEED, OURS, TORCH, TORCHAO, Step
@@ -180,6 +180,7 @@ def _race_iterations(dtype: torch.dtype, entrants: Sequence[Entrant], result: Re
         if name in (TORCHAO, DEEPSPEED):
             share = ours.host_bytes / theirs.host_bytes
             result.verdicts.append(_as_fast(result.timings[-1]))
+            result.notes.append(f"goptim takes {share:.0%} of the host memory of {name}")
             result.verdicts.append(Verdict(f"less host memory than {name}", f"{share:.0%}", share < 1))
 
 

@@ -5,16 +5,14 @@ import dataclasses
 import importlib.metadata
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..._runtime.info import info
+from .._runtime.info import info
 from .results import Result
-
-_MARKS = {True: "met", False: "MISSED", None: "not judged"}
 
 
 def machine() -> dict[str, Any]:
@@ -40,7 +38,7 @@ def heading(machine: dict[str, Any], shrink: int) -> str:
         "GB/s counts only the bytes that a step must move.",
     ]
     if shrink > 1:
-        lines.append(f"Tensors are shrunk {shrink} times, so these figures say nothing about the bars.")
+        lines.append(f"Tensors are shrunk {shrink} times, so these figures say nothing about the real sizes.")
     return "\n".join(lines)
 
 
@@ -66,14 +64,5 @@ def _rows(result: Result) -> Iterator[str]:
         yield f"{row.contestant:32}{row.ms:10.3f}{rate:>8}{row.ratio:8.2f}x{spread:>15}{row.rounds:8}"
     for what, megabytes in result.megabytes.items():
         yield f"{what:36}{megabytes:8.1f} MB"
-    for verdict in result.verdicts:
-        yield f"bar {verdict.bar}: {_MARKS[verdict.met]} ({verdict.measured})"
     for note in result.notes:
         yield f"note: {note}"
-
-
-def summary(results: Sequence[Result]) -> str:
-    judged = [(result.case, v.met) for result in results for v in result.verdicts if v.met is not None]
-    missed = [case for case, met in judged if not met]
-    text = f"\nMet {len(judged) - len(missed)} of {len(judged)} bars."
-    return f"{text} Missed in: {', '.join(dict.fromkeys(missed))}." if missed else text

@@ -7,9 +7,9 @@ import importlib.util
 
 import torch
 
-from ..._runtime import library as _library
-from ..._runtime import metal as _metal
-from ..process import in_new_process
+from .._cli.process import in_new_process
+from .._runtime import library as _library
+from .._runtime import metal as _metal
 from . import memory, timing
 from .case import Case, Effort
 from .cases import CASES

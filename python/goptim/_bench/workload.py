@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import random
+from .. import random
 from .shapes import Shape, Shapes
 
 STEPS_TAKEN = 1000

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .... import SGD, Adagrad, SparseAdam, random
+from ... import SGD, Adagrad, SparseAdam, random
 from .. import contestants as who
 from ..case import Bar, Case
 from ..contestants import Contestant, Step

@@ -15,6 +15,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A figure against the project's own target for it. The tables leave it out."""
+
     bar: str
     measured: str
     met: bool | None  # None if there was nothing to compare with

@@ -1,0 +1,1 @@
+"""The benchmark. Only `python -m goptim bench` loads it."""

@@ -4,9 +4,9 @@ import contextlib
 import ctypes
 import importlib.machinery
 import importlib.util
-import mmap
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import threading
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from . import limits
 from .errors import refusal
 from .torch_private import EXTENSION_PATH, HAS_OPENMP, probe_layout
 
@@ -24,16 +25,6 @@ _NAME = "goptim._native"
 _ABI_VERSION = 2
 
 _IMPORTING_PID = os.getpid()
-
-
-class _Room(NamedTuple):
-    address_space: int
-    data: int  # the part of it that is writable
-
-
-# Go dies beyond recovery when it cannot map memory, so a limit is probed first.
-_ROOM_TO_START = _Room(address_space=2 << 30, data=160 << 20)
-_ROOM_TO_RUN = _Room(address_space=160 << 20, data=64 << 20)
 
 
 class Runtime(NamedTuple):
@@ -44,39 +35,97 @@ class Runtime(NamedTuple):
     reads_tensors: bool  # if not, Python must describe each tensor to it, which is slower
 
 
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    reason: str
+
+
 _current: Runtime | None = None
 # By pid, since another thread may have held the parent's lock during a fork.
 _locks: dict[int, threading.Lock] = {}
+_lasting_failures: dict[int, _Failure] = {}  # likewise
+_isa_faults: dict[int, str | None] = {}
+
+
+def obstacle() -> str | None:
+    """Why no kernel can run now, or None if they can. It loads the library if need be, and then takes 2 us."""
+    library = _current if _current is not None and _current.pid == os.getpid() else _start()
+    if isinstance(library, _Failure):
+        return library.reason
+    shortage = limits.shortage(limits.TO_RUN)
+    if shortage:
+        return shortage
+    if library.pid not in _isa_faults:
+        _isa_faults[library.pid] = _isa_fault(library)
+    return _isa_faults[library.pid]
 
 
 def runtime() -> Runtime:
     """The library, for a call that enters Go."""
     library = loaded()
-    _require(_ROOM_TO_RUN)
+    shortage = limits.shortage(limits.TO_RUN)
+    if shortage:
+        raise MemoryError(shortage)
     return library
 
 
 def loaded() -> Runtime:
     """The library for this process, loaded on first use."""
+    if _current is not None and _current.pid == os.getpid():
+        return _current
+    library = _start()
+    if isinstance(library, _Failure):
+        raise library.kind(library.reason)
+    return library
+
+
+def _start() -> Runtime | _Failure:
     global _current
     pid = os.getpid()
-    if _current is None or _current.pid != pid:
-        with _locks.setdefault(pid, threading.Lock()):
-            if _current is None or _current.pid != pid:
-                _require(_ROOM_TO_START)
-                _current = _load(pid)
-    return _current
+    with _locks.setdefault(pid, threading.Lock()):
+        if _current is not None and _current.pid == pid:
+            return _current
+        if pid in _lasting_failures:
+            return _lasting_failures[pid]
+        shortage = limits.shortage(limits.TO_START)
+        if shortage:
+            return _Failure(MemoryError, shortage)
+        library = _load(pid)
+        if isinstance(library, _Failure):
+            _lasting_failures[pid] = library
+        else:
+            _current = library
+        return library
 
 
-def _load(pid: int) -> Runtime:
+def _isa_fault(library: Runtime) -> str | None:
+    try:
+        library.native.isa()
+    except ValueError as error:
+        if "GOPTIM_ISA" not in str(error):
+            raise  # a signal handler's
+        return str(error)
+    return None
+
+
+def _load(pid: int) -> Runtime | _Failure:
     spec = importlib.util.find_spec(_NAME)
     if spec is None or spec.origin is None:
-        raise ImportError(f"{_NAME} is not built: install the package with `pip install .` or `pip install -e .`")
+        advice = "install the package with `pip install .` or `pip install -e .`"
+        return _Failure(ImportError, f"{_NAME} is not built: {advice}")
     # A fork keeps only the calling thread, so neither an inherited Go runtime nor an OpenMP team can run.
     forked = pid != _IMPORTING_PID or _forked_before_import()
-    native = _load_copy(spec.origin) if forked else importlib.import_module(_NAME)
+    try:
+        with _signals_blocked():
+            native = _load_copy(spec.origin) if forked else importlib.import_module(_NAME)
+    except (ImportError, OSError) as error:
+        if not (error.path if isinstance(error, ImportError) else error.errno):
+            raise  # a signal handler's
+        return _Failure(ImportError, f"{_NAME} cannot be loaded: {error}")
     if native.ABI_VERSION != _ABI_VERSION:
-        raise ImportError(f"{spec.origin} has ABI {native.ABI_VERSION}, not {_ABI_VERSION}: reinstall goptim")
+        return _Failure(
+            ImportError, f"{spec.origin} has ABI {native.ABI_VERSION}, not {_ABI_VERSION}: reinstall goptim"
+        )
 
     # Symbols are looked up in torch's own libraries, so that they are the ones it uses.
     library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else EXTENSION_PATH)
@@ -134,22 +183,15 @@ def _scratch_file() -> Iterator[str]:
             yield str(Path(folder, "_native.so"))
 
 
-if sys.platform == "win32":
-
-    def _require(room: _Room) -> None:
-        """Windows has no such limits."""
-
-else:
-    import resource
-
-    def _require(room: _Room) -> None:
-        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-            _probe(room.address_space, 0, "address space (not memory): raise `ulimit -v`")
-        if resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY:
-            _probe(room.data, mmap.PROT_READ | mmap.PROT_WRITE, "data segment: raise `ulimit -d`")
-
-    def _probe(size: int, protection: int, shortage: str) -> None:
-        try:
-            mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=protection).close()
-        except OSError:
-            raise MemoryError(f"goptim's Go runtime needs {size >> 20} MiB of free {shortage}") from None
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Go's threads keep the mask that the library was loaded under, and must take no signal that the program blocks."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,4 +1,4 @@
-"""Adds the extension module to the wheel that hatchling builds for pip.
+"""Adds the extension modules to the wheel that hatchling builds for pip.
 
 GOPTIM_PLATFORM, a key of cross.PLATFORMS, makes it a portable wheel for that platform.
 """
@@ -33,5 +33,5 @@ class ExtensionHook(BuildHookInterface):  # type: ignore[type-arg]  # its parame
             native.build_extension(target)
             return
         self._scratch = tempfile.TemporaryDirectory()  # removed with the hook, after the wheel is written
-        extension = native.build_extension(target, Path(self._scratch.name))
-        build_data["force_include"][str(extension)] = f"goptim/{extension.name}"
+        for extension in native.build_extension(target, Path(self._scratch.name)):
+            build_data["force_include"][str(extension)] = f"goptim/{extension.name}"

@@ -1,12 +1,14 @@
-"""Builds gosrc/cmd/libgoptim, as the Python extension module or as the plain C library."""
+"""Builds gosrc/cmd/libgoptim, as a Python extension module or as the plain C library, and the pool's module."""
 
+import contextlib
 import os
 import platform
+import shlex
 import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from tools import toolchain
 from tools.process import ROOT, run
 
 PACKAGE = ROOT / "gosrc" / "cmd" / "libgoptim"
+POOL = ROOT / "pool"
 OLDEST_PYTHON = (3, 10)
 OLDEST_MACOS = 13
 
@@ -28,6 +31,7 @@ class Target:
     goos: str
     wheel_platform: str
     env: Mapping[str, str] = field(default_factory=dict)
+    compiler_flags: tuple[str, ...] = ()
     linker_flags: tuple[str, ...] = ()
     # Where the extension module finds CPython. None means the running interpreter's folders.
     python_headers: Path | None = None
@@ -52,10 +56,11 @@ def host() -> Target:
     return Target(goos, sysconfig.get_platform().replace("-", "_").replace(".", "_"), env)
 
 
-def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -> Path:
-    """Builds goptim._native into `folder`."""
+def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -> list[Path]:
+    """Builds goptim._native into `folder`, and for Linux also goptim._pool."""
     toolchain.require_supported_python()
-    compiler_flags = [f"-I{target.python_headers or toolchain.python_headers()}"]
+    headers = f"-I{target.python_headers or toolchain.python_headers()}"
+    compiler_flags = [headers]
     linker_flags = ["-lm"]
     if target.goos == "darwin":
         linker_flags = ["-Wl,-undefined,dynamic_lookup"]
@@ -64,6 +69,14 @@ def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -
         linker_flags = [f"-L{target.python_libraries or Path(sys.base_prefix, 'libs')}", "-lpython3"]
     output = folder / ("_native.pyd" if target.goos == "windows" else "_native.abi3.so")
     _link(target, output, "python", compiler_flags, linker_flags)
+    return [output, _build_pool(target, folder / "_pool.abi3.so", headers)] if target.goos == "linux" else [output]
+
+
+def _build_pool(target: Target, output: Path, headers: str) -> Path:
+    compiler = shlex.split(target.env.get("CC") or toolchain.c_compiler())
+    flags = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *target.compiler_flags, *target.linker_flags]
+    with _replacing(output) as built:
+        run(*compiler, *flags, headers, *sorted(POOL.glob("*.c")), "-ldl", "-o", built)
     return output
 
 
@@ -83,15 +96,12 @@ def _link(target: Target, output: Path, tags: str, compiler_flags: list[str], li
         **target.env,
         "CGO_ENABLED": "1",
         "GOWORK": "off",
-        "CGO_CFLAGS": _extend("CGO_CFLAGS", ["-O2", *compiler_flags]),
+        "CGO_CFLAGS": _extend("CGO_CFLAGS", ["-O2", *target.compiler_flags, *compiler_flags]),
         "CGO_LDFLAGS": _extend("CGO_LDFLAGS", ["-O2", *final_flags, *linker_flags]),
     }
     # Go's preemption signals would crash in any handler that the host installs without SA_ONSTACK.
     go_linker_flags = "-w -X=runtime.godebugDefault=asyncpreemptoff=1"
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # Built aside and renamed: a running process may have the old file mapped, and Go leaves a header of its own.
-    with tempfile.TemporaryDirectory(prefix=".linking-", dir=output.parent) as scratch:
-        built = Path(scratch, output.name)
+    with _replacing(output) as built:
         options = [
             "-buildmode=c-shared",
             "-trimpath",
@@ -100,6 +110,15 @@ def _link(target: Target, output: Path, tags: str, compiler_flags: list[str], li
             f"-ldflags={go_linker_flags}",
         ]
         run("go", "build", *options, "-o", built, PACKAGE, env=env)
+
+
+@contextlib.contextmanager
+def _replacing(output: Path) -> Iterator[Path]:
+    """Built aside and renamed: a running process may have the old file mapped, and Go leaves a header of its own."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".linking-", dir=output.parent) as scratch:
+        built = Path(scratch, output.name)
+        yield built
         built.replace(output)
 
 

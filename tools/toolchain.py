@@ -30,9 +30,13 @@ def require_go() -> None:
         raise BuildError(f"`go` is {answer.stdout.strip() or 'too old'}. {advice}")
 
 
+def c_compiler() -> str:
+    """The command that Go compiles C with."""
+    return _go_env("CC").stdout.strip()
+
+
 def require_c_compiler() -> None:
-    command = _go_env("CC").stdout.strip()
-    compiler = shlex.split(command, posix=os.name == "posix")[0].strip("\"'")
+    compiler = shlex.split(c_compiler(), posix=os.name == "posix")[0].strip("\"'")
     if shutil.which(compiler) is None:
         advice = _COMPILER_ADVICE.get(sys.platform, "Install gcc (`apt install gcc` or `dnf install gcc`)")
         raise BuildError(f"Building goptim needs a C compiler, and `{compiler}` is not on PATH. {advice}, or set CC.")

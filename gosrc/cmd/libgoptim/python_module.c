@@ -8,7 +8,6 @@
 #include "_cgo_export.h"
 #include "python_signals.h"
 #include "python_clip.h"
-#include "python_reuse.h"
 
 /* Makes the exception for (status, index, message). */
 static PyObject *refusal;
@@ -135,7 +134,6 @@ static PyMethodDef methods[] = {
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"clip_small", clip_small, METH_VARARGS, NULL},
-    {"reuse_memory", reuse_memory, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

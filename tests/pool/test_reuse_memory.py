@@ -1,19 +1,22 @@
 """reuse_memory, in processes of its own. These count pages: speed and the peaks of real programs are benchmarked."""
 
+import contextlib
 import ctypes
+import mmap
 import os
 import random
+import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 import goptim
-from goptim._bench.memory import peak_bytes, resident_bytes
 from goptim._patch import allocator
 from support import require_tool
 from workers import Workers
@@ -22,8 +25,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reuse_memory ne
 
 MB = 1 << 20
 OWN_ALLOCATOR = "this build of torch has an allocator of its own"
+HUGE_PAGES = "".join(path.read_text() for path in Path("/sys/kernel/mm").glob("transparent_hugepage/enabled"))
 
-reusing = Workers(env={"OMP_NUM_THREADS": "1"})
+# Through a shell's fork, since a program that pytest starts itself inherits pytest's peak of resident memory.
+reusing = Workers(env={"OMP_NUM_THREADS": "1"}, launcher=("sh", "-c", '"$@"; exit', "sh"))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,7 +43,8 @@ def torch_uses_malloc():
 def turn_on():
     with mock.patch.object(allocator, "_SWEEP_MILLISECONDS", 1000):
         assert goptim.reuse_memory() is True
-    ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: huge pages alone would hide most faults
+    if "[always]" in HUGE_PAGES:
+        ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: huge pages alone would hide most faults
     in_a_fork(lambda: 0)  # which returns what the last test left spare
 
 
@@ -54,6 +60,32 @@ def in_a_fork(function):
     os.waitpid(child, 0)
     with os.fdopen(reader) as pipe:
         return int(pipe.read())
+
+
+def status_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def resident_bytes():
+    return status_bytes("VmRSS")
+
+
+def peak_bytes(work):
+    Path("/proc/self/clear_refs").write_text("5")
+    work()
+    return status_bytes("VmHWM")
+
+
+@contextlib.contextmanager
+def limited(name, most):
+    import resource
+
+    limits = resource.getrlimit(getattr(resource, name))
+    resource.setrlimit(getattr(resource, name), (most, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(getattr(resource, name), limits)
 
 
 def block(megabytes):
@@ -77,6 +109,82 @@ def test_older_tensors_stay_valid_and_new_ones_stop_faulting():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(faults, lambda: block(40)).result() < 100
     assert older.resize_(41 * MB)[: 40 * MB].all()
+    assert allocator.reused_bytes() >= 80 * MB
+    assert "goptim._native" not in sys.modules
+
+
+@reusing
+def test_a_large_tensor_starts_as_zeros():
+    turn_on()
+    for _ in range(3):
+        reused = allocator.reused_bytes()
+        fresh = torch.Tensor(4096, 4096)
+        assert not fresh.any()
+        fresh.fill_(float("nan"))
+        del fresh
+    assert allocator.reused_bytes() >= reused + 64 * MB
+
+
+@reusing
+def test_fused_sgd_trains_after_a_skipped_first_step():
+    """Torch then leaves the momentum as `empty_like` made it."""
+    turn_on()
+    weight = torch.zeros(9 * MB, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1, momentum=0.9, fused=True), torch.amp.GradScaler("cpu")
+    for factor in (float("inf"), 1):
+        scaler.scale(weight.sum() * factor).backward()
+        torch.full([20 * MB], float("nan"))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert weight.aminmax() == (-1, -1)
+
+
+@reusing
+def test_pages_that_are_never_written_take_no_memory():
+    turn_on()
+    before = resident_bytes()
+    for column in range(0, 250_000, 25_000):
+        rows = torch.empty(500, 250_000)
+        assert not rows[:, max(column - 25_000, 0)].any()
+        rows[:, column : column + 250] = 1
+        assert resident_bytes() < before + 20 * MB
+        del rows
+    for _ in range(2):
+        assert torch.empty(25 * MB).sum() == 0
+        assert resident_bytes() < before + 20 * MB
+
+
+@pytest.mark.parametrize(("limit", "field"), [("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")])
+@pytest.mark.parametrize("freed_first", [False, True])
+@reusing
+def test_a_later_limit_leaves_the_program_as_much_room(limit, field, freed_first):
+    turn_on()
+    most, tensors = status_bytes(field) + 300 * MB, [torch.empty(200 * MB, dtype=torch.uint8)]
+    assert most < 32 << 30
+    if freed_first:
+        tensors.clear()
+    with limited(limit, most):
+        tensors.clear()
+        for _ in range(2):
+            mmap.mmap(-1, 200 * MB, flags=mmap.MAP_PRIVATE).close()
+            torch.empty(200 * MB, dtype=torch.uint8)
+        assert "ulimit" in allocator.obstacle()
+    block(40)
+    assert faults(lambda: block(40)) < 50
+
+
+@reusing
+def test_spare_memory_makes_way_for_other_allocations():
+    turn_on()
+    others, before = [], resident_bytes()
+    peak_bytes(lambda: None)
+    block(400)
+    while resident_bytes() > before + 350 * MB:
+        others.append(b"x" * 4 * MB)
+        time.sleep(0.005)
+        assert len(others) < 40
+    assert others
 
 
 @reusing
@@ -177,13 +285,15 @@ def test_a_preloaded_allocator_is_left_alone(tmp_path):
     assert output == "False another allocator is preloaded\n"
 
 
-def test_a_limited_address_space_is_left_alone():
-    import resource
-
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (1 << 44, limits[1]))
-    try:
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_a_limited_process_is_left_alone(limit):
+    with limited(limit, 1 << 44):
         assert goptim.reuse_memory() is False
-        assert allocator.install() == "the address space is limited"
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert "ulimit" in allocator.install()
+
+
+def test_a_system_that_does_not_overcommit_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "overcommit_memory").write_text("2\n")
+    monkeypatch.setattr(allocator, "_OVERCOMMIT", tmp_path / "overcommit_memory")
+    assert allocator.install() == "the system does not overcommit memory"
+    assert allocator.reused_bytes() is None

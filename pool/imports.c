@@ -1,21 +1,14 @@
-//go:build python
+#define _GNU_SOURCE
+#include "imports.h"
 
-/* Puts the pool under torch. Every CPU tensor's memory comes from one call of posix_memalign in libc10, and goes
- * back through one call of free. Both go through libc10's table of imports, so writing our functions there takes
- * effect in a running process, for that library alone, and keeps torch's profiler and its errors as they are. */
-#include "python_tensor.h"
-
-#include "python_reuse.h"
-
-#if defined(__linux__) && defined(__GLIBC__) && defined(__LP64__)
-
-#include <dlfcn.h>
-#include <gnu/libc-version.h>
 #include <link.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
-#include "python_pool.h"
+#include "pool.h"
 
 typedef struct library {
     uintptr_t base;
@@ -23,7 +16,8 @@ typedef struct library {
     uintptr_t sealed_start, sealed_end; /* the pages that the loader made read-only after filling them */
 } library;
 
-static int find_c10(struct dl_phdr_info *info, size_t Py_UNUSED(size), void *result) {
+static int find_c10(struct dl_phdr_info *info, size_t size, void *result) {
+    (void)size;
     const char *name = strrchr(info->dlpi_name, '/');
     if (!name || strcmp(name, "/libc10.so")) return 0;
     library *found = result;
@@ -78,35 +72,15 @@ static bool protect(const library *in, int protection) {
     return mprotect((void *)in->sealed_start, in->sealed_end - in->sealed_start, protection) == 0;
 }
 
-static bool is_glibcs(void *function) {
-    Dl_info its, glibcs;
-    return dladdr(function, &its) && dladdr((void *)gnu_get_libc_version, &glibcs) && its.dli_fbase == glibcs.dli_fbase;
-}
-
-static const char *install(int period_ms) {
-    if (!is_glibcs((void *)posix_memalign) || !is_glibcs((void *)calloc)) return "another allocator is preloaded";
+const char *put_pool_under_torch(int period_ms) {
     library c10 = {0};
     dl_iterate_phdr(find_c10, &c10);
     if (!c10.dynamic || !rebind(&c10, "posix_memalign", NULL) || !rebind(&c10, "free", NULL))
         return "this build of torch has an allocator of its own";
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur != RLIM_INFINITY) return "the address space is limited";
-    if (!pool_open(period_ms)) return "the system refused to reserve address space";
+    if (!pool_open(period_ms)) return "the address space has no room for the pool";
     if (!protect(&c10, PROT_READ | PROT_WRITE)) return "the system forbids changing torch's imports";
     rebind(&c10, "free", (void *)pool_free); /* first, since another thread may be allocating */
     rebind(&c10, "posix_memalign", (void *)pool_memalign);
     protect(&c10, PROT_READ);
     return NULL;
-}
-
-#else
-
-static const char *install(int Py_UNUSED(period_ms)) { return "it needs 64-bit Linux with glibc"; }
-
-#endif
-
-PyObject *reuse_memory(PyObject *Py_UNUSED(module), PyObject *args) {
-    int period_ms;
-    if (!PyArg_ParseTuple(args, "i", &period_ms)) return NULL;
-    return Py_BuildValue("z", install(period_ms));
 }

@@ -3,12 +3,12 @@
 import contextlib
 import threading
 
-from . import clipping, deepspeed, optimizers
+from . import clipping, deepspeed, optimizers, options
 
 _INSTALLERS = (optimizers.install, clipping.install, deepspeed.install)
 
 _lock = threading.Lock()
-_handles: set["PatchHandle"] = set()
+_handles: dict["PatchHandle", str] = {}  # each with its rounding
 _undo = contextlib.ExitStack()
 
 
@@ -18,7 +18,8 @@ class PatchHandle:
     def remove(self) -> None:
         """Restores torch's code, once every call of `patch` has been undone. A second call does nothing."""
         with _lock:
-            _handles.discard(self)
+            _handles.pop(self, None)
+            _choose_rounding()
             if not _handles:
                 _undo.close()
 
@@ -29,12 +30,15 @@ class PatchHandle:
         self.remove()
 
 
-def patch() -> PatchHandle:
+def patch(rounding: str = "nearest") -> PatchHandle:
     """Makes `torch.optim`'s classes and `torch.nn.utils.clip_grad_norm_` use goptim's kernels, in the whole process.
 
     It reaches optimizers that exist already, and those that a framework or a subclass makes. The classes, their
     state, their pickles and their hooks stay torch's. A step that no kernel can take runs torch's own code, with no
     warning: `goptim.explain` says which ones do. DeepSpeed's CPU optimizers that are made from now on use them too.
+
+    With `rounding="stochastic"`, 16-bit weights keep their small updates on average, and their state gains no key.
+    That holds until this handle is removed, whatever other calls of `patch` ask for.
 
     Example:
         >>> import goptim, torch
@@ -45,6 +49,8 @@ def patch() -> PatchHandle:
         True
     """
     global _undo
+    if rounding not in options.ROUNDINGS:
+        raise ValueError(f"Invalid rounding: {rounding!r}. Use {' or '.join(map(repr, options.ROUNDINGS))}")
     handle = PatchHandle()
     with _lock:
         if not _handles:
@@ -52,5 +58,10 @@ def patch() -> PatchHandle:
                 for install in _INSTALLERS:
                     undo.callback(install())
                 _undo = undo.pop_all()
-        _handles.add(handle)
+        _handles[handle] = rounding
+        _choose_rounding()
     return handle
+
+
+def _choose_rounding() -> None:
+    options.set_rounding("stochastic" if "stochastic" in _handles.values() else "nearest")

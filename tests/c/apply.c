@@ -72,17 +72,14 @@ static goptim_call call_of(const goptim_update *updates, int64_t count) {
     return (goptim_call){.size = sizeof(goptim_call), .updates = updates, .count = count, .grad_scale = 1, .seed = SEED};
 }
 
-/* Fills `wanted` by version 1's entry point, and starts `now` afresh. */
+/* Fills `wanted` by stepping the whole tensor without clipping, and starts `now` afresh. */
 static void want_two_steps(double grad_scale) {
     piece p;
     start();
-    describe(&p, 0, LENGTH);
-    const goptim_hyper hyper = {1e-2, 0.9, 0.999, 1e-8, 0.1, GOPTIM_ADAM, GOPTIM_COMPENSATED, 1, 0, 1};
-    const goptim_param param = {.weight = &p.weight, .grad = &p.grad, .compensation = &p.compensation,
-                                .exp_avg = &p.codes[0], .exp_avg_scale = &p.scales[0], .exp_avg_sq = &p.codes[1],
-                                .exp_avg_sq_scale = &p.scales[1], .step = &p.counter, .hyper = &hyper,
-                                .position = POSITION};
-    for (int t = 0; t < 2; t++) CHECK(goptim_step(&param, 1, grad_scale, SEED, NULL, &error) == GOPTIM_OK);
+    const goptim_update update = describe(&p, 0, LENGTH);
+    goptim_call call = call_of(&update, 1);
+    call.grad_scale = grad_scale;
+    for (int t = 0; t < 2; t++) CHECK(goptim_apply(&call, NULL, &error) == GOPTIM_OK);
     memcpy(&wanted, &now, sizeof now);
     start();
     CHECK(!as_wanted());
@@ -133,19 +130,6 @@ static void test_clipping(void) {
     CHECK(call.norm == 0 && !call.skipped && as_wanted());
 }
 
-static void test_updates_from_before_they_had_indices(void) {
-    enum { SIZE = offsetof(goptim_update, indices) };
-    want_two_steps(1);
-    piece p;
-    goptim_update update = describe(&p, 0, LENGTH), packed[2];
-    update.size = SIZE;
-    memset(packed, 0xff, sizeof packed);
-    for (int i = 0; i < 2; i++) memcpy((char *)packed + i * SIZE, &update, SIZE);
-    goptim_call call = call_of(packed, 2);
-    CHECK(goptim_apply(&call, NULL, &error) == GOPTIM_OK);
-    CHECK(as_wanted());
-}
-
 static void test_sparse_gradient(void) {
     float table[3] = {1, 1, 1}, first[3] = {0}, second[3] = {0}, rows[3] = {1, -3, 2};
     int64_t named[3] = {2, 0, 0}, shape[] = {3};
@@ -181,6 +165,7 @@ static void test_refusals(void) {
     CHECK(goptim_apply(NULL, NULL, &error) == GOPTIM_BAD_VALUE);
     REFUSED(call.size = 0, GOPTIM_BAD_VALUE, "the size of goptim_call is 0");
     REFUSED(update.size += 8, GOPTIM_BAD_VALUE, "the size of goptim_update");
+    REFUSED(update.size = offsetof(goptim_update, indices), GOPTIM_BAD_VALUE, "the size of goptim_update");
     REFUSED(settings.size = 0, GOPTIM_BAD_VALUE, "the size of goptim_settings");
     REFUSED(call.flags = 1 << 20, GOPTIM_BAD_VALUE, "flags of goptim_call");
     REFUSED(update.flags = 1 << 20, GOPTIM_BAD_VALUE, "flags of goptim_update");
@@ -206,7 +191,6 @@ int main(void) {
     printf("%s\n", names);
     test_pieces_give_the_bits_of_the_whole();
     test_clipping();
-    test_updates_from_before_they_had_indices();
     test_sparse_gradient();
     test_refusals();
     return 0;

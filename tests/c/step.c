@@ -14,7 +14,13 @@
 enum { ROWS = 131, COLUMNS = 307, LENGTH = ROWS * COLUMNS, BLOCKS = (LENGTH + 127) / 128, STEPS = 3 };
 
 static const int64_t shape[] = {ROWS, COLUMNS, 1}, blocks[] = {BLOCKS};
-static const goptim_hyper adamw = {1e-2, 0.9, 0.999, 1e-8, 0.1, GOPTIM_ADAM, GOPTIM_NEAREST, 1, 0, 1};
+
+/* The values of Adam and its relatives. */
+enum { LR, BETA1, BETA2, EPS, WEIGHT_DECAY, DECOUPLED, MAXIMIZE, BIAS_CORRECTION, VALUES };
+
+#define SETTINGS(rule, rounding, ...) {sizeof(goptim_settings), rule, rounding, VALUES, (const double[]){__VA_ARGS__}}
+
+static const goptim_settings adamw = SETTINGS(GOPTIM_ADAM, GOPTIM_NEAREST, 1e-2, 0.9, 0.999, 1e-8, 0.1, 1, 0, 1);
 static goptim_error error;
 
 static void check(int passed, const char *condition, int line) {
@@ -27,6 +33,12 @@ static goptim_tensor tensor(void *storage, size_t bytes, int32_t dtype, const in
     return (goptim_tensor){storage, (int64_t)bytes, 0, sizes, NULL, rank, dtype, GOPTIM_CPU};
 }
 
+static int32_t apply(const goptim_update *updates, int64_t count, double grad_scale, uint64_t seed,
+                     const goptim_threads *threads, goptim_error *report) {
+    goptim_call call = {.size = sizeof call, .updates = updates, .count = count, .grad_scale = grad_scale, .seed = seed};
+    return goptim_apply(&call, threads, report);
+}
+
 typedef struct values {
     float weight[LENGTH], grad[LENGTH], first[LENGTH], second[LENGTH], max_second[LENGTH];
     int64_t steps;
@@ -36,7 +48,7 @@ static values now, saved;
 static goptim_tensor weight, grad, first, second, max_second, step;
 
 /* Starts `now` afresh, and describes it. */
-static goptim_param start(const goptim_hyper *hyper) {
+static goptim_update start(const goptim_settings *settings) {
     memset(&now, 0, sizeof now);
     for (int i = 0; i < LENGTH; i++) {
         now.weight[i] = (float)(i % 101 - 50) / 32;
@@ -48,53 +60,55 @@ static goptim_param start(const goptim_hyper *hyper) {
     second.storage = now.second;
     max_second.storage = now.max_second;
     step = tensor(&now.steps, sizeof now.steps, GOPTIM_INT64, NULL, 0);
-    return (goptim_param){.weight = &weight, .grad = &grad, .exp_avg = &first, .exp_avg_sq = &second, .step = &step,
-                          .max_exp_avg_sq = hyper->rule == GOPTIM_AMSGRAD ? &max_second : NULL, .hyper = hyper};
+    return (goptim_update){.size = sizeof(goptim_update), .settings = settings, .weight = &weight, .grad = &grad,
+                           .slots = {&first, &second, settings->rule == GOPTIM_AMSGRAD ? &max_second : NULL},
+                           .counter = &step};
 }
 
 /* Gradients shrink, so that AMSGrad differs from Adam. */
 static double grad_scale(int t) { return 4.0 / (1 << 2 * t); }
 
-static void take_steps(const goptim_param *param, const goptim_threads *threads) {
-    for (int t = 1; t <= STEPS; t++) CHECK(goptim_step(param, 1, grad_scale(t), 0, threads, &error) == GOPTIM_OK);
+static void take_steps(const goptim_update *update, const goptim_threads *threads) {
+    for (int t = 1; t <= STEPS; t++) CHECK(apply(update, 1, grad_scale(t), 0, threads, &error) == GOPTIM_OK);
     CHECK(now.steps == STEPS);
 }
 
 /* One weight after take_steps, by the published formulas. */
-static double reference(const goptim_hyper *h, double w, double gradient) {
+static double reference(const goptim_settings *settings, double w, double gradient) {
+    const double *h = settings->values;
     double m = 0, v = 0, largest = 0;
     for (int t = 1; t <= STEPS; t++) {
-        double g = gradient * grad_scale(t) * (h->maximize ? -1 : 1) + (h->decoupled ? 0 : h->weight_decay * w);
-        double correction1 = h->bias_correction ? 1 - pow(h->beta1, t) : 1;
-        double correction2 = h->bias_correction ? 1 - pow(h->beta2, t) : 1;
-        if (h->decoupled) w *= 1 - h->lr * h->weight_decay;
-        m = h->beta1 * m + (1 - h->beta1) * g;
-        if (h->rule == GOPTIM_ADAMAX) {
-            v = fmax(h->beta2 * v, fabs(g) + h->eps);
-            w -= h->lr * m / correction1 / v;
+        double g = gradient * grad_scale(t) * (h[MAXIMIZE] ? -1 : 1) + (h[DECOUPLED] ? 0 : h[WEIGHT_DECAY] * w);
+        double correction1 = h[BIAS_CORRECTION] ? 1 - pow(h[BETA1], t) : 1;
+        double correction2 = h[BIAS_CORRECTION] ? 1 - pow(h[BETA2], t) : 1;
+        if (h[DECOUPLED]) w *= 1 - h[LR] * h[WEIGHT_DECAY];
+        m = h[BETA1] * m + (1 - h[BETA1]) * g;
+        if (settings->rule == GOPTIM_ADAMAX) {
+            v = fmax(h[BETA2] * v, fabs(g) + h[EPS]);
+            w -= h[LR] * m / correction1 / v;
         } else {
-            v = h->beta2 * v + (1 - h->beta2) * g * g;
-            largest = h->rule == GOPTIM_AMSGRAD ? fmax(largest, v) : v;
-            w -= h->lr * m / correction1 / (sqrt(largest / correction2) + h->eps);
+            v = h[BETA2] * v + (1 - h[BETA2]) * g * g;
+            largest = settings->rule == GOPTIM_AMSGRAD ? fmax(largest, v) : v;
+            w -= h[LR] * m / correction1 / (sqrt(largest / correction2) + h[EPS]);
         }
     }
     return w;
 }
 
 static void test_rules(void) {
-    const goptim_hyper hypers[] = {
+    const goptim_settings cases[] = {
         adamw,
-        {2e-2, 0.8, 0.9, 1e-3, 0.05, GOPTIM_ADAM, GOPTIM_NEAREST, 0, 1, 1},
-        {1e-2, 0.9, 0.5, 1e-8, 0.1, GOPTIM_AMSGRAD, GOPTIM_NEAREST, 1, 0, 0},
-        {1e-2, 0.9, 0.999, 1e-8, 0.05, GOPTIM_ADAMAX, GOPTIM_NEAREST, 0, 0, 1},
+        SETTINGS(GOPTIM_ADAM, GOPTIM_NEAREST, 2e-2, 0.8, 0.9, 1e-3, 0.05, 0, 1, 1),
+        SETTINGS(GOPTIM_AMSGRAD, GOPTIM_NEAREST, 1e-2, 0.9, 0.5, 1e-8, 0.1, 1, 0, 0),
+        SETTINGS(GOPTIM_ADAMAX, GOPTIM_NEAREST, 1e-2, 0.9, 0.999, 1e-8, 0.05, 0, 0, 1),
     };
-    for (int h = 0; h < COUNT(hypers); h++) {
-        goptim_param param = start(&hypers[h]);
+    for (int h = 0; h < COUNT(cases); h++) {
+        goptim_update update = start(&cases[h]);
         saved = now;
-        take_steps(&param, NULL);
+        take_steps(&update, NULL);
         CHECK(memcmp(now.grad, saved.grad, sizeof now.grad) == 0);
         for (int i = 0; i < LENGTH; i += 7)
-            CHECK(fabs(now.weight[i] - reference(&hypers[h], saved.weight[i], saved.grad[i])) < 1e-6);
+            CHECK(fabs(now.weight[i] - reference(&cases[h], saved.weight[i], saved.grad[i])) < 1e-6);
     }
 }
 
@@ -107,14 +121,14 @@ static void in_turn(void (*work)(void *), void *data, unsigned threads, unsigned
 }
 
 static void test_threads_and_rounding_mode_change_no_bit(void) {
-    const goptim_threads choices[] = {{NULL, 1}, {NULL, 3}, {in_turn, 2}};
-    goptim_param param = start(&adamw);
-    take_steps(&param, NULL);
+    const goptim_threads choices[] = {{.count = 1}, {.count = 3}, {.parallel = in_turn, .count = 2}};
+    goptim_update update = start(&adamw);
+    take_steps(&update, NULL);
     saved = now;
     for (int i = 0; i < COUNT(choices); i++) {
-        param = start(&adamw);
+        update = start(&adamw);
         CHECK(fesetround(FE_UPWARD) == 0);
-        take_steps(&param, &choices[i]);
+        take_steps(&update, &choices[i]);
         volatile float tiny = 1e-30f, sum = 1 + tiny;
         CHECK(fesetround(FE_TONEAREST) == 0);
         CHECK(sum > 1);
@@ -123,32 +137,32 @@ static void test_threads_and_rounding_mode_change_no_bit(void) {
     CHECK(team_calls == 2 * STEPS);
 }
 
-static unsigned team_size(const goptim_param *param, int32_t count) {
+static unsigned team_size(const goptim_update *update, int32_t count) {
     team_calls = 0;
-    CHECK(goptim_step(param, 1, 1, 0, &(goptim_threads){in_turn, count}, &error) == GOPTIM_OK);
+    CHECK(apply(update, 1, 1, 0, &(goptim_threads){.parallel = in_turn, .count = count}, &error) == GOPTIM_OK);
     return team_calls;
 }
 
 static void test_a_thread_count_lasts_for_one_call(void) {
-    goptim_param param = start(&adamw);
-    unsigned every_core = team_size(&param, 0);
-    CHECK(team_size(&param, (int32_t)every_core + 5) == every_core + 5);
-    CHECK(team_size(&param, 0) == every_core);
+    goptim_update update = start(&adamw);
+    unsigned every_core = team_size(&update, 0);
+    CHECK(team_size(&update, (int32_t)every_core + 5) == every_core + 5);
+    CHECK(team_size(&update, 0) == every_core);
 }
 
 static void test_strides_and_offset(void) {
     static float transposed[5 + LENGTH];
     const int64_t strides[] = {1, ROWS};
-    goptim_param param = start(&adamw);
-    take_steps(&param, NULL);
+    goptim_update update = start(&adamw);
+    take_steps(&update, NULL);
     saved = now;
 
-    param = start(&adamw);
+    update = start(&adamw);
     for (int i = 0; i < LENGTH; i++) transposed[5 + i / COLUMNS + i % COLUMNS * ROWS] = now.grad[i];
     grad = tensor(transposed, sizeof transposed, GOPTIM_FLOAT32, shape, 2);
     grad.strides = strides;
     grad.offset = 5;
-    take_steps(&param, NULL);
+    take_steps(&update, NULL);
     CHECK(memcmp(now.weight, saved.weight, sizeof now.weight) == 0);
 }
 
@@ -156,8 +170,8 @@ static void test_strides_and_offset(void) {
 static int step_narrow(int32_t rounding, uint64_t seed, uint32_t position, uint16_t *weights, int16_t *residuals) {
     static int8_t codes[2][LENGTH];
     static float scales[2][BLOCKS];
-    const goptim_hyper hyper = {0x1p-10, 0.9, 0.999, 0, 0, GOPTIM_ADAM, rounding, 1, 0, 1};
-    goptim_param param = start(&hyper);
+    const goptim_settings settings = SETTINGS(GOPTIM_ADAM, rounding, 0x1p-10, 0.9, 0.999, 0, 0, 1, 0, 1);
+    goptim_update update = start(&settings);
     memset(codes, 0, sizeof codes);
     memset(scales, 0, sizeof scales);
     for (int i = 0; i < LENGTH; i++) {
@@ -170,11 +184,11 @@ static int step_narrow(int32_t rounding, uint64_t seed, uint32_t position, uint1
     goptim_tensor first_scale = tensor(scales[0], sizeof scales[0], GOPTIM_FLOAT32, blocks, 1);
     goptim_tensor second_scale = tensor(scales[1], sizeof scales[1], GOPTIM_FLOAT32, blocks, 1);
     goptim_tensor compensation = tensor(residuals, LENGTH * sizeof *residuals, GOPTIM_INT16, shape, 2);
-    param.exp_avg_scale = &first_scale;
-    param.exp_avg_sq_scale = &second_scale;
-    param.compensation = residuals ? &compensation : NULL;
-    param.position = position;
-    CHECK(goptim_step(&param, 1, 1, seed, NULL, &error) == GOPTIM_OK);
+    update.scales[0] = &first_scale;
+    update.scales[1] = &second_scale;
+    update.compensation = residuals ? &compensation : NULL;
+    update.position = position;
+    CHECK(apply(&update, 1, 1, seed, NULL, &error) == GOPTIM_OK);
     CHECK(scales[0][BLOCKS - 1] == 0.1f && scales[1][BLOCKS - 1] == 0.001f);
     int fallen = 0;
     for (int i = 0; i < LENGTH; i++) fallen += weights[i] == 0x3f7f;
@@ -234,16 +248,16 @@ static void test_each_distribution_is_the_one_named(void) {
 }
 
 static void test_adamax_update_with_the_other_dtypes(void) {
-    const goptim_hyper hyper = {0.25, 0.5, 0.5, 0, 0, GOPTIM_ADAMAX_UPDATE, GOPTIM_NEAREST, 0, 0, 1};
+    const goptim_settings settings = SETTINGS(GOPTIM_ADAMAX_UPDATE, GOPTIM_NEAREST, 0.25, 0.5, 0.5, 0, 0, 0, 0, 1);
     double out = NAN;
     uint16_t minus_three = 0xc200;
     int32_t steps = 0;
-    goptim_param param = start(&hyper);
+    goptim_update update = start(&settings);
     weight = tensor(&out, sizeof out, GOPTIM_FLOAT64, NULL, 0);
     grad = tensor(&minus_three, sizeof minus_three, GOPTIM_FLOAT16, NULL, 0);
     step = tensor(&steps, sizeof steps, GOPTIM_INT32, NULL, 0);
     first.rank = second.rank = 0;
-    CHECK(goptim_step(&param, 1, 1, 0, NULL, &error) == GOPTIM_OK);
+    CHECK(apply(&update, 1, 1, 0, NULL, &error) == GOPTIM_OK);
     CHECK(out == -0.25 && now.first[0] == -1.5f && now.second[0] == 3 && steps == 1);
 }
 
@@ -252,34 +266,33 @@ static int refused(int32_t status, int32_t want, int64_t index, const char *word
 }
 
 static void test_refusals(void) {
-    goptim_param params[2];
-    params[0] = params[1] = start(&adamw);
+    goptim_update updates[2];
+    updates[0] = updates[1] = start(&adamw);
     saved = now;
     goptim_tensor bad = grad;
-    params[1].grad = &bad;
+    updates[1].grad = &bad;
     bad.storage_bytes--;
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "the gradient spans bytes"));
-    CHECK(goptim_step(params, 2, 1, 0, NULL, NULL) == GOPTIM_BAD_TENSOR);
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "the gradient spans bytes"));
+    CHECK(apply(updates, 2, 1, 0, NULL, NULL) == GOPTIM_BAD_TENSOR);
     bad.rank = 65;
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "rank 65"));
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "rank 65"));
     bad = tensor(now.grad, sizeof now.grad, GOPTIM_FLOAT32, NULL, 2);
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "as many sizes"));
-    params[1].grad = NULL;
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "the gradient is missing"));
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "as many sizes"));
+    updates[1].grad = NULL;
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "the gradient is missing"));
 
-    goptim_hyper hyper = adamw;
-    hyper.beta2 = 1;
-    params[1] = params[0];
-    params[1].hyper = &hyper;
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "beta2 is 1"));
-    params[1].hyper = NULL;
-    CHECK(refused(goptim_step(params, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "hyperparameters are missing"));
-    CHECK(refused(goptim_step(params, 1, NAN, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "gradient scale"));
-    CHECK(refused(goptim_step(params, -1, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "count is -1"));
-    CHECK(refused(goptim_step(params, 1, 1, 0, &(goptim_threads){NULL, -2}, &error), GOPTIM_BAD_VALUE, -1,
+    const goptim_settings settings = SETTINGS(GOPTIM_ADAM, GOPTIM_NEAREST, 1e-2, 0.9, 1, 1e-8, 0.1, 1, 0, 1);
+    updates[1] = updates[0];
+    updates[1].settings = &settings;
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "beta2 is 1"));
+    updates[1].settings = NULL;
+    CHECK(refused(apply(updates, 2, 1, 0, NULL, &error), GOPTIM_BAD_TENSOR, 1, "hyperparameters are missing"));
+    CHECK(refused(apply(updates, 1, NAN, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "gradient scale"));
+    CHECK(refused(apply(updates, -1, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "count is -1"));
+    CHECK(refused(apply(updates, 1, 1, 0, &(goptim_threads){.count = -2}, &error), GOPTIM_BAD_VALUE, -1,
                   "thread count is -2"));
-    CHECK(refused(goptim_step(NULL, 1, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "params is NULL"));
-    CHECK(goptim_step(NULL, 0, 1, 0, NULL, &error) == GOPTIM_OK);
+    CHECK(refused(apply(NULL, 1, 1, 0, NULL, &error), GOPTIM_BAD_VALUE, -1, "updates is NULL"));
+    CHECK(apply(NULL, 0, 1, 0, NULL, &error) == GOPTIM_OK);
 
     double sum;
     const goptim_draw no_rate = {.distribution = GOPTIM_EXPONENTIAL};

@@ -2,7 +2,6 @@
 #include "goptim.h"
 
 /* Go cannot write `const`, and its exports must match the header's prototypes. */
-typedef const goptim_param const_param;
 typedef const goptim_tensor const_tensor;
 typedef const goptim_threads const_threads;
 typedef const goptim_draw const_draw;

@@ -35,20 +35,11 @@ func goptim_apply(call *C.goptim_call, threads *C.const_threads, report *C.gopti
 			return err
 		}
 		err := e.Step(&r.batch)
-		call.norm, call.skipped = C.double(r.batch.Norm), C.int32_t(asNumber(r.batch.Skipped))
-		return err
-	})
-}
-
-//export goptim_step
-func goptim_step(params *C.const_param, count C.int64_t, gradScale C.double, seed C.uint64_t,
-	threads *C.const_threads, report *C.goptim_error,
-) C.int32_t {
-	return serve(threads, report, func(e engine.Engine, r *reader) error {
-		if err := r.readVersion1(params, count, gradScale, seed); err != nil {
-			return err
+		call.norm = C.double(r.batch.Norm)
+		if r.batch.Skipped {
+			call.skipped = 1
 		}
-		return inVersion1Words(e.Step(&r.batch))
+		return err
 	})
 }
 
@@ -142,14 +133,16 @@ func answer(report *C.goptim_error, call func() error) C.int32_t {
 	if err == nil {
 		return C.GOPTIM_OK
 	}
-	status, index := C.int32_t(C.GOPTIM_FAILED), -1
+	status, index, address := C.int32_t(C.GOPTIM_FAILED), -1, uintptr(0)
 	if tensor, ok := errors.AsType[*batch.Error](err); ok {
 		status, index, err = C.GOPTIM_BAD_TENSOR, tensor.Index, tensor.Cause
+	} else if fault, ok := errors.AsType[*cpu.Fault](err); ok {
+		status, address = C.GOPTIM_FAULT, fault.Address
 	} else if errors.As(err, new(*rule.RangeError)) || errors.As(err, new(valueError)) {
 		status = C.GOPTIM_BAD_VALUE
 	}
 	if report != nil {
-		report.index = C.int64_t(index)
+		report.index, report.address = C.int64_t(index), C.uint64_t(address)
 		copyString(report.message[:], err.Error())
 	}
 	return status

@@ -13,8 +13,8 @@
 extern "C" {
 #endif
 
-/* Grows when the interface does. A library serves every version up to its own. */
-#define GOPTIM_ABI_VERSION 2
+/* Changes whenever the interface does. A library serves only programs that were compiled for its own version. */
+#define GOPTIM_ABI_VERSION 3
 
 #define GOPTIM_MAX_SLOTS 4
 #define GOPTIM_MAX_SCALARS 2
@@ -23,7 +23,8 @@ enum goptim_status {
     GOPTIM_OK,
     GOPTIM_BAD_TENSOR, /* nothing was written */
     GOPTIM_BAD_VALUE,  /* a scalar argument is out of range; nothing was written */
-    GOPTIM_FAILED      /* a memory fault or a device error; some elements may have been written */
+    GOPTIM_FAILED,     /* a device error or an internal one; some elements may have been written */
+    GOPTIM_FAULT       /* memory was unmapped or read-only; some elements may have been written */
 };
 
 enum goptim_dtype {
@@ -194,8 +195,7 @@ typedef struct goptim_tensor {
     int32_t device;         /* goptim_device */
 } goptim_tensor;
 
-/* A rule with its hyperparameters. A struct that starts with `size` may grow: set that to its sizeof, and
- * start from zeros. */
+/* A rule with its hyperparameters. Start each struct from zeros, and set its `size`, if it has one, to its sizeof. */
 typedef struct goptim_settings {
     uint32_t size;
     int32_t rule;         /* goptim_rule */
@@ -232,7 +232,7 @@ typedef struct goptim_update {
     uint32_t flags; /* goptim_update_flags */
     /* Makes the gradient sparse, on the CPU: INT64 or INT32, of shape (n), or (k, n) to index k leading dimensions.
      * `grad` then holds n rows, in any order. Those of one index are summed in their order, and only the rows that
-     * are named step. An update whose `size` ends before this field has a dense gradient. */
+     * are named step. */
     const goptim_tensor *indices;
 } goptim_update;
 
@@ -244,7 +244,7 @@ enum goptim_call_flags {
 typedef struct goptim_call {
     uint32_t size;
     uint32_t flags;               /* goptim_call_flags */
-    const goptim_update *updates; /* updates[0].size bytes apart */
+    const goptim_update *updates; /* `count` of them */
     int64_t count;
     double grad_scale;    /* multiplies the gradients; 1 for none */
     uint64_t seed;        /* of the rounding noise */
@@ -254,37 +254,6 @@ typedef struct goptim_call {
     int32_t skipped;      /* out: 1 if the norm was not finite, so that nothing was written */
 } goptim_call;
 
-/* goptim_step's hyperparameters. */
-typedef struct goptim_hyper {
-    double lr, beta1, beta2, eps, weight_decay;
-    int32_t rule;     /* ADAM, AMSGRAD, ADAMAX or ADAMAX_UPDATE */
-    int32_t rounding; /* goptim_rounding; matters for 16-bit weights and moments */
-    int32_t decoupled, maximize, bias_correction; /* each 0 or 1 */
-} goptim_hyper;
-
-/* <windows.h> defines `hyper` as a type. To name the field there, #undef it or define WIN32_LEAN_AND_MEAN. */
-#pragma push_macro("hyper")
-#undef hyper
-
-/* goptim_step's weight with its gradient and state. State starts as zeros. Tensors that do not apply are NULL. */
-typedef struct goptim_param {
-    const goptim_tensor *weight;
-    const goptim_tensor *grad;           /* never written */
-    const goptim_tensor *exp_avg;        /* the weight's shape; if INT8, contiguous with one more dimension of 1 */
-    const goptim_tensor *exp_avg_sq;     /* likewise; Adamax's exp_inf */
-    const goptim_tensor *max_exp_avg_sq; /* likewise; AMSGRAD only */
-    const goptim_tensor *compensation;   /* INT16; for 16-bit weights under COMPENSATED only */
-    const goptim_tensor *exp_avg_scale;  /* for an INT8 moment: one FLOAT32 per 128 elements, rounded up */
-    const goptim_tensor *exp_avg_sq_scale;
-    const goptim_tensor *max_exp_avg_sq_scale;
-    /* Steps taken: one FLOAT32, FLOAT64, INT32 or INT64 on the CPU. Each parameter adds 1, so each needs its own. */
-    const goptim_tensor *step;
-    const goptim_hyper *hyper;
-    uint32_t position; /* with the seed and the step, keys the rounding noise */
-} goptim_param;
-
-#pragma pop_macro("hyper")
-
 /* GOMP_parallel's signature: calls work(data) on a team of threads and waits for all of them. */
 typedef void (*goptim_parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
 
@@ -292,6 +261,8 @@ typedef void (*goptim_parallel)(void (*work)(void *), void *data, unsigned threa
 typedef struct goptim_threads {
     goptim_parallel parallel; /* NULL for the library's own threads */
     int32_t count;            /* the most to use; 0 for every core */
+    /* omp_get_thread_num, or NULL. With it, a thread of the team takes the same part of the tensors in every call. */
+    int (*thread_number)(void);
 } goptim_threads;
 
 /* What to draw. Fields that the distribution lacks are ignored. */
@@ -305,6 +276,7 @@ typedef struct goptim_draw {
 
 typedef struct goptim_error {
     int64_t index;      /* of the parameter or tensor at fault, or -1 */
+    uint64_t address;   /* of the memory behind GOPTIM_FAULT, or 0 */
     char message[1024]; /* UTF-8, NUL-terminated */
 } goptim_error;
 
@@ -315,12 +287,7 @@ int32_t goptim_abi_version(void);
  * of stepping it whole. */
 int32_t goptim_apply(goptim_call *call, const goptim_threads *threads, goptim_error *error);
 
-/* Version 1's step: goptim_apply for whole tensors and the first four rules, without clipping. */
-int32_t goptim_step(const goptim_param *params, int64_t count, double grad_scale, uint64_t seed,
-                    const goptim_threads *threads, goptim_error *error);
-
-/* Stores the sum of the squares of all elements in `sum`. Clipping to `max_norm` multiplies
- * gradients by min(1, max_norm / (sqrt(sum) + 1e-6)). */
+/* Stores the sum of the squares of all elements in `sum`. */
 int32_t goptim_sum_squares(const goptim_tensor *tensors, int64_t count, double *sum,
                            const goptim_threads *threads, goptim_error *error);
 

@@ -25,6 +25,10 @@ func run(t *testing.T, command ...string) string {
 	return strings.TrimSpace(string(output))
 }
 
+func lines(text string) []string {
+	return strings.Split(strings.TrimSpace(strings.ReplaceAll(text, "\r", "")), "\n")
+}
+
 // read also makes the file an input of go test's cache.
 func read(t *testing.T, path string) string {
 	text, err := os.ReadFile(path)
@@ -68,11 +72,13 @@ func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
 
 	step := build(t, "step", read(t, "../../../tests/c/step.c"))
 	apply, isas := build(t, "apply", read(t, "../../../tests/c/apply.c")), strings.Join(kernel.Names(), ",")
+	digests := build(t, "digests", read(t, "../../../tests/released/c/digests.c"))
 	for _, isa := range kernel.Supported() {
 		t.Run(isa.Name, func(t *testing.T) {
 			t.Setenv("GOPTIM_ISA", isa.Name)
 			assert.Equal(t, "passed on "+isa.Name, run(t, step))
 			assert.Equal(t, isas, run(t, apply))
+			assert.Equal(t, lines(read(t, "../../../tests/released/c/digests.txt")), lines(run(t, digests)))
 		})
 	}
 

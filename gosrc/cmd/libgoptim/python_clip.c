@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "python_clip.h"
+#include "python_formulas.h"
 
 enum { MOST_TENSORS = 64, MOST_ELEMENTS = 1 << 17, LANES = 8 };
 
@@ -25,7 +26,7 @@ static int as_span(const goptim_tensor *tensor, span *result) {
         if (tensor->shape[axis] > MOST_ELEMENTS || (count *= tensor->shape[axis]) > MOST_ELEMENTS) return 0;
     }
     if (tensor->dtype != GOPTIM_FLOAT32 || !tensor->storage || (uintptr_t)tensor->storage % sizeof(float) ||
-        tensor->offset > tensor->storage_bytes / (int64_t)sizeof(float) - count)
+        !within_storage(tensor->storage_bytes, sizeof(float), tensor->offset, tensor->rank, tensor->shape, tensor->strides))
         return 0;
     *result = (span){.values = (float *)tensor->storage + tensor->offset, .count = count};
     return 1;
@@ -76,7 +77,7 @@ PyObject *clip_small(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!(squares < FLT_MAX)) return Py_NewRef(Py_None);
 
     float norm = (float)sqrt(squares);
-    float factor = 1 / (norm + 1e-6f) * (float)max_norm; /* in torch's order */
+    float factor = clip_factor_as_torch(norm, (float)max_norm);
     if (!(factor >= 1)) {
         for (Py_ssize_t i = 0; i < count; i++) scale(spans[i], factor);
         PyObject *result = PyObject_CallFunctionObjArgs(on_written, grads, NULL);

@@ -8,8 +8,9 @@
 #include "_cgo_export.h"
 #include "python_signals.h"
 #include "python_clip.h"
+#include "python_formulas.h"
 
-/* Makes the exception for (status, index, message). */
+/* Makes the exception for (status, index, address, message). */
 static PyObject *refusal;
 
 int begin(reading *r, Py_ssize_t capacity) {
@@ -17,6 +18,7 @@ int begin(reading *r, Py_ssize_t capacity) {
     r->sources = malloc((capacity + 1) * sizeof *r->sources);
     r->count = 0;
     r->error.index = -1;
+    r->error.address = 0;
     r->error.message[0] = 0;
     if (r->tensors && r->sources) return GOPTIM_OK;
     PyErr_NoMemory();
@@ -44,7 +46,8 @@ int finish(reading *r, int status) {
     free(r->tensors);
     free(r->sources);
     if (status != GOPTIM_OK && status != PYTHON_ERROR) {
-        PyObject *error = PyObject_CallFunction(refusal, "iLy", status, (long long)r->error.index, r->error.message);
+        PyObject *error = PyObject_CallFunction(refusal, "iLKy", status, (long long)r->error.index,
+                                                (unsigned long long)r->error.address, r->error.message);
         if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_XDECREF(error);
     }
@@ -56,6 +59,7 @@ int read_threads(PyObject *pair, void *result) {
     unsigned long long parallel;
     if (!PyArg_ParseTuple(pair, "Ki", &parallel, &threads->count)) return 0;
     threads->parallel = (goptim_parallel)(uintptr_t)parallel;
+    threads->thread_number = NULL;
     return 1;
 }
 
@@ -133,6 +137,8 @@ static PyMethodDef methods[] = {
     {"fill", fill, METH_VARARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
+    {"clip_factor", clip_factor_of, METH_VARARGS, NULL},
+    {"within_storage", view_within_storage, METH_VARARGS, NULL},
     {"clip_small", clip_small, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -8,6 +8,7 @@
 
 #include "_cgo_export.h"
 #include "python_signals.h"
+#include "shared_gen.h"
 
 enum {
     MAX_VALUES = 32,
@@ -124,7 +125,7 @@ static int has_float64_grad(const goptim_call *call) {
     return 0;
 }
 
-/* Whether the call is dense, on the CPU, and too small for the library to wake other threads (cpu.parallelFrom). */
+/* Whether the call is dense, on the CPU, and too small for the library to wake other threads. */
 static int is_brief(const goptim_call *call) {
     double elements = 0;
     for (int64_t i = 0; i < call->count; i++) {
@@ -132,7 +133,7 @@ static int is_brief(const goptim_call *call) {
         double count = 1;
         for (int d = 0; d < weight->rank; d++) count *= weight->shape[d];
         elements += count;
-        if (elements >= 1 << 15 || weight->device != GOPTIM_CPU || call->updates[i].indices) return 0;
+        if (elements >= PARALLEL_FROM || weight->device != GOPTIM_CPU || call->updates[i].indices) return 0;
     }
     return 1;
 }
@@ -179,7 +180,7 @@ PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
         end_guard(&guard);
         Py_END_ALLOW_THREADS
     }
-    if ((status == GOPTIM_OK || status == GOPTIM_FAILED) && !check_only && !call.skipped) {
+    if ((status == GOPTIM_OK || status == GOPTIM_FAILED || status == GOPTIM_FAULT) && !check_only && !call.skipped) {
         prefetch_versions(weights);
         if (status == GOPTIM_OK) status = commit(commits);
         if (status != PYTHON_ERROR && called(PyObject_CallFunctionObjArgs(on_written, weights, NULL))) status = PYTHON_ERROR;

@@ -6,7 +6,7 @@
 #include "goptim.h"
 
 /* A status beyond goptim_status: Python must prepare this tensor first, or leave it to torch. */
-enum { NEEDS_PYTHON = GOPTIM_FAILED + 1, PYTHON_ERROR = -1 };
+enum { NEEDS_PYTHON = GOPTIM_FAULT + 1, PYTHON_ERROR = -1 };
 
 enum { INLINE_RANK = 2 };
 

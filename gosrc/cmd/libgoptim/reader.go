@@ -30,7 +30,6 @@ type reader struct {
 	hypers  []rule.Hyper
 	tensors []batch.Tensor
 	listed  []*batch.Tensor
-	widened []C.goptim_update
 }
 
 var readers = sync.Pool{New: func() any { return new(reader) }}
@@ -39,8 +38,6 @@ func (r *reader) release() {
 	clear(r.batch.Params)
 	clear(r.tensors)
 	clear(r.listed)
-	clear(r.widened)
-	r.widened = r.widened[:0]
 	r.batch = batch.Batch{Params: r.batch.Params[:0]}
 	r.hypers, r.tensors, r.listed = r.hypers[:0], r.tensors[:0], r.listed[:0]
 	readers.Put(r)
@@ -63,8 +60,7 @@ func array[T any](first *T, count C.int64_t, name string) ([]T, error) {
 	return unsafe.Slice(first, count), nil
 }
 
-// checkSize refuses a struct that is older than version 2, which means that its size was not set, or one that
-// is newer than this library.
+// checkSize refuses a struct whose size was not set, or that comes from another version's header.
 func checkSize(name string, size C.uint32_t, known uintptr) error {
 	if uintptr(size) != known {
 		return &rule.RangeError{Name: "the size of " + name, Value: float64(size), Want: fmt.Sprint(known)}
@@ -90,7 +86,7 @@ func (r *reader) readCall(call *C.goptim_call) error {
 	if err := checkFlags("goptim_call", call.flags, C.GOPTIM_CHECK_ONLY); err != nil {
 		return err
 	}
-	updates, err := r.updates(call)
+	updates, err := updatesOf(call)
 	if err != nil {
 		return err
 	}
@@ -115,26 +111,14 @@ func (r *reader) readCall(call *C.goptim_call) error {
 	return nil
 }
 
-// denseUpdateSize is that of a goptim_update from before it had indices.
-const denseUpdateSize = unsafe.Offsetof(C.goptim_update{}.indices)
-
-// updates returns a call's updates at their present size. The first one's size is the stride of all.
-func (r *reader) updates(call *C.goptim_call) ([]C.goptim_update, error) {
-	if call.count <= 0 || call.updates == nil {
-		return array(call.updates, call.count, "updates")
-	}
-	if uintptr(call.updates.size) != denseUpdateSize {
+// updatesOf checks the first update's size before it looks at the others, since that is their stride.
+func updatesOf(call *C.goptim_call) ([]C.goptim_update, error) {
+	if call.count > 0 && call.updates != nil {
 		if err := checkSize("goptim_update", call.updates.size, unsafe.Sizeof(*call.updates)); err != nil {
 			return nil, err
 		}
-		return array(call.updates, call.count, "updates")
 	}
-	given := unsafe.Slice((*[denseUpdateSize]byte)(unsafe.Pointer(call.updates)), call.count)
-	updates := extend(&r.widened, len(given))
-	for i := range updates {
-		*(*[denseUpdateSize]byte)(unsafe.Pointer(&updates[i])) = given[i]
-	}
-	return updates, nil
+	return array(call.updates, call.count, "updates")
 }
 
 func (r *reader) readUpdate(from *C.goptim_update, to *batch.Param) (err error) {
@@ -145,19 +129,13 @@ func (r *reader) readUpdate(from *C.goptim_update, to *batch.Param) (err error) 
 	}
 	to.Position, to.Step, to.First = uint32(from.position), int64(from.step), int64(from.first)
 	to.Fresh, to.Hold = from.flags&C.GOPTIM_FRESH != 0, from.flags&C.GOPTIM_HOLD != 0
-	tensors := byRole{
+	tensors := [batch.RoleCount]*C.goptim_tensor{
 		batch.Weight: from.weight, batch.Grad: from.grad, batch.Residual: from.compensation, batch.Counter: from.counter,
 	}
 	copy(tensors[batch.Slot0:], from.slots[:])
 	copy(tensors[batch.Scale0:], from.scales[:])
 	copy(tensors[batch.Scalar0:], from.scalars[:])
-	return r.readTensors(&tensors, to)
-}
-
-type byRole [batch.RoleCount]*C.goptim_tensor
-
-func (r *reader) readTensors(tensors *byRole, to *batch.Param) (err error) {
-	for role, t := range tensors {
+	for role, t := range &tensors {
 		if t == nil {
 			continue
 		}
@@ -178,7 +156,7 @@ func (r *reader) settings(from *C.goptim_settings) (*rule.Hyper, error) {
 	}
 	of := rules.ByCode(int32(from.rule))
 	if of == nil {
-		return nil, unknownRule(from.rule)
+		return nil, &rule.RangeError{Name: "rule", Value: float64(from.rule), Want: "a known rule"}
 	}
 	if int(from.value_count) != len(of.Values) {
 		want := fmt.Sprintf("%d for %s", len(of.Values), of.Name)
@@ -189,10 +167,6 @@ func (r *reader) settings(from *C.goptim_settings) (*rule.Hyper, error) {
 	*h = rule.Hyper{Rule: of, Rounding: rule.Rounding(from.rounding)}
 	copy(h.Values[:], values)
 	return h, err
-}
-
-func unknownRule(code C.int32_t) error {
-	return &rule.RangeError{Name: "rule", Value: float64(code), Want: "a known rule"}
 }
 
 func (r *reader) list(first *C.const_tensor, count C.int64_t) ([]*batch.Tensor, error) {

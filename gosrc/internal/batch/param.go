@@ -115,8 +115,6 @@ type Batch struct {
 	MaxNorm      float64 // clips the scaled gradients to this norm; 0 for no clipping
 	OtherSquares float64 // the sum of squares of the gradients that count toward the norm but are not here
 	CheckOnly    bool    // nothing is written, and no norm is taken
-	// StallCounters lets a float32 counter stay at 2^24, as version 1 of the C ABI does, instead of refusing it.
-	StallCounters bool
 
 	Norm    float64 // result: of the scaled gradients before clipping, if MaxNorm is set
 	Skipped bool    // result: the norm was not finite, so nothing was written

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/shared"
 )
 
 // Device says where a tensor's memory is. The values are part of the C ABI.
@@ -58,7 +59,7 @@ func (t *Tensor) Measure() error {
 		return err
 	}
 	size := int64(t.Type.Size())
-	if t.Base == nil || t.Low < 0 || t.High*size > t.Bytes {
+	if t.Base == nil || !shared.Holds(t.Bytes, size, t.Low, t.High) {
 		return fmt.Errorf("spans bytes %d to %d of a storage that holds %d: was the storage freed or resized?",
 			t.Low*size, t.High*size, t.storageBytes())
 	}
@@ -95,8 +96,8 @@ func (t *Tensor) measureExtent() error {
 		}
 		t.RowMajor = t.RowMajor && stride == t.Len
 		t.Len *= size
-		t.Low += min(stride*(size-1), 0)
-		t.High += max(stride*(size-1), 0)
+		t.Low += min(shared.Reach(size, stride), 0)
+		t.High += max(shared.Reach(size, stride), 0)
 		if t.High-t.Low > maxExtent {
 			return errTooLarge
 		}

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"goptim/gosrc/internal/kernel"
+	"goptim/gosrc/internal/shared"
 )
 
 // Threads says how a call may use the CPU. The zero value means goroutines on every core, with the active kernels.
@@ -24,9 +25,6 @@ type Threads struct {
 
 // MaxThreads caps Threads.Count.
 const MaxThreads = 1024
-
-// parallelFrom is the number of elements below which waking other threads costs more than it saves.
-const parallelFrom = 1 << 15
 
 func goroutines(count int, work func()) {
 	var others sync.WaitGroup
@@ -78,7 +76,7 @@ var crews = sync.Pool{New: func() any {
 // spread calls body on runs of at most grain units that together cover [0, units), which hold some number
 // of elements. A thread finishes its own share, so it meets the same memory each step, then helps the others.
 func (t Threads) spread(units, grain, elements int64, body func(w *worker, from, to int64)) error {
-	if t.Count == 1 || units == 1 || elements < parallelFrom {
+	if t.Count == 1 || units == 1 || elements < shared.ParallelFrom {
 		return guard(t.Kernels, func(w *worker) { body(w, 0, units) })
 	}
 	c, count := crews.Get().(*crew), int64(t.Count)
@@ -128,13 +126,20 @@ func guard(kernels *kernel.Set, work func(*worker)) (err error) {
 	return nil
 }
 
+// Fault reports memory that could not be read or written.
+type Fault struct{ Address uintptr }
+
+func (f *Fault) Error() string {
+	return fmt.Sprintf("memory fault at %#x: a tensor is unmapped or read-only", f.Address)
+}
+
 // Recover, deferred with the result of debug.SetPanicOnFault(true), turns a panic or a fault into an error.
 func Recover(panicOnFaultBefore bool, err *error) {
 	debug.SetPanicOnFault(panicOnFaultBefore)
 	switch cause := recover().(type) {
 	case nil:
 	case interface{ Addr() uintptr }:
-		*err = fmt.Errorf("memory fault at %#x: a tensor is unmapped or read-only", cause.Addr())
+		*err = &Fault{Address: cause.Addr()}
 	default:
 		*err = fmt.Errorf("internal error: %v", cause)
 	}

@@ -33,7 +33,7 @@ type roles uint32
 
 func rolesFrom(first batch.Role, count int) roles { return (1<<count - 1) << first }
 
-func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
+func (e Engine) checkParam(p *batch.Param) error {
 	of := p.Hyper.Rule
 	needed := rolesFrom(batch.Weight, int(batch.Slot0)+len(of.Slots)) | rolesFrom(batch.Scalar0, len(of.Scalars))
 	for role := range batch.RoleCount {
@@ -46,7 +46,7 @@ func (e Engine) checkParam(p *batch.Param, stallCounters bool) error {
 		case !needs && role != batch.Counter:
 			err = errUnused
 		default:
-			if err = e.checkTensor(p, role, t, stallCounters); err == nil {
+			if err = e.checkTensor(p, role, t); err == nil {
 				needed |= companions(p, role, t.Type)
 			}
 		}
@@ -79,14 +79,14 @@ func needsCounter(p *batch.Param) bool {
 	return p.Step == 0 && (p.Hyper.Rule.Counter || format.NeedsNoise(p))
 }
 
-func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor, stallCounters bool) error {
+func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor) error {
 	if err := e.measure(t); err != nil {
 		return err
 	}
 	weight := p.Tensors[batch.Weight]
 	switch {
 	case role == batch.Counter:
-		return checkCounter(t, stallCounters)
+		return checkCounter(t)
 	case role > batch.Counter:
 		return checkScalar(t)
 	case t.Device != weight.Device:

@@ -36,7 +36,7 @@ func checkScalar(t *batch.Tensor) error {
 	return nil
 }
 
-func checkCounter(t *batch.Tensor, mayStall bool) error {
+func checkCounter(t *batch.Tensor) error {
 	if err := checkNumber(t); err != nil {
 		return err
 	}
@@ -51,7 +51,7 @@ func checkCounter(t *batch.Tensor, mayStall bool) error {
 	if !(count >= 0 && count < limit) {
 		return fmt.Errorf("is %v, but must be at least 0 and below %v", count, limit)
 	}
-	if t.Type == dtype.Float32 && count >= stalledFloat32 && !mayStall {
+	if t.Type == dtype.Float32 && count >= stalledFloat32 {
 		return fmt.Errorf("is %.0f, which float32 cannot advance: make it float64 or int64", count)
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
+	"goptim/gosrc/internal/shared"
 )
 
 // GPU is the Metal back end. Callers supply it, so that programs without one do not link it.
@@ -78,7 +79,7 @@ func (e Engine) validate(b *batch.Batch, p *plan) error {
 		if err := checkPlace(param); err != nil {
 			return err
 		}
-		if err := e.checkParam(param, b.StallCounters); err != nil {
+		if err := e.checkParam(param); err != nil {
 			return &batch.Error{Index: i, Cause: err}
 		}
 		p.updates = append(p.updates, batch.Update{Param: param})
@@ -104,10 +105,10 @@ func (e Engine) clip(b *batch.Batch, p *plan) (gradScale float64, err error) {
 	if err != nil {
 		return 0, err
 	}
-	// The conversion stops arm64 fusing the product into the addition below.
+	// The conversion stops arm64 fusing the product into ClipFactor's addition.
 	b.Norm = float64(math.Sqrt(sum+sparse+b.OtherSquares) * math.Abs(b.GradScale))
 	b.Skipped = !(b.Norm <= math.MaxFloat64)
-	return b.GradScale * min(1, b.MaxNorm/(b.Norm+1e-6)), nil
+	return b.GradScale * shared.ClipFactor(b.Norm, b.MaxNorm), nil
 }
 
 // run starts with the GPU, which can fail, so that a failure leaves the CPU's parameters as they were.

@@ -75,7 +75,7 @@ func (m mix) String() string {
 
 var (
 	plain = mixOf(rules.Adam, f32, f32, rule.Nearest)
-	// everyRole has all the tensors that version 1 of the C ABI knows.
+	// everyRole has slots, scales, compensation and a counter.
 	everyRole = mixOf(rules.AMSGrad, f16, i8, rule.Compensated)
 	// everyPath has a mix for each way through the engine: fused, in pairs, by codecs, in blocks and in float64.
 	everyPath = []mix{

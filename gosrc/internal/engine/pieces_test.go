@@ -151,10 +151,6 @@ func TestAFloat32CounterThatCannotAdvanceIsRefused(t *testing.T) {
 	assert.EqualValues(t, 1<<24, counter[0])
 	assertBadTensor(t, refusal(t, plain, func(_ *batch.Batch, q *batch.Param) { q.Tensors[batch.Counter] = p.Tensors[batch.Counter] }),
 		"step is 16777216, which float32 cannot advance")
-
-	released := batchOf(p)
-	released.StallCounters = true
-	assert.NoError(t, engine.Engine{}.Step(released))
 }
 
 // counting has the kernels of the bytes-only loop, and a scalar that each step adds its number to.

@@ -73,7 +73,9 @@ func TestNoByteBesideATensorIsRead(t *testing.T) {
 
 func requireFault(t *testing.T, err error, context ...any) {
 	t.Helper()
-	require.ErrorContains(t, err, "memory fault", "%v", context)
+	var fault *cpu.Fault
+	require.ErrorAs(t, err, &fault, "%v", context)
+	require.NotZero(t, fault.Address)
 	require.NotErrorAs(t, err, new(*batch.Error), "a *batch.Error promises that nothing was written")
 }
 

@@ -1,8 +1,6 @@
 """The native library's refusals, as exceptions."""
 
-import re
-
-_BAD_TENSOR, _BAD_VALUE, _NEEDS_PYTHON = 1, 2, 4
+_BAD_TENSOR, _BAD_VALUE, _FAULT, _NEEDS_PYTHON = 1, 2, 4, 5
 
 
 class TensorError(RuntimeError):
@@ -21,13 +19,12 @@ class MemoryFault(RuntimeError):
         self.address = address
 
 
-def refusal(status: int, index: int, message: bytes) -> Exception:
+def refusal(status: int, index: int, address: int, message: bytes) -> Exception:
     if status == _NEEDS_PYTHON:
         return TensorError("a tensor is not a plain strided CPU tensor of a supported dtype", index)
     text = message.decode(errors="replace")
     if status == _BAD_TENSOR:
         return TensorError(text, index)
-    fault = re.match(r"memory fault at (0x[0-9a-f]+)", text)
-    if fault:
-        return MemoryFault(text, int(fault[1], 16))
+    if status == _FAULT:
+        return MemoryFault(text, address)
     return ValueError(text) if status == _BAD_VALUE else RuntimeError(text)

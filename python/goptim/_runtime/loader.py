@@ -22,7 +22,7 @@ from .errors import refusal
 from .torch_private import EXTENSION_PATH, HAS_OPENMP, probe_layout
 
 _NAME = "goptim._native"
-_ABI_VERSION = 2
+_ABI_VERSION = 3
 
 _IMPORTING_PID = os.getpid()
 

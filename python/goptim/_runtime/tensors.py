@@ -56,8 +56,8 @@ def outgrows_storage(tensor: Tensor) -> bool:
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if wrapper or tensor.is_meta or is_lazy_zero(tensor) or tensor.numel() == 0 or not has_storage(tensor):
         return False
-    last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    return bool((last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes())
+    view = tensor.element_size(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return not loaded().native.within_storage(tensor.untyped_storage().nbytes(), *view)
 
 
 def refuse_tracing(name: str) -> None:

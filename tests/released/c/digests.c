@@ -1,5 +1,4 @@
-/* A program written for version 1 of the interface, and built against that version's header, which lies beside it.
- * It prints a digest of what each call wrote. version1.txt is its output with the library of commit 49b4bbb. */
+/* Prints a digest of what each call wrote. digests.txt holds those of the released library. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,12 +66,11 @@ static void in_turn(void (*work)(void *), void *data, unsigned threads, unsigned
 static void print_steps(int32_t rule, int32_t weight_dtype, int32_t moment_dtype, int32_t rounding, unsigned variant) {
     enum { WEIGHT, GRAD, STEP, COMPENSATION, MOMENT, SCALE = MOMENT + MOMENTS, TENSORS = SCALE + MOMENTS };
     const int32_t counters[] = {GOPTIM_FLOAT32, GOPTIM_FLOAT64, GOPTIM_INT32, GOPTIM_INT64};
-    const goptim_threads teams[] = {{NULL, 0}, {NULL, 1}, {in_turn, 3}};
+    const goptim_threads teams[] = {{.count = 0}, {.count = 1}, {.parallel = in_turn, .count = 3}};
     const int updates = rule == GOPTIM_ADAMAX_UPDATE, quantised = moment_dtype == GOPTIM_INT8;
     const int adam = rule == GOPTIM_ADAM || rule == GOPTIM_AMSGRAD;
-    const goptim_hyper hyper = {
-        0.01, 0.8, 0.95, 1e-6, updates ? 0 : 0.1, rule, rounding, adam && variant & 1, variant >> 1 & 1, !(variant & 4),
-    };
+    const double values[] = {0.01, 0.8, 0.95, 1e-6, updates ? 0 : 0.1, adam && variant & 1, variant >> 1 & 1, !(variant & 4)};
+    const goptim_settings settings = {sizeof settings, rule, rounding, 8, values};
     goptim_tensor t[TENSORS];
     t[WEIGHT] = zeros(weight_dtype, shape, 2);
     t[GRAD] = zeros(weight_dtype, shape, 2);
@@ -83,24 +81,19 @@ static void print_steps(int32_t rule, int32_t weight_dtype, int32_t moment_dtype
         t[MOMENT + i] = zeros(moment_dtype, shape, quantised ? 3 : 2);
         t[SCALE + i] = zeros(GOPTIM_FLOAT32, blocks, 1);
     }
-    const goptim_param param = {
-        &t[WEIGHT],
-        &t[GRAD],
-        &t[MOMENT],
-        &t[MOMENT + 1],
-        rule == GOPTIM_AMSGRAD ? &t[MOMENT + 2] : NULL,
-        rounding == GOPTIM_COMPENSATED ? &t[COMPENSATION] : NULL,
-        quantised ? &t[SCALE] : NULL,
-        quantised ? &t[SCALE + 1] : NULL,
-        quantised && rule == GOPTIM_AMSGRAD ? &t[SCALE + 2] : NULL,
-        &t[STEP],
-        &hyper,
-        variant,
-    };
+    goptim_update update = {.size = sizeof update, .position = variant, .settings = &settings, .weight = &t[WEIGHT],
+                            .grad = &t[GRAD], .counter = &t[STEP],
+                            .compensation = rounding == GOPTIM_COMPENSATED ? &t[COMPENSATION] : NULL};
+    for (int i = 0; i < (rule == GOPTIM_AMSGRAD ? 3 : 2); i++) {
+        update.slots[i] = &t[MOMENT + i];
+        update.scales[i] = quantised ? &t[SCALE + i] : NULL;
+    }
+    goptim_call call = {.size = sizeof call, .updates = &update, .count = 1, .seed = UINT64_C(0x8000000000000007)};
     set_values(&t[WEIGHT], 0);
     for (uint32_t step = 1; step <= STEPS; step++) {
         set_values(&t[GRAD], step);
-        require_ok(goptim_step(&param, 1, 1.0 / step, UINT64_C(0x8000000000000007), &teams[variant % 3], &error));
+        call.grad_scale = 1.0 / step;
+        require_ok(goptim_apply(&call, &teams[variant % 3], &error));
     }
     printf("%s %s %s %s %u", rules[rule], dtypes[weight_dtype], dtypes[moment_dtype], roundings[rounding], variant);
     print_digest(t, TENSORS);
@@ -145,27 +138,28 @@ static void print_fills(void) {
 
 /* A refusal gives its status and its parameter, and writes nothing. */
 static void print_refusals(void) {
-    goptim_hyper hyper = {0.01, 0.8, 0.95, 1e-6, 0, GOPTIM_ADAM, GOPTIM_NEAREST, 0, 0, 1};
+    double values[] = {0.01, 0.8, 0.95, 1e-6, 0, 0, 0, 1};
+    const goptim_settings settings = {sizeof settings, GOPTIM_ADAM, GOPTIM_NEAREST, 8, values};
     goptim_tensor t[5];
     for (int i = 0; i < 5; i++) t[i] = zeros(GOPTIM_FLOAT32, shape, i < 4 ? 2 : 0);
-    goptim_param params[2] = {
-        {.weight = &t[0], .grad = &t[1], .exp_avg = &t[2], .exp_avg_sq = &t[3], .step = &t[4], .hyper = &hyper},
+    goptim_update updates[2] = {
+        {.size = sizeof *updates, .settings = &settings, .weight = &t[0], .grad = &t[1], .slots = {&t[2], &t[3]},
+         .counter = &t[4]},
     };
-    params[1] = params[0];
-    params[1].exp_avg_sq = NULL;
-    int32_t status = goptim_step(params, 2, 1, 0, NULL, &error);
+    updates[1] = updates[0];
+    updates[1].slots[1] = NULL;
+    goptim_call call = {.size = sizeof call, .updates = updates, .count = 2, .grad_scale = 1};
+    int32_t status = goptim_apply(&call, NULL, &error);
     printf("missing moment %" PRId32 " %" PRId64 "\n", status, error.index);
-    hyper.beta2 = 1;
-    status = goptim_step(params, 1, 1, 0, NULL, &error);
+    values[2] = 1;
+    call.count = 1;
+    status = goptim_apply(&call, NULL, &error);
     printf("bad beta %" PRId32 " %" PRId64 "\n", status, error.index);
     printf("after the refusals");
     print_digest(t, 5);
 }
 
 int main(void) {
-    char isa[16];
-    require_ok(goptim_isa(isa, &error));
-    printf("serves version 1: %d\n", goptim_abi_version() >= GOPTIM_ABI_VERSION);
     print_every_step();
     print_sum_squares();
     print_fills();

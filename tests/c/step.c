@@ -112,7 +112,9 @@ static void test_rules(void) {
     }
 }
 
-static unsigned team_calls;
+static unsigned team_calls, numbers_given;
+
+static int next_number(void) { return (int)(++numbers_given % 2); }
 
 /* A team whose members take turns on the calling thread. */
 static void in_turn(void (*work)(void *), void *data, unsigned threads, unsigned flags) {
@@ -121,7 +123,7 @@ static void in_turn(void (*work)(void *), void *data, unsigned threads, unsigned
 }
 
 static void test_threads_and_rounding_mode_change_no_bit(void) {
-    const goptim_threads choices[] = {{.count = 1}, {.count = 3}, {.parallel = in_turn, .count = 2}};
+    const goptim_threads choices[] = {{.count = 1}, {.count = 3}, {in_turn, 2, NULL}, {in_turn, 2, next_number}};
     goptim_update update = start(&adamw);
     take_steps(&update, NULL);
     saved = now;
@@ -134,7 +136,7 @@ static void test_threads_and_rounding_mode_change_no_bit(void) {
         CHECK(sum > 1);
         CHECK(memcmp(&now, &saved, sizeof now) == 0);
     }
-    CHECK(team_calls == 2 * STEPS);
+    CHECK(team_calls == 4 * STEPS && numbers_given == 2 * STEPS);
 }
 
 static unsigned team_size(const goptim_update *update, int32_t count) {

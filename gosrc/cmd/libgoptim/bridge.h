@@ -6,5 +6,7 @@ typedef const goptim_tensor const_tensor;
 typedef const goptim_threads const_threads;
 typedef const goptim_draw const_draw;
 
-/* Calls the Go function behind `handle` on each thread of a team. */
-void run_on_team(goptim_parallel parallel, uintptr_t handle, unsigned count);
+typedef int (*thread_number_function)(void);
+
+/* Calls the Go function behind `handle` on each thread of a team, with the thread's number, or -1 for want of one. */
+void run_on_team(goptim_parallel parallel, thread_number_function number, uintptr_t handle, unsigned count);

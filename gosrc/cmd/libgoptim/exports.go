@@ -63,6 +63,19 @@ func goptim_sum_squares(tensors *C.const_tensor, count C.int64_t, sum *C.double,
 	})
 }
 
+// goptim_private_zero serves Python, whose new state is not untouched zeros as calloc's is.
+//
+//export goptim_private_zero
+func goptim_private_zero(tensors *C.const_tensor, count C.int64_t, threads *C.const_threads, report *C.goptim_error) C.int32_t {
+	return serve(threads, report, func(e engine.Engine, r *reader) error {
+		list, err := r.list(tensors, count)
+		if err != nil {
+			return err
+		}
+		return e.Zero(list)
+	})
+}
+
 //export goptim_fill
 func goptim_fill(out *C.const_tensor, draw *C.const_draw, threads *C.const_threads, report *C.goptim_error) C.int32_t {
 	return serve(threads, report, func(e engine.Engine, r *reader) error {

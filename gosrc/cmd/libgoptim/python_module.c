@@ -13,6 +13,9 @@
 /* Makes the exception for (status, index, address, message). */
 static PyObject *refusal;
 
+/* omp_get_thread_num, of the runtime that has torch's team. */
+static thread_number_function thread_number;
+
 int begin(reading *r, Py_ssize_t capacity) {
     r->tensors = malloc((capacity + 1) * sizeof *r->tensors);
     r->sources = malloc((capacity + 1) * sizeof *r->sources);
@@ -59,8 +62,15 @@ int read_threads(PyObject *pair, void *result) {
     unsigned long long parallel;
     if (!PyArg_ParseTuple(pair, "Ki", &parallel, &threads->count)) return 0;
     threads->parallel = (goptim_parallel)(uintptr_t)parallel;
-    threads->thread_number = NULL;
+    threads->thread_number = thread_number;
     return 1;
+}
+
+/* Begins a reading, and reads a tuple of tensors into it. */
+static int read_tuple(reading *r, PyObject *tensors) {
+    if (begin(r, PyTuple_Size(tensors)) != GOPTIM_OK) return PYTHON_ERROR;
+    while (r->count < PyTuple_Size(tensors)) add(r, PyTuple_GetItem(tensors, r->count), r->count);
+    return read_all(r);
 }
 
 /* sum_squares(tuple of tensors, threads) -> float */
@@ -70,11 +80,7 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &tensors, read_threads, &threads)) return NULL;
     reading r;
     double sum = 0;
-    int status = begin(&r, PyTuple_Size(tensors));
-    if (status == GOPTIM_OK) {
-        while (r.count < PyTuple_Size(tensors)) add(&r, PyTuple_GetItem(tensors, r.count), r.count);
-        status = read_all(&r);
-    }
+    int status = read_tuple(&r, tensors);
     if (status == GOPTIM_OK) {
         keep_handlers_off_go_stacks();
         Py_BEGIN_ALLOW_THREADS
@@ -82,6 +88,22 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *args) {
         Py_END_ALLOW_THREADS
     }
     return finish(&r, status) ? PyFloat_FromDouble(sum) : NULL;
+}
+
+/* zero(tuple of tensors, threads) */
+static PyObject *zero(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *tensors;
+    goptim_threads threads;
+    if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &tensors, read_threads, &threads)) return NULL;
+    reading r;
+    int status = read_tuple(&r, tensors);
+    if (status == GOPTIM_OK) {
+        keep_handlers_off_go_stacks();
+        Py_BEGIN_ALLOW_THREADS
+        status = goptim_private_zero(r.tensors, r.count, &threads, &r.error);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&r, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* fill(out, distribution, seed, loc, scale, rate, alpha, beta, threads) */
@@ -124,16 +146,23 @@ static PyObject *bind_refusal(PyObject *Py_UNUSED(module), PyObject *factory) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *bind_thread_number(PyObject *Py_UNUSED(module), PyObject *address) {
+    thread_number = (thread_number_function)(uintptr_t)PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static int initialise(PyObject *module) { return PyModule_AddIntConstant(module, "ABI_VERSION", goptim_abi_version()); }
 
 static PyMethodDef methods[] = {
     {"bind_refusal", bind_refusal, METH_O, NULL},
+    {"bind_thread_number", bind_thread_number, METH_O, NULL},
     {"bind_torch", bind_torch, METH_VARARGS, NULL},
     {"collect", collect_rows, METH_VARARGS, NULL},
     {"unready", unready_rows, METH_VARARGS, NULL},
     {"kinds", kinds_of_rows, METH_VARARGS, NULL},
     {"apply", apply_rows, METH_VARARGS, NULL},
     {"sum_squares", sum_squares, METH_VARARGS, NULL},
+    {"zero", zero, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},

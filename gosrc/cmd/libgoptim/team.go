@@ -18,8 +18,9 @@ import (
 type team struct {
 	handle   cgo.Handle
 	parallel C.goptim_parallel
-	work     func()
-	run      func(count int, work func()) // the method start, bound once
+	number   C.thread_number_function
+	work     func(number int)
+	run      func(count int, work func(number int)) // the method start, bound once
 }
 
 // idleTeams keeps each team for good, with its handle, so that a call makes no garbage. There are as many as
@@ -43,7 +44,7 @@ func borrowTeam() *team {
 }
 
 func (t *team) release() {
-	t.parallel, t.work = nil, nil
+	t.parallel, t.number, t.work = nil, nil, nil
 	idleTeams.Lock()
 	defer idleTeams.Unlock()
 	idleTeams.list = append(idleTeams.list, t)
@@ -59,14 +60,14 @@ func (t *team) threads(asked *C.const_threads) (cpu.Threads, error) {
 	}
 	result := cpu.Threads{Count: allowThreads(min(int(asked.count), cpu.MaxThreads))}
 	if asked.parallel != nil {
-		t.parallel, result.Team = asked.parallel, t.run
+		t.parallel, t.number, result.Team = asked.parallel, asked.thread_number, t.run
 	}
 	return result, nil
 }
 
-func (t *team) start(count int, work func()) {
+func (t *team) start(count int, work func(number int)) {
 	t.work = work
-	C.run_on_team(t.parallel, C.uintptr_t(t.handle), C.unsigned(count))
+	C.run_on_team(t.parallel, t.number, C.uintptr_t(t.handle), C.unsigned(count))
 }
 
 var maxProcs struct {
@@ -88,4 +89,6 @@ func allowThreads(count int) int {
 }
 
 //export goptim_private_work
-func goptim_private_work(handle C.uintptr_t) { cgo.Handle(handle).Value().(*team).work() }
+func goptim_private_work(handle C.uintptr_t, number C.int) {
+	cgo.Handle(handle).Value().(*team).work(int(number))
+}

@@ -17,21 +17,27 @@ import (
 // Threads says how a call may use the CPU. The zero value means goroutines on every core, with the active kernels.
 type Threads struct {
 	Count int
-	// Team calls work on up to count threads at once, and waits for them. Nil means goroutines.
-	Team func(count int, work func())
+	// Team calls work on up to count threads at once, and waits for them. It gives each its number in the team, or
+	// Unnumbered. Nil means goroutines.
+	Team func(count int, work func(number int))
 	// Kernels overrides the active instruction set.
 	Kernels *kernel.Set
+
+	keepShares bool // a thread that has finished its share does not help the others
 }
+
+// Unnumbered is the number of a thread whose team has none to give. Such threads count in order of arrival.
+const Unnumbered = -1
 
 // MaxThreads caps Threads.Count.
 const MaxThreads = 1024
 
-func goroutines(count int, work func()) {
+func goroutines(count int, work func(number int)) {
 	var others sync.WaitGroup
-	for range count - 1 {
-		others.Go(work)
+	for number := 1; number < count; number++ {
+		others.Go(func() { work(number) })
 	}
-	work()
+	work(0)
 	others.Wait()
 }
 
@@ -56,6 +62,16 @@ type share struct {
 	_    [112]byte // keeps threads off each other's cache lines
 }
 
+// claim takes a run of at most grain units, which is empty once the share is used up.
+func (s *share) claim(grain int64) (from, to int64) {
+	// Every thread ends by visiting every share. Reading leaves the line in all their caches, and adding would not.
+	if s.next.Load() >= s.end {
+		return 0, 0
+	}
+	from = s.next.Add(grain) - grain
+	return from, min(from+grain, s.end)
+}
+
 // crew is the threads of one spread. Crews are reused, so that a step makes no garbage.
 type crew struct {
 	kernels  *kernel.Set
@@ -64,7 +80,8 @@ type crew struct {
 	body     func(w *worker, from, to int64)
 	arrivals atomic.Int64
 	failure  atomic.Pointer[error]
-	work     func() // the method join, bound once
+	helping  bool             // a thread goes on to the others' shares
+	work     func(number int) // the method join, bound once
 }
 
 var crews = sync.Pool{New: func() any {
@@ -74,7 +91,7 @@ var crews = sync.Pool{New: func() any {
 }}
 
 // spread calls body on runs of at most grain units that together cover [0, units), which hold some number
-// of elements. A thread finishes its own share, so it meets the same memory each step, then helps the others.
+// of elements. A thread finishes the share of its number, so it meets the same memory each step, then helps the others.
 func (t Threads) spread(units, grain, elements int64, body func(w *worker, from, to int64)) error {
 	if t.Count == 1 || units == 1 || elements < shared.ParallelFrom {
 		return guard(t.Kernels, func(w *worker) { body(w, 0, units) })
@@ -88,8 +105,13 @@ func (t Threads) spread(units, grain, elements int64, body func(w *worker, from,
 		c.shares[i].end = units * (i + 1) / count
 	}
 	c.arrivals.Store(0)
+	c.helping = !t.keepShares
 	// The team is always whole: GNU OpenMP ends the threads that a smaller one leaves out.
 	t.Team(t.Count, c.work)
+	if !c.helping { // a team may be smaller than was asked for
+		c.helping = true
+		c.join(0)
+	}
 	c.body = nil
 	if err := c.failure.Swap(nil); err != nil {
 		return *err
@@ -98,13 +120,15 @@ func (t Threads) spread(units, grain, elements int64, body func(w *worker, from,
 }
 
 // join is the work of one thread.
-func (c *crew) join() {
-	first := int(c.arrivals.Add(1) - 1)
+func (c *crew) join(number int) {
+	if number < 0 {
+		number = int(c.arrivals.Add(1) - 1)
+	}
 	err := guard(c.kernels, func(w *worker) {
-		for i := range c.shares {
-			s := &c.shares[(first+i)%len(c.shares)]
-			for from := s.next.Add(c.grain) - c.grain; from < s.end; from = s.next.Add(c.grain) - c.grain {
-				c.body(w, from, min(from+c.grain, s.end))
+		for i := 0; i == 0 || c.helping && i < len(c.shares); i++ {
+			s := &c.shares[(number+i)%len(c.shares)]
+			for from, to := s.claim(c.grain); from < to; from, to = s.claim(c.grain) {
+				c.body(w, from, to)
 			}
 		}
 	})

@@ -103,7 +103,7 @@ func TestAWeightThatOverlapsItselfStaysOnOneThread(t *testing.T) {
 	p := s.place(placement{})
 	p.Tensors[batch.Weight].Strides = []int64{100, 1}
 	teams := 0
-	threads := cpu.Threads{Count: 3, Team: func(_ int, work func()) { teams++; work() }}
+	threads := cpu.Threads{Count: 3, Team: func(_ int, work func(int)) { teams++; work(0) }}
 	step(t, threads, p)
 	assert.Zero(t, teams)
 	step(t, threads, s.place(placement{}))
@@ -115,7 +115,7 @@ func TestParametersThatShareOnlyAGradientRunTogether(t *testing.T) {
 	a, b := s.place(placement{}), s.place(placement{})
 	b.Tensors[batch.Grad] = a.Tensors[batch.Grad]
 	teams := 0
-	step(t, cpu.Threads{Count: 2, Team: func(_ int, work func()) { teams++; work() }}, a, b)
+	step(t, cpu.Threads{Count: 2, Team: func(_ int, work func(int)) { teams++; work(0) }}, a, b)
 	assert.Equal(t, 1, teams)
 	requireSame(t, a.read(t), b.read(t))
 }

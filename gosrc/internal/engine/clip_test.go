@@ -74,7 +74,7 @@ func TestCheckOnlyWritesNothingAndStillRefuses(t *testing.T) {
 }
 
 // fixedTeam stands for OpenMP's threads, which start no goroutine.
-var fixedTeam = cpu.Threads{Count: 2, Team: func(_ int, work func()) { work() }}
+var fixedTeam = cpu.Threads{Count: 2, Team: func(_ int, work func(int)) { work(0) }}
 
 func manyParameters(m mix, count int, length int64) *batch.Batch {
 	s, params := newSample(m, 1, tame, length), make([]*param, count)

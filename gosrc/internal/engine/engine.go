@@ -172,6 +172,20 @@ func (e Engine) Fill(out *batch.Tensor, draw *rng.Draw) (err error) {
 	return &batch.Error{Cause: fmt.Errorf("out %w", err)}
 }
 
+// Zero clears new state, each part on the thread that will step it if the list is in the order of the step's weights.
+func (e Engine) Zero(tensors []*batch.Tensor) (err error) {
+	defer cpu.Recover(debug.SetPanicOnFault(true), &err)
+	for i, t := range tensors {
+		if err = t.Measure(); err == nil && (t.Device != batch.CPU || !t.Dense()) {
+			err = errors.New("must be on the CPU, without gaps between its elements")
+		}
+		if err != nil {
+			return &batch.Error{Index: i, Cause: fmt.Errorf("the new state %w", err)}
+		}
+	}
+	return cpu.Zero(tensors, e.Threads)
+}
+
 // byDevice splits a list, reusing its memory for the part on the CPU only when that is all of it.
 func byDevice[T any](all []T, device func(*T) batch.Device) (onCPU, onGPU []T) {
 	for i := range all {

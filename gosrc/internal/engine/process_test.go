@@ -152,10 +152,10 @@ func TestSubnormalMomentsAreFlushedUnlessTheyMatterWhateverTheCallersMode(t *tes
 			elementsOf[float32](s.contents[firstSlot])[i] = subnormal
 		}
 		for _, flush := range []bool{false, true} {
-			team := func(count int, work func()) {
+			team := func(count int, work func(int)) {
 				var members sync.WaitGroup
-				for range count {
-					members.Go(func() { inFloatMode(t, flush, work) })
+				for number := range count {
+					members.Go(func() { inFloatMode(t, flush, func() { work(number) }) })
 				}
 				members.Wait()
 			}

@@ -20,7 +20,6 @@ from . import tally
 
 _NAME = "clip_grad_norm_"
 _CPU = torch.device("cpu")
-_EPSILON = 1e-6  # torch's
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -119,4 +118,4 @@ def _clip_with_norm(
 
 def _is_within(norm: Tensor, max_norm: float) -> bool:
     """False also where asking would make the host wait for a device."""
-    return not _obstacle(norm) and max_norm / (float(norm) + _EPSILON) >= 1
+    return not _obstacle(norm) and loaded().native.clip_factor(float(norm), max_norm) == 1

@@ -140,7 +140,11 @@ def _load(pid: int) -> Runtime | _Failure:
             native.bind_torch(lambda name: address(f"aoti_torch_{name}"), (torch.Tensor, torch.nn.Parameter), layout)
             reads_tensors = True
     has_team = not forked and HAS_OPENMP
-    return Runtime(pid, native, forked, _team_of(library, spec.origin) if has_team else 0, reads_tensors)
+    team = _team_of(library, spec.origin) if has_team else 0
+    if team:
+        openmp = ctypes.CDLL("libiomp5md.dll") if sys.platform == "win32" else library
+        native.bind_thread_number(ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p).value)
+    return Runtime(pid, native, forked, team, reads_tensors)
 
 
 def _team_of(torch_library: ctypes.CDLL, origin: str) -> int:

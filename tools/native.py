@@ -1,9 +1,8 @@
-"""Builds gosrc/cmd/libgoptim, as a Python extension module or as the plain C library, and the pool's module."""
+"""Builds gosrc/cmd/libgoptim, as a Python extension module or as the plain C library, and the modules in C."""
 
 import contextlib
 import os
 import platform
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -16,7 +15,6 @@ from tools import toolchain
 from tools.process import ROOT, run
 
 PACKAGE = ROOT / "gosrc" / "cmd" / "libgoptim"
-POOL = ROOT / "pool"
 OLDEST_PYTHON = (3, 10)
 OLDEST_MACOS = 13
 
@@ -57,27 +55,30 @@ def host() -> Target:
 
 
 def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -> list[Path]:
-    """Builds goptim._native into `folder`, and for Linux also goptim._pool."""
+    """Builds goptim._native and goptim._gate into `folder`, and for Linux also goptim._pool."""
     toolchain.require_supported_python()
-    headers = f"-I{target.python_headers or toolchain.python_headers()}"
-    compiler_flags = [headers]
+    compiler_flags = [f"-I{target.python_headers or toolchain.python_headers()}"]
     linker_flags = ["-lm"]
     if target.goos == "darwin":
         linker_flags = ["-Wl,-undefined,dynamic_lookup"]
     if target.goos == "windows":
         compiler_flags.append("-DMS_WIN64=")  # older headers define it for MSVC alone
         linker_flags = [f"-L{target.python_libraries or Path(sys.base_prefix, 'libs')}", "-lpython3"]
-    output = folder / ("_native.pyd" if target.goos == "windows" else "_native.abi3.so")
-    _link(target, output, "python", compiler_flags, linker_flags)
-    return [output, _build_pool(target, folder / "_pool.abi3.so", headers)] if target.goos == "linux" else [output]
+    suffix = ".pyd" if target.goos == "windows" else ".abi3.so"
+    native, gate, pool = (folder / f"_{name}{suffix}" for name in ("native", "gate", "pool"))
+    _link(target, native, "python", compiler_flags, linker_flags)
+    _link_c(target, gate, ROOT / "gate", [*compiler_flags, "-fexceptions", *linker_flags])
+    if target.goos != "linux":
+        return [native, gate]
+    _link_c(target, pool, ROOT / "pool", [*compiler_flags, "-pthread", "-ldl"])
+    return [native, gate, pool]
 
 
-def _build_pool(target: Target, output: Path, headers: str) -> Path:
-    compiler = shlex.split(target.env.get("CC") or toolchain.c_compiler())
-    flags = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", *target.compiler_flags, *target.linker_flags]
+def _link_c(target: Target, output: Path, sources: Path, flags: list[str]) -> None:
+    compiler = toolchain.split_command(target.env.get("CC") or toolchain.c_compiler())
+    shared = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", *target.compiler_flags, *target.linker_flags]
     with _replacing(output) as built:
-        run(*compiler, *flags, headers, *sorted(POOL.glob("*.c")), "-ldl", "-o", built)
-    return output
+        run(*compiler, *shared, *sorted(sources.glob("*.c")), *flags, "-o", built, env=target.env)
 
 
 def build_library(target: Target, folder: Path) -> Path:

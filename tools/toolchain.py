@@ -35,8 +35,12 @@ def c_compiler() -> str:
     return _go_env("CC").stdout.strip()
 
 
+def split_command(command: str) -> list[str]:
+    return [word.strip("\"'") for word in shlex.split(command, posix=os.name == "posix")]
+
+
 def require_c_compiler() -> None:
-    compiler = shlex.split(c_compiler(), posix=os.name == "posix")[0].strip("\"'")
+    compiler = split_command(c_compiler())[0]
     if shutil.which(compiler) is None:
         advice = _COMPILER_ADVICE.get(sys.platform, "Install gcc (`apt install gcc` or `dnf install gcc`)")
         raise BuildError(f"Building goptim needs a C compiler, and `{compiler}` is not on PATH. {advice}, or set CC.")

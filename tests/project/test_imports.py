@@ -1,4 +1,4 @@
-"""The package's imports point one way, and torch's private names stand in one module."""
+"""The package's imports point one way, and torch's private names stand in `_runtime`."""
 
 import ast
 import graphlib
@@ -40,6 +40,7 @@ def test_only_the_command_line_imports_the_benchmark():
     assert {module for module in importers if module[0] != "_bench"} == {("_cli", "main")}
 
 
-def test_private_torch_names_stand_in_one_module():
+def test_private_torch_names_stand_in_the_modules_named_for_torch():
     private = re.compile(r"\btorch(\.[a-zA-Z]\w*)*\._[a-zA-Z]|^\s*from torch\S* import .*\b_[a-z]", re.MULTILINE)
-    assert [module for module, text in SOURCES.items() if private.search(text)] == [("_runtime", "torch_private")]
+    users = {module for module, text in SOURCES.items() if private.search(text)}
+    assert users == {("_runtime", f"torch_{name}") for name in ("dispatch", "isa", "private")}

@@ -95,7 +95,7 @@ def test_sdist_holds_the_sources_and_nothing_built(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     sources = [*ROOT.glob("gosrc/**/*.[gchs]"), *ROOT.glob("gosrc/**/*.go"), *ROOT.glob("shaders/*.*")]
-    sources += ROOT.glob("pool/*")
+    sources += [*ROOT.glob("gate/*"), *ROOT.glob("pool/*")]
     assert {"go.mod", "go.sum", "python/goptim/py.typed"} <= names
     assert {path.relative_to(ROOT).as_posix() for path in sources} <= names
     assert not [name for name in names if name.endswith((".so", ".pyd", ".pyc")) or name.startswith(".venv")]

@@ -26,8 +26,7 @@ struct Coefficients {
 };
 
 struct Noise {
-    uint Key0;
-    uint Key1;
+    uint Key;
     uint Index;
     uint Stride;
     uint Salt;

@@ -787,18 +787,20 @@ static inline Split split_bfloat(float master) {
     return Split{t11, t12};
 }
 
-static inline uint hash_index(uint index, uint key0, uint key1) {
-    const uint t0 = index ^ key0;
-    const uint t1 = t0 * 0x7feb352du;
-    const uint t2 = t1 >> 15;
-    const uint t3 = t1 ^ t2;
-    const uint t4 = t3 + key1;
+static inline uint hash_element(uint keyed_index, float grad) {
+    const uint t0 = as_type<uint>(grad);
+    const uint t1 = keyed_index ^ t0;
+    const uint t2 = t1 * 0x7feb352du;
+    const uint t3 = t2 >> 15;
+    const uint t4 = t2 ^ t3;
     return t4;
 }
 
-static inline uint salted(uint hash, uint salt) {
-    const uint t0 = hash * salt;
-    return t0;
+static inline uint rounding_noise(uint hash, float result, uint salt) {
+    const uint t0 = as_type<uint>(result);
+    const uint t1 = hash ^ t0;
+    const uint t2 = t1 * salt;
+    return t2;
 }
 
 struct Samples {

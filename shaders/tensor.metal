@@ -42,7 +42,7 @@ static inline void store_value(device uchar *tensor, uint at, constant Storage &
     if (stored.Type == Float32) {
         reinterpret_cast<device float *>(tensor)[at] = x;
     } else if (stored.Rounding == Stochastic) {
-        const uint noise = salted(hash, stored.Salt);
+        const uint noise = rounding_noise(hash, x, stored.Salt);
         store_bits(tensor, at, stored.Type == Float16 ? dither_half(stored.Quantity, x, noise)
                                                       : dither_bfloat(stored.Quantity, x, noise));
     } else {

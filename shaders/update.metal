@@ -34,7 +34,7 @@ kernel void update(constant Walk &walk [[buffer(0)]],
 
     e = apply_rule(u.Code, e, u.Coefficients);
 
-    const uint hash = hash_index(u.Noise.Index + at.of[Index], u.Noise.Key0, u.Noise.Key1);
+    const uint hash = hash_element(u.Noise.Index + at.of[Index] + u.Noise.Key, e.Grad);
     for (uint s = 0; s < MaxSlots; s++) {
         if (s < u.SlotCount) {
             store_value(slots[s], at.of[Slot0 + s], u.Stored[Slot0 + s], e.Slots[s], hash);

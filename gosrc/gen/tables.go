@@ -45,7 +45,7 @@ func describe(r *rule.Rule) string {
 	if r.Counter {
 		traits = append(traits, "counts steps")
 	}
-	if r.Int8 {
+	if r.Int8 && len(r.Slots) > 0 {
 		traits = append(traits, "takes INT8 moments")
 	}
 	if r.Lazy {

@@ -73,7 +73,7 @@ enum goptim_rule {
 
     /* gradient descent with no momentum
      * values: lr, weight_decay, maximize
-     * notes: takes INT8 moments, takes sparse gradients
+     * notes: takes sparse gradients
      */
     GOPTIM_SGD = 4,
 
@@ -179,7 +179,9 @@ enum goptim_rule {
 };
 /* END RULES */
 
-enum goptim_rounding { GOPTIM_NEAREST, GOPTIM_STOCHASTIC, GOPTIM_COMPENSATED };
+/* The first three round a 16-bit moment that is too small for its dtype in the direction that shrinks the update. CAST
+ * and UNBIASED are NEAREST and STOCHASTIC without that: they round moments as they round weights. */
+enum goptim_rounding { GOPTIM_NEAREST, GOPTIM_STOCHASTIC, GOPTIM_COMPENSATED, GOPTIM_CAST, GOPTIM_UNBIASED };
 
 enum goptim_distribution { GOPTIM_UNIFORM, GOPTIM_NORMAL, GOPTIM_EXPONENTIAL, GOPTIM_STABLE_S1, GOPTIM_STABLE_S0 };
 

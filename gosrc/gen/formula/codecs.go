@@ -10,7 +10,10 @@ import (
 	"goptim/gosrc/internal/rng"
 )
 
-var values = ir.Stream{Index: call.Values, Size: 4}
+var (
+	values = ir.Stream{Index: call.Values, Size: 4}
+	grads  = ir.Stream{Index: call.Grads, Size: 4}
+)
 
 // codec starts a kernel that lives in a field of the codecs of one format, or of one of their quantities.
 func codec(f *format.Format, field, doc string, q ...dtype.Quantity) *ir.Kernel {
@@ -42,12 +45,11 @@ func codecs(f *format.Format) []*ir.Kernel {
 			continue
 		}
 		ir.Store(add("Decode", "converts stored elements to float32", q), values, f.Load(far, q))
-		if !f.AlwaysDithers {
-			f.Store(add("Nearest", "rounds float32 values and stores them", q), near, values.Float(), q, nil)
+		if f.Store != nil {
+			f.Store(add("Nearest", "rounds float32 values and stores them", q), near, values.Float(), q)
 		}
 		k := add("Stochastic", "rounds float32 values at random and stores them", q)
-		noise := f.Noise(k, k.Word("Salt"))
-		f.Store(k, near, values.Float(), q, &noise)
+		f.Dither(k, near, values.Float(), q, format.Random{Grad: grads.Float(), Salt: k.Word("Salt")})
 	}
 	return kernels
 }

@@ -40,8 +40,8 @@ func (u *update) buildPaired() {
 	even, odd = u.apply(even), u.apply(odd)
 
 	stride := u.Word("Stride")
-	index := ir.Ramp(u.Word("Index"), stride.Add(stride))
-	evenHash, oddHash := format.HashAt(u.Kernel, index), format.HashAt(u.Kernel, index.Add(stride))
+	index := ir.Ramp(format.KeyedIndex(u.Kernel), stride.Add(stride))
+	evenHash, oddHash := format.Hash(index, even.Grad), format.Hash(index.Add(stride), odd.Grad)
 	for _, o := range u.written {
 		if u.compensates(o) {
 			u.splitPair(even.Weight, odd.Weight)
@@ -49,10 +49,10 @@ func (u *update) buildPaired() {
 		}
 		round := func(e *rule.Element, hash ir.U) ir.U {
 			if !o.Dithers(o.role, u.mix.Rounding) {
-				return format.RoundBFloat(*o.in(e), o.role.Quantity(u.rule), nil)
+				return format.RoundBFloat(*o.in(e), u.roundsAs(o), nil)
 			}
-			noise := format.Noise(hash, ir.Int(o.role.Salt(u.rule)))
-			return format.RoundBFloat(*o.in(e), o.role.Quantity(u.rule), &noise)
+			noise := format.Noise(hash, *o.in(e), ir.Int(o.role.Salt(u.rule)))
+			return format.RoundBFloat(*o.in(e), u.roundsAs(o), &noise)
 		}
 		ir.Store(u.Kernel, pairsOf(o.role), round(&even, evenHash).HighHalves(round(&odd, oddHash)))
 	}

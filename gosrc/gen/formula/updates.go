@@ -16,14 +16,12 @@ import (
 	"goptim/gosrc/internal/rules"
 )
 
-var roundingNames = [...]string{"Nearest", "Stochastic", "Compensated"}
-
 // UpdateKernels lists the updates in float32 arithmetic: each rule's plain one, and those of its fused mixes.
 func UpdateKernels() []*ir.Kernel {
 	var kernels []*ir.Kernel
 	for _, r := range rules.All() {
 		for _, m := range slices.Concat([]rule.Mix{rule.Float32}, r.Fused) {
-			weights, state, rounding := format.Of(m.Weights).Name, format.Of(m.State).Name, roundingNames[m.Rounding]
+			weights, state, rounding := format.Of(m.Weights).Name, format.Of(m.State).Name, rule.RoundingNames[m.Rounding]
 			k := ir.New[call.Update[float32]](camelCase(r.Name)+weights+state+rounding,
 				fmt.Sprintf("Update[%d][dtype.%s][dtype.%s][rule.%s]", r.Code, weights, state, rounding),
 				fmt.Sprintf("steps %v weights that have %v state", m.Weights, m.State))
@@ -104,6 +102,10 @@ func (u *update) compensates(o operand) bool {
 	return o.role == batch.Weight && o.Join != nil && u.mix.Rounding == rule.Compensated
 }
 
+func (u *update) roundsAs(o operand) dtype.Quantity {
+	return o.RoundsAs(o.role, u.rule, u.mix.Rounding)
+}
+
 func (u *update) apply(e rule.Element) rule.Element {
 	return u.rule.Formula.Apply(e, func(i int) ir.F {
 		if u.rule.Formula.Coefficients[i].Rare && u.mix != rule.Float32 {
@@ -129,11 +131,11 @@ func (u *update) build() {
 	}
 	e = u.apply(e)
 	for _, o := range u.written {
-		u.store(o, *o.in(&e))
+		u.store(o, *o.in(&e), e.Grad)
 	}
 }
 
-func (u *update) store(o operand, x ir.F) {
+func (u *update) store(o operand, x, grad ir.F) {
 	switch {
 	case o.Block > 0:
 		tile := int(o.role) * int(unsafe.Sizeof(call.Tiles{}[0]))
@@ -142,9 +144,8 @@ func (u *update) store(o operand, x ir.F) {
 	case u.compensates(o):
 		o.Split(u.Kernel, o.at, x)
 	case o.Dithers(o.role, u.mix.Rounding):
-		noise := o.Noise(u.Kernel, ir.Int(o.role.Salt(u.rule)))
-		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), &noise)
+		o.Dither(u.Kernel, o.at, x, u.roundsAs(o), format.Random{Grad: grad, Salt: ir.Int(o.role.Salt(u.rule))})
 	default:
-		o.Store(u.Kernel, o.at, x, o.role.Quantity(u.rule), nil)
+		o.Store(u.Kernel, o.at, x, u.roundsAs(o))
 	}
 }

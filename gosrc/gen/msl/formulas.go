@@ -96,9 +96,9 @@ func compensation() string {
 }
 
 func noise() string {
-	hash := format.Hash(word("index"), word("key0"), word("key1"))
-	return function("uint hash_index(uint index, uint key0, uint key1)", "%s", hash.Node) +
-		function("uint salted(uint hash, uint salt)", "%s", format.Noise(word("hash"), word("salt")).Node)
+	hash, noise := format.Hash(word("keyed_index"), float("grad")), format.Noise(word("hash"), float("result"), word("salt"))
+	return function("uint hash_element(uint keyed_index, float grad)", "%s", hash.Node) +
+		function("uint rounding_noise(uint hash, float result, uint salt)", "%s", noise.Node)
 }
 
 func samplers() string {

@@ -67,7 +67,7 @@ func (w *worker) throughCodecs(t *tile) {
 			continue
 		}
 		if f := format.Of(tensor.Type); f.Rounds() && (f.Block > 0 || !t.takes(role)) {
-			w.encode(t, role, f)
+			w.encode(t, role, f, values[batch.Grad])
 		}
 	}
 }
@@ -82,9 +82,9 @@ func (w *worker) decode(t *tile, role batch.Role, f *format.Format) {
 	w.codec(decode, unsafe.Pointer(&w.singles[role]), t.stored[role], t.extra(role, f), t.padded)
 }
 
-// encode narrows an operand from the worker's float32 tile.
-func (w *worker) encode(t *tile, role batch.Role, f *format.Format) {
-	codecs, quantity := &w.kernels.Codecs[f.Type], role.Quantity(t.Hyper.Rule)
+// encode narrows an operand from the worker's float32 tile. Its noise takes in the gradients, as float32.
+func (w *worker) encode(t *tile, role batch.Role, f *format.Format, grads unsafe.Pointer) {
+	codecs, quantity := &w.kernels.Codecs[f.Type], f.RoundsAs(role, t.Hyper.Rule, t.Hyper.Rounding)
 	values, extra := unsafe.Pointer(&w.singles[role]), t.extra(role, f)
 	if f.Block > 0 && !t.takes(role) {
 		w.codec(codecs.Measure, values, t.stored[role], extra, t.padded)
@@ -97,6 +97,7 @@ func (w *worker) encode(t *tile, role batch.Role, f *format.Format) {
 		encode = codecs.Split
 	} else if f.Dithers(role, t.Hyper.Rounding) {
 		encode, w.noise.Salt = codecs.Stochastic[quantity], role.Salt(t.Hyper.Rule)
+		w.streams[call.Grads] = grads
 	}
 	w.codec(encode, values, t.stored[role], extra, t.padded)
 }
@@ -118,6 +119,7 @@ func (t *tile) scales(slot batch.Role) unsafe.Pointer {
 }
 
 // inFloat64 runs the rule in float64, converting the operands whose values are float32 there and back.
+// If there is noise to draw, it leaves float32 gradients among the values.
 func (w *worker) inFloat64(t *tile, values *call.Streams) {
 	var singles [batch.Elementwise][]float32
 	w.streams = *values
@@ -130,11 +132,19 @@ func (w *worker) inFloat64(t *tile, values *call.Streams) {
 			w.doubles[role][i] = float64(x)
 		}
 	}
+	if t.dithered && singles[batch.Grad] == nil {
+		for i, x := range unsafe.Slice((*float64)(values[batch.Grad]), t.padded) {
+			w.singles[batch.Grad][i] = float32(x)
+		}
+		values[batch.Grad] = unsafe.Pointer(&w.singles[batch.Grad])
+	}
 	kernel.Float64.Update[t.Hyper.Rule.Code](&w.streams, &w.doubleArgs, t.padded)
 	singles[batch.Grad] = nil
 	for role, narrowed := range singles {
+		positive := narrowed != nil &&
+			format.Of(t.Tensors[role].Type).RoundsAs(batch.Role(role), t.Hyper.Rule, t.Hyper.Rounding) == dtype.SecondMoment
 		for i, x := range w.doubles[role][:len(narrowed)] {
-			if x > 0 && batch.Role(role).Quantity(t.Hyper.Rule) == dtype.SecondMoment {
+			if x > 0 && positive {
 				x = math.Max(x, 0x1p-126)
 			}
 			narrowed[i] = float32(x)

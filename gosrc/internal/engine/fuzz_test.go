@@ -42,7 +42,7 @@ func (s *script) rule() *rule.Rule { return rules.All()[s.below(len(rules.All())
 
 // param makes a valid parameter, from which edits are a short way to every refusal.
 func (s *script) param(allocate func(int) []byte) *param {
-	m := mixOf(s.rule(), floatTypes[s.below(4)], momentTypes[s.below(5)], roundings[s.below(3)])
+	m := mixOf(s.rule(), floatTypes[s.below(4)], momentTypes[s.below(5)], roundings[s.below(len(roundings))])
 	shapes := [][]int64{{6, 7}, {}, {33}, {2, 1, 3, 4}, {2, 130}, {0, 3}, {32}}
 	sample := newSample(m, 0, tame, shapes[s.below(len(shapes))]...)
 	return sample.place(placement{allocate: allocate, tight: s.below(2) == 0})
@@ -89,7 +89,7 @@ func (s *script) edit(params []*param) {
 	case 14:
 		p.First, p.Step, p.Hold = s.number(), s.number(), s.below(2) == 0
 	case 12:
-		p.Hyper.Rule, p.Hyper.Rounding = s.rule(), rule.Rounding(s.below(5)-1)
+		p.Hyper.Rule, p.Hyper.Rounding = s.rule(), rule.Rounding(s.below(len(roundings)+2)-1)
 	default:
 		p.Hyper.Values[s.below(rule.MaxValues)] = []float64{0, 1, -1, 1e-40, 1e38, math.Inf(1), math.NaN()}[s.below(7)]
 	}

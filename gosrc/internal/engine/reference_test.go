@@ -108,7 +108,7 @@ func (m mix) tolerance(c *contents, role batch.Role, want float64) float64 {
 		arithmetic *= 0x1p-29
 	}
 	spacings := 0.5
-	if m.hyper.Rounding == rule.Stochastic || m.hyper.Rounding == rule.Compensated && role != batch.Weight {
+	if m.hyper.Rounding.Dithers() || m.hyper.Rounding == rule.Compensated && role != batch.Weight {
 		spacings = 1
 	}
 	switch of := m.types[role]; {

@@ -24,7 +24,7 @@ import (
 var (
 	floatTypes  = []dtype.Type{f32, f16, bf16, f64}
 	momentTypes = []dtype.Type{f32, f16, bf16, f64, i8}
-	roundings   = []rule.Rounding{rule.Nearest, rule.Stochastic, rule.Compensated}
+	roundings   = []rule.Rounding{rule.Nearest, rule.Stochastic, rule.Compensated, rule.Cast, rule.Unbiased}
 )
 
 // everyMix lists each combination of rounding and types for the rules that have a reference.
@@ -121,7 +121,7 @@ func TestEveryArchitectureGivesTheSameBits(t *testing.T) {
 			sum.Write(raw)
 		}
 	}
-	assert.Equal(t, "e142ee36", fmt.Sprintf("%08x", sum.Sum32()))
+	assert.Equal(t, "9fa9ceb5", fmt.Sprintf("%08x", sum.Sum32()))
 }
 
 func TestAnyHyperparametersFollowTheReference(t *testing.T) {

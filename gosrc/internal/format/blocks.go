@@ -15,11 +15,11 @@ import (
 )
 
 var int8Blocks = Format{
-	Type: dtype.Int8, Name: "Int8", Block: dtype.QuantBlock, AlwaysDithers: true, CheckSlot: checkCodes, Noise: dither,
+	Type: dtype.Int8, Name: "Int8", Block: dtype.QuantBlock, CheckSlot: checkCodes,
 	SaturatedScale: math.Float32frombits(largestLevel),
 	Load:           func(at Place, q dtype.Quantity) ir.F { return dequantize(at.Stored.Uint(), at.Extra.Block(), q) },
-	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
-		ir.Store(k, at.Stored, quantize(x, at.Extra.Block(), q, *noise))
+	Dither: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, r Random) {
+		ir.Store(k, at.Stored, quantize(x, at.Extra.Block(), q, levelNoise(k, x, r.Salt)))
 	},
 	Measure: func(k *ir.Kernel, at Place, x ir.F) { k.StoreBlockMax(at.Extra, quantMagnitude(x)) },
 }
@@ -71,14 +71,6 @@ func baseLevel(scale ir.F, q dtype.Quantity) ir.U {
 	}
 	const roundUp = 1<<levelShift - 1
 	return scale.Bits().Add(ir.Int(roundUp - levels<<levelShift)).Sar(levelShift).Max(ir.Int(0))
-}
-
-// dither is the noise of an 8-bit moment: the 20 bits that a level drops. It walks the elements in golden-ratio
-// steps from a random start, which takes no multiplication and spreads the errors of a block evenly.
-func dither(k *ir.Kernel, salt ir.U) ir.U {
-	const golden = 0x9E377
-	start := k.Word("Key0").Mul(salt).Shr(32 - levelShift).Add(k.Word("Index").Mul(ir.Int(golden)))
-	return ir.Ramp(start, ir.Int(golden)).And(ir.Int(1<<levelShift - 1))
 }
 
 // quantize always rounds stochastically: a second moment changes by far less than a level in one step.

@@ -21,15 +21,16 @@ func exact(t dtype.Type, name string) Format {
 		Type: t, Name: name,
 		CheckSlot: func(p *batch.Param, _ *rule.Slot, t *batch.Tensor) error { return p.CheckWritten(t) },
 		Load:      func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Float() },
-		Store:     func(k *ir.Kernel, at Place, x ir.F, _ dtype.Quantity, _ *ir.U) { ir.Store(k, at.Stored, x) },
+		Store:     func(k *ir.Kernel, at Place, x ir.F, _ dtype.Quantity) { ir.Store(k, at.Stored, x) },
 	}
 }
 
 var float16s = Format{
-	Type: dtype.Float16, Name: "Float16", CheckSlot: checkNarrow, Noise: laneNoise,
-	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Half().Widen() },
-	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
-		ir.Store(k, at.Stored, RoundHalf(x, q, noise))
+	Type: dtype.Float16, Name: "Float16", CheckSlot: checkNarrow,
+	Load:  func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Half().Widen() },
+	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity) { ir.Store(k, at.Stored, RoundHalf(x, q, nil)) },
+	Dither: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, r Random) {
+		ir.Store(k, at.Stored, RoundHalf(x, q, laneNoise(k, x, r)))
 	},
 	Join: func(at Place) ir.F { return JoinHalf(at.Stored.Half().Widen(), at.Extra.Uint()) },
 	Split: func(k *ir.Kernel, at Place, master ir.F) {
@@ -40,10 +41,13 @@ var float16s = Format{
 }
 
 var bfloat16s = Format{
-	Type: dtype.BFloat16, Name: "BFloat16", CheckSlot: checkNarrow, Noise: laneNoise,
+	Type: dtype.BFloat16, Name: "BFloat16", CheckSlot: checkNarrow,
 	Load: func(at Place, _ dtype.Quantity) ir.F { return at.Stored.High().Float() },
-	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U) {
-		ir.Store(k, at.Stored, RoundBFloat(at.quiet(x), q, noise).Shr(16))
+	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity) {
+		ir.Store(k, at.Stored, RoundBFloat(at.quiet(x), q, nil).Shr(16))
+	},
+	Dither: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, r Random) {
+		ir.Store(k, at.Stored, RoundBFloat(at.quiet(x), q, laneNoise(k, x, r)).Shr(16))
 	},
 	Join: func(at Place) ir.F { return JoinBFloat(at.Stored.High().Float(), at.Extra.Uint()) },
 	Split: func(k *ir.Kernel, at Place, master ir.F) {
@@ -66,10 +70,3 @@ func checkNarrow(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error {
 	}
 	return p.CheckWritten(t)
 }
-
-func laneNoise(k *ir.Kernel, salt ir.U) ir.U {
-	return Noise(HashAt(k, ir.Ramp(k.Word("Index"), k.Word("Stride"))), salt)
-}
-
-// HashAt is the Hash of the element at a row-major index. The kernel must take an rng.Noise.
-func HashAt(k *ir.Kernel, index ir.U) ir.U { return Hash(index, k.Word("Key0"), k.Word("Key1")) }

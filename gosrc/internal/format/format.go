@@ -17,17 +17,16 @@ type Format struct {
 	Block int64
 	// SaturatedScale is the scale of a block that holds an infinity or a NaN.
 	SaturatedScale float32
-	// AlwaysDithers says that it is rounded stochastically in every mode.
-	AlwaysDithers bool
 	// CheckSlot says why a measured tensor cannot be a slot of a parameter, as a predicate to follow its name.
 	CheckSlot func(p *batch.Param, slot *rule.Slot, t *batch.Tensor) error
 
 	// Load widens an element to the type of the arithmetic.
 	Load func(at Place, q dtype.Quantity) ir.F
-	// Store rounds to nearest if noise is nil. Under scales, Measure must have finished first.
-	Store func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, noise *ir.U)
-	// Noise is the random word that Store takes, or nil if Store never rounds. The kernel must take an rng.Noise.
-	Noise func(k *ir.Kernel, salt ir.U) ir.U
+	// Store rounds to nearest. A format without it dithers in every mode.
+	Store func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity)
+	// Dither rounds stochastically, and is nil if the format never rounds. The kernel must take an rng.Noise.
+	// Under scales, Measure must have finished first.
+	Dither func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, r Random)
 	// Measure stores the scales, if there are any.
 	Measure func(k *ir.Kernel, at Place, x ir.F)
 	// Join and Split load and store a compensated weight, if the format has those.
@@ -41,6 +40,12 @@ type Place struct {
 	Extra  ir.Stream // block scales, or a weight's residuals
 	// ShortNaNs promises that any NaN to store has nothing in its low half, which saves a bfloat16 its QuietNaN.
 	ShortNaNs bool
+}
+
+// Random is what an operand's noise takes in, besides the key, the element's index and the value to round.
+type Random struct {
+	Grad ir.F // which a format that has blocks ignores
+	Salt ir.U
 }
 
 // All lists the formats.
@@ -57,7 +62,7 @@ var byType = func() (formats [dtype.Count]*Format) {
 func Of(t dtype.Type) *Format { return byType[t] }
 
 // Rounds reports whether the format is narrower than float32, and so has codecs.
-func (f *Format) Rounds() bool { return f.Noise != nil }
+func (f *Format) Rounds() bool { return f.Dither != nil }
 
 // At places a tensor in two streams, which usually come from main memory if far is set.
 func (f *Format) At(stored, extra int, far bool) Place {
@@ -74,10 +79,18 @@ func (f *Format) Dithers(role batch.Role, mode rule.Rounding) bool {
 	case !f.Rounds():
 		return false
 	case role.IsSlot():
-		return f.AlwaysDithers || mode != rule.Nearest
+		return f.Store == nil || mode.Dithers() || mode == rule.Compensated
 	default:
-		return role == batch.Weight && mode == rule.Stochastic
+		return role == batch.Weight && mode.Dithers()
 	}
+}
+
+// RoundsAs is the quantity whose rounding a tensor in a role gets. Only moments are ever rounded in one direction.
+func (f *Format) RoundsAs(role batch.Role, of *rule.Rule, mode rule.Rounding) dtype.Quantity {
+	if f.Block == 0 && mode.Undirected() {
+		return dtype.Plain
+	}
+	return role.Quantity(of)
 }
 
 // NeedsNoise reports whether any tensor of a checked parameter is rounded stochastically.

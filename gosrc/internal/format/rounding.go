@@ -13,15 +13,6 @@ const (
 	largestHalf      = 65504
 )
 
-// Hash spreads the keys of rng.Noise over the elements.
-func Hash(index, key0, key1 ir.U) ir.U {
-	x := index.Xor(key0).Mul(ir.Int(0x7FEB352D))
-	return x.Xor(x.Shr(15)).Add(key1)
-}
-
-// Noise is one operand's random word for an element. Its high bits are the good ones.
-func Noise(hash, salt ir.U) ir.U { return hash.Mul(salt) }
-
 func withSignOf(x, magnitude ir.F) ir.F {
 	return magnitude.Bits().Or(x.Bits().And(ir.Int(signBit))).Float()
 }

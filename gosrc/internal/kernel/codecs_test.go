@@ -38,6 +38,7 @@ func (f format) magnitude(bits uint16) float64 {
 func run[S, E any](codec Codec, values []float32, stored []S, extra []E, noise rng.Noise) {
 	codec(&call.Streams{
 		unsafe.Pointer(&values[0]), unsafe.Pointer(&stored[0]), unsafe.Pointer(unsafe.SliceData(extra)),
+		unsafe.Pointer(&make([]float32, len(values))[0]),
 	}, &noise, len(values))
 }
 
@@ -103,7 +104,7 @@ func TestEveryRoundingKeepsNaN(t *testing.T) {
 	forEachFormat(t, func(t *testing.T, f format, codecs *Codecs) {
 		nans := []float32{math.Float32frombits(0x7f800001), math.Float32frombits(0x7fffffff), math.Float32frombits(0xffffffff)}
 		for _, codec := range slices.Concat(codecs.Nearest[:], codecs.Stochastic[:]) {
-			for _, bits := range narrow(codec, nans, rng.Noise{Key0: 1, Key1: 2, Salt: 3}) {
+			for _, bits := range narrow(codec, nans, rng.Noise{Key: 1, Salt: 3}) {
 				assert.Greater(t, bits&0x7fff, f.infinity)
 			}
 		}
@@ -113,7 +114,7 @@ func TestEveryRoundingKeepsNaN(t *testing.T) {
 func TestAPositiveSecondMomentIsNeverStoredAsZero(t *testing.T) {
 	forEachFormat(t, func(t *testing.T, _ format, codecs *Codecs) {
 		for _, codec := range []Codec{codecs.Nearest[dtype.SecondMoment], codecs.Stochastic[dtype.SecondMoment]} {
-			stored := narrow(codec, []float32{0, 0x1p-149, 0x1p-126, 1e-20, 1e-9}, rng.Noise{Key0: 1, Key1: 2, Salt: 3})
+			stored := narrow(codec, []float32{0, 0x1p-149, 0x1p-126, 1e-20, 1e-9}, rng.Noise{Key: 1, Salt: 3})
 			assert.Zero(t, stored[0])
 			assert.NotContains(t, stored[1:], uint16(0))
 		}
@@ -192,6 +193,21 @@ func TestQuantisationIsCloseUnbiasedAndIdempotent(t *testing.T) {
 			assert.Equal(t, decoded, roundTrip(s, q, decoded, 2))
 		}
 	})
+}
+
+func TestQuantisationIsUnbiasedOverStepsThatShareTheirKey(t *testing.T) {
+	const steps = 1000
+	r, set := rand.New(rand.NewPCG(7, 8)), Supported()[0].Set
+	values, bias := make([]float32, dtype.QuantBlock), make([]float64, dtype.QuantBlock)
+	for range steps {
+		for i := range values {
+			values[i] = 1 + r.Float32()
+		}
+		for i, x := range roundTrip(set, dtype.FirstMoment, values, 1) {
+			bias[i] += float64(x-values[i]) / steps
+		}
+	}
+	assert.InDeltaSlice(t, make([]float64, len(bias)), bias, 0.008) // a replayed draw gives up to 1/16
 }
 
 func TestQuantisationBesideAnOutlierOnlyShrinksTheUpdate(t *testing.T) {

@@ -14,11 +14,16 @@ func avx2Kernels() *Set {
 	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamFloat32Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2AdamBFloat16Float32Nearest
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AdamBFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AdamFloat16Float32Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamBFloat16BFloat16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avx2AdamBFloat16Int8Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = avx2AdamBFloat16Int8Compensated
@@ -26,19 +31,29 @@ func avx2Kernels() *Set {
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2AmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AmsgradBFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AmsgradFloat16Float32Stochastic
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AmsgradBFloat16BFloat16Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx2AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AmsgradBFloat16BFloat16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AdamaxBFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AdamaxFloat16Float32Stochastic
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamaxBFloat16BFloat16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdFloat32Float32Nearest
@@ -137,6 +152,16 @@ func avx2AdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[flo
 //go:noescape
 func avx2AdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AdamBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -161,6 +186,21 @@ func avx2AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func avx2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
@@ -197,6 +237,16 @@ func avx2AmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func avx2AmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AmsgradBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx2AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AmsgradFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx2AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -222,6 +272,21 @@ func avx2AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //go:noescape
 func avx2AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -236,6 +301,16 @@ func avx2AdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func avx2AdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx2AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
@@ -261,6 +336,21 @@ func avx2AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avx2AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
 //

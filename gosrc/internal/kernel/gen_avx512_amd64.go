@@ -14,11 +14,16 @@ func avx512Kernels() *Set {
 	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamFloat32Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamBFloat16Float32Nearest
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AdamBFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AdamFloat16Float32Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamBFloat16BFloat16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avx512AdamBFloat16Int8Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = avx512AdamBFloat16Int8Compensated
@@ -26,19 +31,29 @@ func avx512Kernels() *Set {
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AmsgradBFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AmsgradFloat16Float32Stochastic
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AmsgradBFloat16BFloat16Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx512AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AmsgradBFloat16BFloat16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AdamaxBFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AdamaxFloat16Float32Stochastic
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamaxBFloat16BFloat16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdFloat32Float32Nearest
@@ -137,6 +152,16 @@ func avx512AdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[f
 //go:noescape
 func avx512AdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AdamBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -161,6 +186,21 @@ func avx512AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avx512AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512AdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
@@ -197,6 +237,16 @@ func avx512AmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Updat
 //go:noescape
 func avx512AmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AmsgradBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx512AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AmsgradFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx512AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -222,6 +272,21 @@ func avx512AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upda
 //go:noescape
 func avx512AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -236,6 +301,16 @@ func avx512AdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func avx512AdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx512AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
@@ -261,6 +336,21 @@ func avx512AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 //
 //go:noescape
 func avx512AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512AdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
 //

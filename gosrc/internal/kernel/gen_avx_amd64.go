@@ -14,11 +14,16 @@ func avxKernels() *Set {
 	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamFloat32Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamBFloat16Float32Nearest
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAdamBFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAdamFloat16Float32Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamBFloat16BFloat16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avxAdamBFloat16Int8Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = avxAdamBFloat16Int8Compensated
@@ -26,19 +31,29 @@ func avxKernels() *Set {
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = avxAmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avxAmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAmsgradBFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAmsgradFloat16Float32Stochastic
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avxAmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avxAmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAmsgradBFloat16BFloat16Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avxAmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAmsgradBFloat16BFloat16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAdamaxBFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAdamaxFloat16Float32Stochastic
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamaxBFloat16BFloat16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdFloat32Float32Nearest
@@ -137,6 +152,16 @@ func avxAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[floa
 //go:noescape
 func avxAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAdamBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avxAdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avxAdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -161,6 +186,21 @@ func avxAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func avxAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
@@ -197,6 +237,16 @@ func avxAmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[f
 //go:noescape
 func avxAmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAmsgradBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avxAmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAmsgradFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avxAmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -222,6 +272,21 @@ func avxAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func avxAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -236,6 +301,16 @@ func avxAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func avxAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avxAdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avxAdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
@@ -261,6 +336,21 @@ func avxAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func avxAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
 //

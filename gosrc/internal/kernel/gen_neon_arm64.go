@@ -14,11 +14,16 @@ func neonKernels() *Set {
 	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamFloat32Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamBFloat16Float32Nearest
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAdamBFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAdamFloat16Float32Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamBFloat16BFloat16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = neonAdamBFloat16Int8Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = neonAdamBFloat16Int8Compensated
@@ -26,19 +31,29 @@ func neonKernels() *Set {
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = neonAmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = neonAmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAmsgradBFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAmsgradFloat16Float32Stochastic
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = neonAmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = neonAmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAmsgradBFloat16BFloat16Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = neonAmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAmsgradBFloat16BFloat16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAdamaxBFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAdamaxFloat16Float32Stochastic
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamaxBFloat16BFloat16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdFloat32Float32Nearest
@@ -137,6 +152,16 @@ func neonAdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[flo
 //go:noescape
 func neonAdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAdamBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func neonAdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func neonAdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -161,6 +186,21 @@ func neonAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func neonAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
@@ -197,6 +237,16 @@ func neonAmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func neonAmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAmsgradBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func neonAmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAmsgradFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func neonAmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -222,6 +272,21 @@ func neonAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //go:noescape
 func neonAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -236,6 +301,16 @@ func neonAdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func neonAdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func neonAdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func neonAdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
@@ -261,6 +336,21 @@ func neonAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func neonAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
 //

@@ -25,93 +25,91 @@ DATA constants<>+0(SB)/4, $0x00000000
 DATA constants<>+4(SB)/4, $0x7fc00000
 DATA constants<>+8(SB)/4, $0x00007fff
 DATA constants<>+12(SB)/4, $0x00000001
-DATA constants<>+16(SB)/4, $0xffff0000
-DATA constants<>+20(SB)/4, $0xffff8001
-DATA constants<>+24(SB)/4, $0x7f800000
-DATA constants<>+28(SB)/4, $0x38800000
-DATA constants<>+32(SB)/4, $0x47000000
-DATA constants<>+36(SB)/4, $0x0d000000
-DATA constants<>+40(SB)/4, $0x7f000000
-DATA constants<>+44(SB)/4, $0x46fff000
-DATA constants<>+48(SB)/4, $0xc6fff000
-DATA constants<>+52(SB)/4, $0x4b400000
-DATA constants<>+56(SB)/4, $0x4b800000
-DATA constants<>+60(SB)/4, $0x3f800000
-DATA constants<>+64(SB)/4, $0x33800000
-DATA constants<>+68(SB)/4, $0x00010000
-DATA constants<>+72(SB)/4, $0x7feb352d
-DATA constants<>+76(SB)/4, $0xc2b2ae35
-DATA constants<>+80(SB)/4, $0x735a2d97
-DATA constants<>+84(SB)/4, $0x846ca68b
-DATA constants<>+88(SB)/4, $0x00000004
-DATA constants<>+92(SB)/4, $0xf01fffff
-DATA constants<>+96(SB)/4, $0x0000007f
-DATA constants<>+100(SB)/4, $0xf81fffff
-DATA constants<>+104(SB)/4, $0x87f00000
-DATA constants<>+108(SB)/4, $0x7f700000
-DATA constants<>+112(SB)/4, $0x00000008
-DATA constants<>+116(SB)/4, $0x0000ffff
-DATA constants<>+120(SB)/4, $0x3f000000
-DATA constants<>+124(SB)/4, $0xffffe000
-DATA constants<>+128(SB)/4, $0x477fe000
-DATA constants<>+132(SB)/4, $0x80000000
-DATA constants<>+136(SB)/4, $0x0009e377
-DATA constants<>+140(SB)/4, $0x000fffff
-DATA constants<>+144(SB)/4, $0x5d800000
-DATA constants<>+148(SB)/4, $0x00000080
-DATA constants<>+152(SB)/4, $0xd2511f53
-DATA constants<>+156(SB)/4, $0xcd9e8d57
-DATA constants<>+160(SB)/4, $0xbb67ae85
-DATA constants<>+164(SB)/4, $0x9e3779b9
-DATA constants<>+168(SB)/4, $0x76cf5d0a
-DATA constants<>+172(SB)/4, $0x3c6ef372
-DATA constants<>+176(SB)/4, $0x32370b8f
-DATA constants<>+180(SB)/4, $0xdaa66d2b
-DATA constants<>+184(SB)/4, $0xed9eba14
-DATA constants<>+188(SB)/4, $0x78dde6e4
-DATA constants<>+192(SB)/4, $0xa9066899
-DATA constants<>+196(SB)/4, $0x1715609d
-DATA constants<>+200(SB)/4, $0x646e171e
-DATA constants<>+204(SB)/4, $0xb54cda56
-DATA constants<>+208(SB)/4, $0x1fd5c5a3
-DATA constants<>+212(SB)/4, $0x5384540f
-DATA constants<>+216(SB)/4, $0xdb3d7428
-DATA constants<>+220(SB)/4, $0xf1bbcdc8
-DATA constants<>+224(SB)/4, $0x96a522ad
-DATA constants<>+228(SB)/4, $0x8ff34781
-DATA constants<>+232(SB)/4, $0x30000000
-DATA constants<>+236(SB)/4, $0x3f3504f3
-DATA constants<>+240(SB)/4, $0x007fffff
-DATA constants<>+244(SB)/4, $0x40000000
-DATA constants<>+248(SB)/4, $0x3ef5bee6
-DATA constants<>+252(SB)/4, $0x3f131941
-DATA constants<>+256(SB)/4, $0x3f7639f4
-DATA constants<>+260(SB)/4, $0x4038aa3b
-DATA constants<>+264(SB)/4, $0xbfb17218
-DATA constants<>+268(SB)/4, $0x2f800000
-DATA constants<>+272(SB)/4, $0xbbd7987e
-DATA constants<>+276(SB)/4, $0x3de6d5d8
-DATA constants<>+280(SB)/4, $0xbf69dd4e
-DATA constants<>+284(SB)/4, $0x400e2c19
-DATA constants<>+288(SB)/4, $0xbf317218
-DATA constants<>+292(SB)/4, $0x3da336f2
-DATA constants<>+296(SB)/4, $0xbf19701e
-DATA constants<>+300(SB)/4, $0x40233772
-DATA constants<>+304(SB)/4, $0xc0a55df7
-DATA constants<>+308(SB)/4, $0x40490fdb
-DATA constants<>+312(SB)/4, $0x45000000
-DATA constants<>+316(SB)/4, $0xc5000000
-DATA constants<>+320(SB)/4, $0x39214c2c
-DATA constants<>+324(SB)/4, $0x3aaf789b
-DATA constants<>+328(SB)/4, $0x3c1d961e
-DATA constants<>+332(SB)/4, $0x3d6357d2
-DATA constants<>+336(SB)/4, $0x3e75fdef
-DATA constants<>+340(SB)/4, $0x3f317218
-DATA constants<>+344(SB)/4, $0xffffffc0
-DATA constants<>+348(SB)/4, $0x00000040
-DATA constants<>+352(SB)/4, $0xffffff04
-DATA constants<>+356(SB)/4, $0x000000fc
-GLOBL constants<>(SB), RODATA|NOPTR, $360
+DATA constants<>+16(SB)/4, $0x00000004
+DATA constants<>+20(SB)/4, $0x7feb352d
+DATA constants<>+24(SB)/4, $0x846ca68b
+DATA constants<>+28(SB)/4, $0x00000008
+DATA constants<>+32(SB)/4, $0x38800000
+DATA constants<>+36(SB)/4, $0xffffe000
+DATA constants<>+40(SB)/4, $0x477fe000
+DATA constants<>+44(SB)/4, $0x80000000
+DATA constants<>+48(SB)/4, $0xffff0000
+DATA constants<>+52(SB)/4, $0xffff8001
+DATA constants<>+56(SB)/4, $0x7f800000
+DATA constants<>+60(SB)/4, $0x47000000
+DATA constants<>+64(SB)/4, $0x0d000000
+DATA constants<>+68(SB)/4, $0x7f000000
+DATA constants<>+72(SB)/4, $0x46fff000
+DATA constants<>+76(SB)/4, $0xc6fff000
+DATA constants<>+80(SB)/4, $0x4b400000
+DATA constants<>+84(SB)/4, $0x4b800000
+DATA constants<>+88(SB)/4, $0x3f800000
+DATA constants<>+92(SB)/4, $0x33800000
+DATA constants<>+96(SB)/4, $0x00010000
+DATA constants<>+100(SB)/4, $0xc2b2ae35
+DATA constants<>+104(SB)/4, $0x735a2d97
+DATA constants<>+108(SB)/4, $0xf01fffff
+DATA constants<>+112(SB)/4, $0x0000007f
+DATA constants<>+116(SB)/4, $0xf81fffff
+DATA constants<>+120(SB)/4, $0x87f00000
+DATA constants<>+124(SB)/4, $0x7f700000
+DATA constants<>+128(SB)/4, $0x0000ffff
+DATA constants<>+132(SB)/4, $0x3f000000
+DATA constants<>+136(SB)/4, $0x9e3779b9
+DATA constants<>+140(SB)/4, $0x5d800000
+DATA constants<>+144(SB)/4, $0x00000080
+DATA constants<>+148(SB)/4, $0xd2511f53
+DATA constants<>+152(SB)/4, $0xcd9e8d57
+DATA constants<>+156(SB)/4, $0xbb67ae85
+DATA constants<>+160(SB)/4, $0x76cf5d0a
+DATA constants<>+164(SB)/4, $0x3c6ef372
+DATA constants<>+168(SB)/4, $0x32370b8f
+DATA constants<>+172(SB)/4, $0xdaa66d2b
+DATA constants<>+176(SB)/4, $0xed9eba14
+DATA constants<>+180(SB)/4, $0x78dde6e4
+DATA constants<>+184(SB)/4, $0xa9066899
+DATA constants<>+188(SB)/4, $0x1715609d
+DATA constants<>+192(SB)/4, $0x646e171e
+DATA constants<>+196(SB)/4, $0xb54cda56
+DATA constants<>+200(SB)/4, $0x1fd5c5a3
+DATA constants<>+204(SB)/4, $0x5384540f
+DATA constants<>+208(SB)/4, $0xdb3d7428
+DATA constants<>+212(SB)/4, $0xf1bbcdc8
+DATA constants<>+216(SB)/4, $0x96a522ad
+DATA constants<>+220(SB)/4, $0x8ff34781
+DATA constants<>+224(SB)/4, $0x30000000
+DATA constants<>+228(SB)/4, $0x3f3504f3
+DATA constants<>+232(SB)/4, $0x007fffff
+DATA constants<>+236(SB)/4, $0x40000000
+DATA constants<>+240(SB)/4, $0x3ef5bee6
+DATA constants<>+244(SB)/4, $0x3f131941
+DATA constants<>+248(SB)/4, $0x3f7639f4
+DATA constants<>+252(SB)/4, $0x4038aa3b
+DATA constants<>+256(SB)/4, $0xbfb17218
+DATA constants<>+260(SB)/4, $0x2f800000
+DATA constants<>+264(SB)/4, $0xbbd7987e
+DATA constants<>+268(SB)/4, $0x3de6d5d8
+DATA constants<>+272(SB)/4, $0xbf69dd4e
+DATA constants<>+276(SB)/4, $0x400e2c19
+DATA constants<>+280(SB)/4, $0xbf317218
+DATA constants<>+284(SB)/4, $0x3da336f2
+DATA constants<>+288(SB)/4, $0xbf19701e
+DATA constants<>+292(SB)/4, $0x40233772
+DATA constants<>+296(SB)/4, $0xc0a55df7
+DATA constants<>+300(SB)/4, $0x40490fdb
+DATA constants<>+304(SB)/4, $0x45000000
+DATA constants<>+308(SB)/4, $0xc5000000
+DATA constants<>+312(SB)/4, $0x39214c2c
+DATA constants<>+316(SB)/4, $0x3aaf789b
+DATA constants<>+320(SB)/4, $0x3c1d961e
+DATA constants<>+324(SB)/4, $0x3d6357d2
+DATA constants<>+328(SB)/4, $0x3e75fdef
+DATA constants<>+332(SB)/4, $0x3f317218
+DATA constants<>+336(SB)/4, $0xffffffc0
+DATA constants<>+340(SB)/4, $0x00000040
+DATA constants<>+344(SB)/4, $0xffffff04
+DATA constants<>+348(SB)/4, $0x000000fc
+GLOBL constants<>(SB), RODATA|NOPTR, $352
 
 TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
@@ -494,6 +492,380 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $256-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-256(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 224(R4)
+	FMOVQ 128(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 160(R4), F9
+	FMOVQ 176(R4), F10
+	FMOVQ 192(R4), F11
+	FMOVQ 208(R4), F12
+	FMOVQ 144(R4), F13
+	FMOVQ 224(R4), F14
+	B test
+
+loop:
+	FMOVD 0(R6), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVD 8(R6), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
+	WORD $0x6e21de12 // fmul v18.4s, v16.4s, v1.4s
+	FMOVQ 0(R8), F19
+	FMOVQ 16(R8), F20
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e22de35 // fmul v21.4s, v17.4s, v2.4s
+	WORD $0x6e22de56 // fmul v22.4s, v18.4s, v2.4s
+	FMOVQ 0(R7), F23
+	FMOVQ 16(R7), F24
+	WORD $0x6e24def7 // fmul v23.4s, v23.4s, v4.4s
+	WORD $0x6e24df18 // fmul v24.4s, v24.4s, v4.4s
+	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
+	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4ead8419 // add v25.4s, v0.4s, v13.4s
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
+	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
+	WORD $0x4e31d6f7 // fadd v23.4s, v23.4s, v17.4s
+	WORD $0x4e32d718 // fadd v24.4s, v24.4s, v18.4s
+	FMOVD 0(R5), F17
+	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
+	FMOVD 8(R5), F18
+	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
+	WORD $0x6ea1fa75 // fsqrt v21.4s, v19.4s
+	WORD $0x6ea1fa96 // fsqrt v22.4s, v20.4s
+	WORD $0x6e28defa // fmul v26.4s, v23.4s, v8.4s
+	WORD $0x6e28df1b // fmul v27.4s, v24.4s, v8.4s
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x6e301f39 // eor v25.16b, v25.16b, v16.16b
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
+	WORD $0x4eaa9def // mul v15.4s, v15.4s, v10.4s
+	WORD $0x4eaa9f39 // mul v25.4s, v25.4s, v10.4s
+	FMOVQ F23, 0(R7)
+	FMOVQ F24, 16(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F20, 16(R8)
+	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
+	WORD $0x6f310733 // ushr v19.4s, v25.4s, #15
+	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
+	WORD $0x6e331f39 // eor v25.16b, v25.16b, v19.16b
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
+	WORD $0x4e27d6b5 // fadd v21.4s, v21.4s, v7.4s
+	WORD $0x4e27d6d6 // fadd v22.4s, v22.4s, v7.4s
+	WORD $0x6e35ff5a // fdiv v26.4s, v26.4s, v21.4s
+	WORD $0x6e36ff7b // fdiv v27.4s, v27.4s, v22.4s
+	WORD $0x4ebad631 // fsub v17.4s, v17.4s, v26.4s
+	WORD $0x4ebbd652 // fsub v18.4s, v18.4s, v27.4s
+	WORD $0x6e311def // eor v15.16b, v15.16b, v17.16b
+	WORD $0x6e321f39 // eor v25.16b, v25.16b, v18.16b
+	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
+	WORD $0x4eab9f39 // mul v25.4s, v25.4s, v11.4s
+	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
+	WORD $0x6e6c1e30 // bsl v16.16b, v17.16b, v12.16b
+	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
+	WORD $0x6e6c1e51 // bsl v17.16b, v18.16b, v12.16b
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
+	WORD $0x4eb98631 // add v17.4s, v17.4s, v25.4s
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x0e612a10 // xtn v16.4h, v16.4s
+	FMOVD F16, 0(R5)
+	WORD $0x0e612a31 // xtn v17.4h, v17.4s
+	FMOVD F17, 8(R5)
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-304(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 272(R4)
+	FMOVQ 128(R4), F0
+	FMOVQ 208(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 224(R4), F13
+	FMOVQ 240(R4), F14
+	FMOVQ 256(R4), F15
+	FMOVQ 144(R4), F16
+	B test
+
+loop:
+	FMOVD 0(R6), F17
+	FMOVD 8(R6), F18
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVQ 0(R8), F19
+	FMOVQ 16(R8), F20
+	WORD $0x6e24de73 // fmul v19.4s, v19.4s, v4.4s
+	WORD $0x6e24de94 // fmul v20.4s, v20.4s, v4.4s
+	FMOVQ 0(R7), F21
+	FMOVQ 16(R7), F22
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	FMOVD 0(R5), F23
+	FMOVD 8(R5), F24
+	WORD $0x6e22de39 // fmul v25.4s, v17.4s, v2.4s
+	WORD $0x6e22de5a // fmul v26.4s, v18.4s, v2.4s
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	WORD $0x4eb0841b // add v27.4s, v0.4s, v16.4s
+	WORD $0x6e23df3c // fmul v28.4s, v25.4s, v3.4s
+	WORD $0x6e23df5d // fmul v29.4s, v26.4s, v3.4s
+	WORD $0x6e26df3e // fmul v30.4s, v25.4s, v6.4s
+	WORD $0x6e26df5f // fmul v31.4s, v26.4s, v6.4s
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e321f7b // eor v27.16b, v27.16b, v18.16b
+	WORD $0x6e39df9c // fmul v28.4s, v28.4s, v25.4s
+	WORD $0x6e3adfbd // fmul v29.4s, v29.4s, v26.4s
+	WORD $0x4e3ed6b5 // fadd v21.4s, v21.4s, v30.4s
+	WORD $0x4e3fd6d6 // fadd v22.4s, v22.4s, v31.4s
+	WORD $0x6e2adef7 // fmul v23.4s, v23.4s, v10.4s
+	WORD $0x6e2adf18 // fmul v24.4s, v24.4s, v10.4s
+	WORD $0x4e3cd673 // fadd v19.4s, v19.4s, v28.4s
+	WORD $0x4e3dd694 // fadd v20.4s, v20.4s, v29.4s
+	WORD $0x6e29deb2 // fmul v18.4s, v21.4s, v9.4s
+	WORD $0x6e29ded9 // fmul v25.4s, v22.4s, v9.4s
+	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
+	WORD $0x4eab9f7b // mul v27.4s, v27.4s, v11.4s
+	WORD $0x6ea1fa7a // fsqrt v26.4s, v19.4s
+	WORD $0x6ea1fa9c // fsqrt v28.4s, v20.4s
+	FMOVQ F21, 0(R7)
+	FMOVQ F22, 16(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F20, 16(R8)
+	WORD $0x6f310633 // ushr v19.4s, v17.4s, #15
+	WORD $0x6f310774 // ushr v20.4s, v27.4s, #15
+	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
+	WORD $0x6e341f7b // eor v27.16b, v27.16b, v20.16b
+	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
+	WORD $0x6e27df9c // fmul v28.4s, v28.4s, v7.4s
+	WORD $0x4e28d75a // fadd v26.4s, v26.4s, v8.4s
+	WORD $0x4e28d79c // fadd v28.4s, v28.4s, v8.4s
+	WORD $0x6e3afe52 // fdiv v18.4s, v18.4s, v26.4s
+	WORD $0x6e3cff39 // fdiv v25.4s, v25.4s, v28.4s
+	WORD $0x4eb2d6f7 // fsub v23.4s, v23.4s, v18.4s
+	WORD $0x4eb9d718 // fsub v24.4s, v24.4s, v25.4s
+	WORD $0x6e371e31 // eor v17.16b, v17.16b, v23.16b
+	WORD $0x6e381f7b // eor v27.16b, v27.16b, v24.16b
+	WORD $0x4ea0faf2 // fabs v18.4s, v23.4s
+	WORD $0x4ea0fb13 // fabs v19.4s, v24.4s
+	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
+	WORD $0x4eac9f7b // mul v27.4s, v27.4s, v12.4s
+	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
+	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
+	WORD $0x6eb3e435 // fcmgt v21.4s, v1.4s, v19.4s
+	WORD $0x4e351c35 // and v21.16b, v1.16b, v21.16b
+	WORD $0x4e2f1ef7 // and v23.16b, v23.16b, v15.16b
+	WORD $0x4e2f1f18 // and v24.16b, v24.16b, v15.16b
+	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
+	WORD $0x4e35d679 // fadd v25.4s, v19.4s, v21.4s
+	WORD $0x6f2d0631 // ushr v17.4s, v17.4s, #19
+	WORD $0x6f2d077b // ushr v27.4s, v27.4s, #19
+	WORD $0x4eb186d6 // add v22.4s, v22.4s, v17.4s
+	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
+	WORD $0x4e2d1ed6 // and v22.16b, v22.16b, v13.16b
+	WORD $0x4e2d1f39 // and v25.16b, v25.16b, v13.16b
+	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
+	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
+	WORD $0x6eb2e5d1 // fcmgt v17.4s, v14.4s, v18.4s
+	WORD $0x6e721ed1 // bsl v17.16b, v22.16b, v18.16b
+	WORD $0x6eb3e5d2 // fcmgt v18.4s, v14.4s, v19.4s
+	WORD $0x6e731f32 // bsl v18.16b, v25.16b, v19.16b
+	WORD $0x4eb71e31 // orr v17.16b, v17.16b, v23.16b
+	WORD $0x4eb81e52 // orr v18.16b, v18.16b, v24.16b
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
+	FMOVD F17, 0(R5)
+	FMOVD F18, 8(R5)
+	FMOVQ 272(R4), F17
+	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -542,10 +914,10 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -705,31 +1077,31 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 160(R4), F0
@@ -917,10 +1289,10 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
@@ -929,13 +1301,13 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 96(R4), F0
@@ -1077,7 +1449,7 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -1107,7 +1479,7 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVD $constants<>+0(SB), R3
@@ -1231,7 +1603,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $352-24
+TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $320-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1241,9 +1613,9 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-352(SP), R4
+	MOVD $slots-320(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -1270,51 +1642,48 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 76(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVWU 72(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 160(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
+	FMOVQ F1, 176(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 192(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 208(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 224(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 240(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 256(R4)
-	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 288(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 304(R4)
-	MOVD $constants<>+88(SB), R3
+	FMOVQ F1, 272(R4)
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 320(R4)
+	FMOVQ F0, 288(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 288(R4), F2
+	FMOVQ 256(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -1328,6 +1697,478 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $352-24
 	FMOVQ 208(R4), F13
 	FMOVQ 224(R4), F14
 	FMOVQ 240(R4), F15
+	FMOVQ 272(R4), F16
+	FMOVQ 144(R4), F17
+	B test
+
+loop:
+	FMOVQ 0(R6), F18
+	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6e23de74 // fmul v20.4s, v19.4s, v3.4s
+	WORD $0x6e23de55 // fmul v21.4s, v18.4s, v3.4s
+	FMOVQ 0(R8), F22
+	WORD $0x6e24de97 // fmul v23.4s, v20.4s, v4.4s
+	WORD $0x6e24deb8 // fmul v24.4s, v21.4s, v4.4s
+	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
+	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	WORD $0x6e35df18 // fmul v24.4s, v24.4s, v21.4s
+	WORD $0x4e37d739 // fadd v25.4s, v25.4s, v23.4s
+	FMOVQ 0(R7), F23
+	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
+	WORD $0x6ea1fb38 // fsqrt v24.4s, v25.4s
+	WORD $0x4f3056fa // shl v26.4s, v23.4s, #16
+	WORD $0x6ea1fadb // fsqrt v27.4s, v22.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x6e26df5a // fmul v26.4s, v26.4s, v6.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
+	WORD $0x4e34d75a // fadd v26.4s, v26.4s, v20.4s
+	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
+	WORD $0x6e2adf54 // fmul v20.4s, v26.4s, v10.4s
+	FMOVQ 0(R5), F21
+	WORD $0x6e2adefc // fmul v28.4s, v23.4s, v10.4s
+	WORD $0x4eb1841d // add v29.4s, v0.4s, v17.4s
+	WORD $0x4f3056be // shl v30.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6e331c13 // eor v19.16b, v0.16b, v19.16b
+	WORD $0x6e321fbd // eor v29.16b, v29.16b, v18.16b
+	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
+	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
+	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
+	WORD $0x6e28df7b // fmul v27.4s, v27.4s, v8.4s
+	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
+	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
+	WORD $0x4e29d77b // fadd v27.4s, v27.4s, v9.4s
+	WORD $0x6e38fe94 // fdiv v20.4s, v20.4s, v24.4s
+	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
+	WORD $0x6e3bff9c // fdiv v28.4s, v28.4s, v27.4s
+	WORD $0x6f310672 // ushr v18.4s, v19.4s, #15
+	WORD $0x6e321e73 // eor v19.16b, v19.16b, v18.16b
+	WORD $0x6f3107b2 // ushr v18.4s, v29.4s, #15
+	WORD $0x6e321fbd // eor v29.16b, v29.16b, v18.16b
+	WORD $0x6e3a1e72 // eor v18.16b, v19.16b, v26.16b
+	WORD $0x6e371fb8 // eor v24.16b, v29.16b, v23.16b
+	WORD $0x6e391e7b // eor v27.16b, v19.16b, v25.16b
+	WORD $0x6e361fbf // eor v31.16b, v29.16b, v22.16b
+	WORD $0x4ead9e52 // mul v18.4s, v18.4s, v13.4s
+	WORD $0x4ead9f18 // mul v24.4s, v24.4s, v13.4s
+	WORD $0x4eae9f7b // mul v27.4s, v27.4s, v14.4s
+	WORD $0x4eb4d7de // fsub v30.4s, v30.4s, v20.4s
+	WORD $0x4eae9fff // mul v31.4s, v31.4s, v14.4s
+	WORD $0x4ebcd6b5 // fsub v21.4s, v21.4s, v28.4s
+	WORD $0x6e3e1e73 // eor v19.16b, v19.16b, v30.16b
+	WORD $0x4eaf9e73 // mul v19.4s, v19.4s, v15.4s
+	WORD $0x6e351fbd // eor v29.16b, v29.16b, v21.16b
+	WORD $0x4eaf9fbd // mul v29.4s, v29.4s, v15.4s
+	WORD $0x6eb9e454 // fcmgt v20.4s, v2.4s, v25.4s
+	WORD $0x6e791c54 // bsl v20.16b, v2.16b, v25.16b
+	WORD $0x6eb6e45c // fcmgt v28.4s, v2.4s, v22.4s
+	WORD $0x6e761c5c // bsl v28.16b, v2.16b, v22.16b
+	WORD $0x4e30e739 // fcmeq v25.4s, v25.4s, v16.4s
+	WORD $0x4e791e94 // bic v20.16b, v20.16b, v25.16b
+	WORD $0x4e30e6d6 // fcmeq v22.4s, v22.4s, v16.4s
+	WORD $0x4e761f9c // bic v28.16b, v28.16b, v22.16b
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
+	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
+	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
+	WORD $0x4ebf879c // add v28.4s, v28.4s, v31.4s
+	WORD $0x4eb387de // add v30.4s, v30.4s, v19.4s
+	WORD $0x4ebd86b5 // add v21.4s, v21.4s, v29.4s
+	WORD $0x4e576b5a // trn2 v26.8h, v26.8h, v23.8h
+	WORD $0x4e5c6a94 // trn2 v20.8h, v20.8h, v28.8h
+	WORD $0x4e556bde // trn2 v30.8h, v30.8h, v21.8h
+	FMOVQ F26, 0(R7)
+	FMOVQ F20, 0(R8)
+	FMOVQ F30, 0(R5)
+	FMOVQ 288(R4), F18
+	WORD $0x4eb28400 // add v0.4s, v0.4s, v18.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamFloat16Float16Cast(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVD 0(R6), F9
+	FMOVD 8(R6), F10
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 0(R8), F11
+	FMOVD 8(R8), F12
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 0(R7), F13
+	FMOVD 8(R7), F14
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 0(R5), F15
+	FMOVD 8(R5), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
+	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
+	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
+	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	WORD $0x6e27dda9 // fmul v9.4s, v13.4s, v7.4s
+	WORD $0x6e27ddca // fmul v10.4s, v14.4s, v7.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x6ea1f992 // fsqrt v18.4s, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	FMOVD F13, 0(R7)
+	FMOVD F14, 8(R7)
+	FMOVD F11, 0(R8)
+	FMOVD F12, 8(R8)
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x6e31fd29 // fdiv v9.4s, v9.4s, v17.4s
+	WORD $0x6e32fd4a // fdiv v10.4s, v10.4s, v18.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	FMOVD F15, 0(R5)
+	FMOVD F16, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamBFloat16BFloat16Cast(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	FMOVQ 0(R8), F14
+	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
+	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
+	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
+	FMOVQ 0(R7), F15
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x6ea1fa30 // fsqrt v16.4s, v17.4s
+	WORD $0x4f3055f2 // shl v18.4s, v15.4s, #16
+	WORD $0x6ea1f9d3 // fsqrt v19.4s, v14.4s
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
+	WORD $0x4e2dd652 // fadd v18.4s, v18.4s, v13.4s
+	FMOVQ 0(R5), F13
+	WORD $0x4e2cd5ef // fadd v15.4s, v15.4s, v12.4s
+	WORD $0x6e2ade4c // fmul v12.4s, v18.4s, v10.4s
+	WORD $0x4f3055b4 // shl v20.4s, v13.4s, #16
+	WORD $0x6e2addf5 // fmul v21.4s, v15.4s, v10.4s
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
+	WORD $0x6f300656 // ushr v22.4s, v18.4s, #16
+	WORD $0x6f3005f7 // ushr v23.4s, v15.4s, #16
+	WORD $0x6f300638 // ushr v24.4s, v17.4s, #16
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6f3005d9 // ushr v25.4s, v14.4s, #16
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x4e29d610 // fadd v16.4s, v16.4s, v9.4s
+	WORD $0x4ea08652 // add v18.4s, v18.4s, v0.4s
+	WORD $0x4e29d673 // fadd v19.4s, v19.4s, v9.4s
+	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e33feb5 // fdiv v21.4s, v21.4s, v19.4s
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4eb68652 // add v18.4s, v18.4s, v22.4s
+	WORD $0x4eb785ef // add v15.4s, v15.4s, v23.4s
+	WORD $0x4eb88631 // add v17.4s, v17.4s, v24.4s
+	WORD $0x4eb985ce // add v14.4s, v14.4s, v25.4s
+	WORD $0x4e4f6a52 // trn2 v18.8h, v18.8h, v15.8h
+	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
+	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6f30068c // ushr v12.4s, v20.4s, #16
+	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
+	WORD $0x6f3005ae // ushr v14.4s, v13.4s, #16
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4eac8694 // add v20.4s, v20.4s, v12.4s
+	WORD $0x4eae85ad // add v13.4s, v13.4s, v14.4s
+	WORD $0x4e4d6a94 // trn2 v20.8h, v20.8h, v13.8h
+	FMOVQ F18, 0(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F20, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $288-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-288(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 160(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 176(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 192(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 224(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 240(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 256(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 128(R4), F9
+	FMOVQ 176(R4), F10
+	FMOVQ 192(R4), F11
+	FMOVQ 208(R4), F12
+	FMOVQ 224(R4), F13
+	FMOVQ 240(R4), F14
+	FMOVQ 144(R4), F15
 	FMOVQ 256(R4), F16
 	B test
 
@@ -1335,93 +2176,85 @@ loop:
 	FMOVQ 0(R6), F17
 	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
 	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
-	WORD $0x6e23de31 // fmul v17.4s, v17.4s, v3.4s
-	FMOVQ 0(R8), F19
-	WORD $0x6e24de54 // fmul v20.4s, v18.4s, v4.4s
-	WORD $0x6e24de35 // fmul v21.4s, v17.4s, v4.4s
-	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6e22de53 // fmul v19.4s, v18.4s, v2.4s
+	WORD $0x6e22de34 // fmul v20.4s, v17.4s, v2.4s
+	FMOVQ 0(R8), F21
+	WORD $0x6e23de76 // fmul v22.4s, v19.4s, v3.4s
+	WORD $0x6e23de97 // fmul v23.4s, v20.4s, v3.4s
+	WORD $0x4f3056b8 // shl v24.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6e24df18 // fmul v24.4s, v24.4s, v4.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
+	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
+	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
+	FMOVQ 0(R7), F22
+	WORD $0x4e37d6b5 // fadd v21.4s, v21.4s, v23.4s
+	WORD $0x6ea1fb17 // fsqrt v23.4s, v24.4s
+	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
+	WORD $0x6ea1faba // fsqrt v26.4s, v21.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
 	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x6e32de94 // fmul v20.4s, v20.4s, v18.4s
-	WORD $0x6e25de73 // fmul v19.4s, v19.4s, v5.4s
-	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
-	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
-	FMOVQ 0(R7), F20
-	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
-	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
-	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
-	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
 	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x4e32d6f7 // fadd v23.4s, v23.4s, v18.4s
-	WORD $0x4e31d694 // fadd v20.4s, v20.4s, v17.4s
-	WORD $0x6e2adef1 // fmul v17.4s, v23.4s, v10.4s
-	FMOVQ 144(R4), F18
-	WORD $0x4eb28412 // add v18.4s, v0.4s, v18.4s
-	WORD $0x6e2ade99 // fmul v25.4s, v20.4s, v10.4s
-	WORD $0x6e2b1c1a // eor v26.16b, v0.16b, v11.16b
-	WORD $0x6e2b1e52 // eor v18.16b, v18.16b, v11.16b
-	WORD $0x4eac9f5a // mul v26.4s, v26.4s, v12.4s
-	WORD $0x4eac9e52 // mul v18.4s, v18.4s, v12.4s
-	FMOVQ 0(R5), F27
-	WORD $0x4f30577c // shl v28.4s, v27.4s, #16
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
-	WORD $0x6f31075d // ushr v29.4s, v26.4s, #15
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x4e29d6b5 // fadd v21.4s, v21.4s, v9.4s
-	WORD $0x6f31065e // ushr v30.4s, v18.4s, #15
-	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
-	WORD $0x6e35fe31 // fdiv v17.4s, v17.4s, v21.4s
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	WORD $0x6e38ff39 // fdiv v25.4s, v25.4s, v24.4s
-	WORD $0x6e3d1f5a // eor v26.16b, v26.16b, v29.16b
-	WORD $0x6e3e1e52 // eor v18.16b, v18.16b, v30.16b
-	WORD $0x6e2ddf9c // fmul v28.4s, v28.4s, v13.4s
-	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
-	WORD $0x4eae875a // add v26.4s, v26.4s, v14.4s
-	WORD $0x4eae8652 // add v18.4s, v18.4s, v14.4s
-	WORD $0x4eaf9f55 // mul v21.4s, v26.4s, v15.4s
-	WORD $0x4eaf9e58 // mul v24.4s, v18.4s, v15.4s
-	WORD $0x4eb09f5d // mul v29.4s, v26.4s, v16.4s
-	WORD $0x4eb09e5e // mul v30.4s, v18.4s, v16.4s
-	FMOVQ 272(R4), F31
-	WORD $0x4ebf9f5a // mul v26.4s, v26.4s, v31.4s
-	WORD $0x4ebf9e52 // mul v18.4s, v18.4s, v31.4s
-	WORD $0x4eb1d79c // fsub v28.4s, v28.4s, v17.4s
-	WORD $0x4eb9d77b // fsub v27.4s, v27.4s, v25.4s
-	WORD $0x6eb6e451 // fcmgt v17.4s, v2.4s, v22.4s
-	WORD $0x6e761c51 // bsl v17.16b, v2.16b, v22.16b
-	WORD $0x6eb3e459 // fcmgt v25.4s, v2.4s, v19.4s
-	WORD $0x6e731c59 // bsl v25.16b, v2.16b, v19.16b
-	FMOVQ 304(R4), F31
-	WORD $0x4e3fe6d6 // fcmeq v22.4s, v22.4s, v31.4s
-	WORD $0x4e761e31 // bic v17.16b, v17.16b, v22.16b
-	WORD $0x4e3fe673 // fcmeq v19.4s, v19.4s, v31.4s
-	WORD $0x4e731f39 // bic v25.16b, v25.16b, v19.16b
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
+	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
+	WORD $0x6e29df33 // fmul v19.4s, v25.4s, v9.4s
+	FMOVQ 0(R5), F20
+	WORD $0x6e29dedb // fmul v27.4s, v22.4s, v9.4s
+	WORD $0x4eaf841c // add v28.4s, v0.4s, v15.4s
+	WORD $0x4f30569d // shl v29.4s, v20.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
+	WORD $0x6e311f9c // eor v28.16b, v28.16b, v17.16b
+	WORD $0x6e2adfbd // fmul v29.4s, v29.4s, v10.4s
+	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
+	WORD $0x4e28d6f7 // fadd v23.4s, v23.4s, v8.4s
+	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
+	WORD $0x4e28d75a // fadd v26.4s, v26.4s, v8.4s
+	WORD $0x6e37fe73 // fdiv v19.4s, v19.4s, v23.4s
+	WORD $0x4eab9f9c // mul v28.4s, v28.4s, v11.4s
+	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
+	WORD $0x6f310651 // ushr v17.4s, v18.4s, #15
+	WORD $0x6e311e52 // eor v18.16b, v18.16b, v17.16b
+	WORD $0x6f310791 // ushr v17.4s, v28.4s, #15
+	WORD $0x6e311f9c // eor v28.16b, v28.16b, v17.16b
+	WORD $0x6e391e51 // eor v17.16b, v18.16b, v25.16b
+	WORD $0x6e361f97 // eor v23.16b, v28.16b, v22.16b
+	WORD $0x6e381e5a // eor v26.16b, v18.16b, v24.16b
+	WORD $0x6e351f9e // eor v30.16b, v28.16b, v21.16b
+	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
+	WORD $0x4eac9ef7 // mul v23.4s, v23.4s, v12.4s
+	WORD $0x4ead9f5a // mul v26.4s, v26.4s, v13.4s
+	WORD $0x4eb3d7bd // fsub v29.4s, v29.4s, v19.4s
+	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
+	WORD $0x4ebbd694 // fsub v20.4s, v20.4s, v27.4s
+	WORD $0x6e3d1e52 // eor v18.16b, v18.16b, v29.16b
+	WORD $0x4eae9e52 // mul v18.4s, v18.4s, v14.4s
+	WORD $0x6e341f9c // eor v28.16b, v28.16b, v20.16b
+	WORD $0x4eae9f9c // mul v28.4s, v28.4s, v14.4s
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
 	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
 	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x4eb586f7 // add v23.4s, v23.4s, v21.4s
-	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
-	WORD $0x4ebe8739 // add v25.4s, v25.4s, v30.4s
-	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
-	WORD $0x4eb2877b // add v27.4s, v27.4s, v18.4s
-	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
-	WORD $0x4e596a31 // trn2 v17.8h, v17.8h, v25.8h
-	WORD $0x4e5b6b9c // trn2 v28.8h, v28.8h, v27.8h
-	FMOVQ F23, 0(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F28, 0(R5)
-	FMOVQ 320(R4), F17
-	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
+	WORD $0x4eba8718 // add v24.4s, v24.4s, v26.4s
+	WORD $0x4ebe86b5 // add v21.4s, v21.4s, v30.4s
+	WORD $0x4eb287bd // add v29.4s, v29.4s, v18.4s
+	WORD $0x4ebc8694 // add v20.4s, v20.4s, v28.4s
+	WORD $0x4e566b39 // trn2 v25.8h, v25.8h, v22.8h
+	WORD $0x4e556b18 // trn2 v24.8h, v24.8h, v21.8h
+	WORD $0x4e546bbd // trn2 v29.8h, v29.8h, v20.8h
+	FMOVQ F25, 0(R7)
+	FMOVQ F24, 0(R8)
+	FMOVQ F29, 0(R5)
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1457,7 +2290,7 @@ TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $288-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 24(R1), R3
@@ -1466,13 +2299,13 @@ TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $288-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 12(R1), R3
@@ -1493,7 +2326,7 @@ TEXT ·neonAdamFloat32Int8Nearest(SB), 0, $288-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
 	FMOVQ 16(R4), F0
@@ -1648,7 +2481,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
+TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $368-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1660,7 +2493,7 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	MOVD 88(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-400(SP), R4
+	MOVD $slots-368(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -1668,7 +2501,7 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 24(R1), R3
@@ -1677,13 +2510,13 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 12(R1), R3
@@ -1701,46 +2534,43 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 192(R4)
-	MOVWU 72(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 76(R1), R3
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 208(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 240(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 256(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+124(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 304(R4)
-	MOVD $constants<>+108(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 320(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 336(R4)
+	FMOVQ F1, 304(R4)
 	FMOVQ 208(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 16(R4), F3
-	FMOVQ 320(R4), F4
+	FMOVQ 288(R4), F4
 	FMOVQ 0(R4), F5
 	FMOVQ 48(R4), F6
 	FMOVQ 64(R4), F7
@@ -1750,151 +2580,149 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $400-24
 	FMOVQ 144(R4), F11
 	FMOVQ 160(R4), F12
 	FMOVQ 176(R4), F13
-	FMOVQ 192(R4), F14
 	B test
 
 block:
-	VLD1R (R10), [V15.S4]
-	FMOVQ 32(R4), F16
-	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
-	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
-	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
-	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
-	FMOVQ F15, 352(R4)
-	VLD1R (R9), [V15.S4]
-	FMOVQ 96(R4), F16
-	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
-	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
-	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
-	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
-	FMOVQ F15, 368(R4)
+	VLD1R (R10), [V14.S4]
+	FMOVQ 32(R4), F15
+	WORD $0x4eaf85ce // add v14.4s, v14.4s, v15.4s
+	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
+	WORD $0x4ea365ce // smax v14.4s, v14.4s, v3.4s
+	WORD $0x4f3455ce // shl v14.4s, v14.4s, #20
+	FMOVQ F14, 320(R4)
+	VLD1R (R9), [V14.S4]
+	FMOVQ 96(R4), F15
+	WORD $0x4eaf85ce // add v14.4s, v14.4s, v15.4s
+	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
+	WORD $0x4ea365ce // smax v14.4s, v14.4s, v3.4s
+	WORD $0x4f3455ce // shl v14.4s, v14.4s, #20
+	FMOVQ F14, 336(R4)
 
 loop:
-	FMOVD 0(R6), F15
+	FMOVD 0(R6), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 8(R6), F15
 	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
-	FMOVD 8(R6), F16
-	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
-	WORD $0x6e25ddef // fmul v15.4s, v15.4s, v5.4s
-	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
-	FMOVS 0(R8), F17
-	WORD $0x2f08a631 // uxtl v17.8h, v17.8b
-	WORD $0x2f10a631 // uxtl v17.4s, v17.4h
-	FMOVS 4(R8), F18
+	WORD $0x6e25ddd0 // fmul v16.4s, v14.4s, v5.4s
+	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
+	FMOVS 0(R8), F18
 	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
 	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	WORD $0x6ea38e33 // cmeq v19.4s, v17.4s, v3.4s
-	FMOVQ 352(R4), F20
-	WORD $0x4e731e93 // bic v19.16b, v20.16b, v19.16b
-	WORD $0x6ea38e55 // cmeq v21.4s, v18.4s, v3.4s
-	WORD $0x4e751e94 // bic v20.16b, v20.16b, v21.16b
-	WORD $0x6e26ddf5 // fmul v21.4s, v15.4s, v6.4s
-	WORD $0x6e26de16 // fmul v22.4s, v16.4s, v6.4s
-	WORD $0x4f345631 // shl v17.4s, v17.4s, #20
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x4eb38631 // add v17.4s, v17.4s, v19.4s
-	WORD $0x4eb48652 // add v18.4s, v18.4s, v20.4s
-	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e2fdeb5 // fmul v21.4s, v21.4s, v15.4s
-	WORD $0x6e30ded6 // fmul v22.4s, v22.4s, v16.4s
-	FMOVS 0(R7), F19
+	FMOVS 4(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	FMOVS 4(R7), F20
+	WORD $0x6ea38e54 // cmeq v20.4s, v18.4s, v3.4s
+	FMOVQ 320(R4), F21
+	WORD $0x4e741eb4 // bic v20.16b, v21.16b, v20.16b
+	WORD $0x6ea38e76 // cmeq v22.4s, v19.4s, v3.4s
+	WORD $0x4e761eb5 // bic v21.16b, v21.16b, v22.16b
+	WORD $0x6e26de16 // fmul v22.4s, v16.4s, v6.4s
+	WORD $0x6e26de37 // fmul v23.4s, v17.4s, v6.4s
+	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4eb48652 // add v18.4s, v18.4s, v20.4s
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e30ded6 // fmul v22.4s, v22.4s, v16.4s
+	WORD $0x6e31def7 // fmul v23.4s, v23.4s, v17.4s
+	FMOVS 0(R7), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	WORD $0x4e281e77 // and v23.16b, v19.16b, v8.16b
+	FMOVS 4(R7), F21
+	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
+	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
 	WORD $0x4e281e98 // and v24.16b, v20.16b, v8.16b
-	WORD $0x4e35d631 // fadd v17.4s, v17.4s, v21.4s
+	WORD $0x4e281eb9 // and v25.16b, v21.16b, v8.16b
 	WORD $0x4e36d652 // fadd v18.4s, v18.4s, v22.4s
-	WORD $0x4f385673 // shl v19.4s, v19.4s, #24
+	WORD $0x4e37d673 // fadd v19.4s, v19.4s, v23.4s
 	WORD $0x4f385694 // shl v20.4s, v20.4s, #24
-	WORD $0x4f3c0673 // sshr v19.4s, v19.4s, #4
+	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
 	WORD $0x4f3c0694 // sshr v20.4s, v20.4s, #4
-	WORD $0x6ea1fa35 // fsqrt v21.4s, v17.4s
+	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
 	WORD $0x6ea1fa56 // fsqrt v22.4s, v18.4s
-	WORD $0x6ea38ef7 // cmeq v23.4s, v23.4s, v3.4s
-	FMOVQ 368(R4), F25
-	WORD $0x4e771f37 // bic v23.16b, v25.16b, v23.16b
+	WORD $0x6ea1fa77 // fsqrt v23.4s, v19.4s
 	WORD $0x6ea38f18 // cmeq v24.4s, v24.4s, v3.4s
-	WORD $0x4e781f39 // bic v25.16b, v25.16b, v24.16b
-	WORD $0x4e291e73 // and v19.16b, v19.16b, v9.16b
+	FMOVQ 336(R4), F26
+	WORD $0x4e781f58 // bic v24.16b, v26.16b, v24.16b
+	WORD $0x6ea38f39 // cmeq v25.4s, v25.4s, v3.4s
+	WORD $0x4e791f5a // bic v26.16b, v26.16b, v25.16b
 	WORD $0x4e291e94 // and v20.16b, v20.16b, v9.16b
-	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
-	WORD $0x4eb98694 // add v20.4s, v20.4s, v25.4s
-	WORD $0x6e2ade73 // fmul v19.4s, v19.4s, v10.4s
+	WORD $0x4e291eb5 // and v21.16b, v21.16b, v9.16b
+	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
+	WORD $0x4eba86b5 // add v21.4s, v21.4s, v26.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x6e2bddef // fmul v15.4s, v15.4s, v11.4s
+	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
 	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
-	FMOVQ 224(R4), F23
-	WORD $0x4eb78417 // add v23.4s, v0.4s, v23.4s
-	FMOVQ 240(R4), F24
-	WORD $0x6e381c19 // eor v25.16b, v0.16b, v24.16b
-	WORD $0x6e381ef7 // eor v23.16b, v23.16b, v24.16b
-	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
+	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
+	FMOVQ 224(R4), F24
+	WORD $0x4eb88418 // add v24.4s, v0.4s, v24.4s
+	FMOVD 0(R5), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	FMOVD 8(R5), F26
+	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
 	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
-	FMOVQ 256(R4), F15
-	WORD $0x4eaf9f39 // mul v25.4s, v25.4s, v15.4s
-	WORD $0x4eaf9ef7 // mul v23.4s, v23.4s, v15.4s
-	FMOVD 0(R5), F15
-	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
-	FMOVD 8(R5), F16
-	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
-	WORD $0x6e2ede78 // fmul v24.4s, v19.4s, v14.4s
-	WORD $0x6e2ede9a // fmul v26.4s, v20.4s, v14.4s
-	FMOVQ 272(R4), F27
-	WORD $0x6e3bddef // fmul v15.4s, v15.4s, v27.4s
-	WORD $0x6e3bde10 // fmul v16.4s, v16.4s, v27.4s
-	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
-	WORD $0x6f3106fc // ushr v28.4s, v23.4s, #15
-	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x6e3c1ef7 // eor v23.16b, v23.16b, v28.16b
-	FMOVQ 288(R4), F27
-	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
-	WORD $0x4ebb86f7 // add v23.4s, v23.4s, v27.4s
-	FMOVQ 304(R4), F27
-	WORD $0x4ebb9f39 // mul v25.4s, v25.4s, v27.4s
-	WORD $0x4ebb9ef7 // mul v23.4s, v23.4s, v27.4s
-	WORD $0x4ea0fa7b // fabs v27.4s, v19.4s
-	WORD $0x4ea0fa9c // fabs v28.4s, v20.4s
-	WORD $0x4ea0fa3d // fabs v29.4s, v17.4s
-	WORD $0x4ea0fa5e // fabs v30.4s, v18.4s
-	WORD $0x6ebbe49f // fcmgt v31.4s, v4.4s, v27.4s
-	WORD $0x6e641f7f // bsl v31.16b, v27.16b, v4.16b
+	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
+	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
+	WORD $0x6e2f1f18 // eor v24.16b, v24.16b, v15.16b
+	FMOVQ 240(R4), F15
+	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
+	WORD $0x6e2fdf5a // fmul v26.4s, v26.4s, v15.4s
+	FMOVQ 192(R4), F15
+	WORD $0x6e2fde90 // fmul v16.4s, v20.4s, v15.4s
+	WORD $0x6e2fdeaf // fmul v15.4s, v21.4s, v15.4s
+	FMOVQ 256(R4), F17
+	WORD $0x4eb19dce // mul v14.4s, v14.4s, v17.4s
+	WORD $0x4eb19f18 // mul v24.4s, v24.4s, v17.4s
+	WORD $0x4ea0fa91 // fabs v17.4s, v20.4s
+	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
+	WORD $0x4ea0fa5c // fabs v28.4s, v18.4s
+	WORD $0x4ea0fa7d // fabs v29.4s, v19.4s
+	WORD $0x6eb1e49e // fcmgt v30.4s, v4.4s, v17.4s
+	WORD $0x6e641e3e // bsl v30.16b, v17.16b, v4.16b
+	WORD $0x6ebbe491 // fcmgt v17.4s, v4.4s, v27.4s
+	WORD $0x6e641f71 // bsl v17.16b, v27.16b, v4.16b
+	WORD $0x6f3105db // ushr v27.4s, v14.4s, #15
+	WORD $0x6f31071f // ushr v31.4s, v24.4s, #15
+	WORD $0x6e3b1dce // eor v14.16b, v14.16b, v27.16b
+	WORD $0x6e3f1f18 // eor v24.16b, v24.16b, v31.16b
 	WORD $0x6ebce49b // fcmgt v27.4s, v4.4s, v28.4s
 	WORD $0x6e641f9b // bsl v27.16b, v28.16b, v4.16b
-	WORD $0x6e2cdeb5 // fmul v21.4s, v21.4s, v12.4s
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
 	WORD $0x6ebde49c // fcmgt v28.4s, v4.4s, v29.4s
 	WORD $0x6e641fbc // bsl v28.16b, v29.16b, v4.16b
-	WORD $0x6ebee49d // fcmgt v29.4s, v4.4s, v30.4s
-	WORD $0x6e641fdd // bsl v29.16b, v30.16b, v4.16b
-	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
+	FMOVQ F20, 8320(R11)
+	FMOVQ F21, 8336(R11)
+	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
+	WORD $0x4ebe6421 // smax v1.4s, v1.4s, v30.4s
+	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
+	FMOVQ F18, 12480(R11)
+	FMOVQ F19, 12496(R11)
 	WORD $0x4e2dd6d6 // fadd v22.4s, v22.4s, v13.4s
-	FMOVQ F19, 8320(R11)
-	FMOVQ F20, 8336(R11)
-	WORD $0x4ebf6421 // smax v1.4s, v1.4s, v31.4s
-	WORD $0x4ebb6421 // smax v1.4s, v1.4s, v27.4s
-	WORD $0x6e35ff18 // fdiv v24.4s, v24.4s, v21.4s
-	WORD $0x6e36ff5a // fdiv v26.4s, v26.4s, v22.4s
-	FMOVQ F17, 12480(R11)
-	FMOVQ F18, 12496(R11)
+	WORD $0x4e2dd6f7 // fadd v23.4s, v23.4s, v13.4s
+	WORD $0x4ebb6442 // smax v2.4s, v2.4s, v27.4s
 	WORD $0x4ebc6442 // smax v2.4s, v2.4s, v28.4s
-	WORD $0x4ebd6442 // smax v2.4s, v2.4s, v29.4s
-	WORD $0x4eb8d5ef // fsub v15.4s, v15.4s, v24.4s
-	WORD $0x4ebad610 // fsub v16.4s, v16.4s, v26.4s
-	WORD $0x4eb985ef // add v15.4s, v15.4s, v25.4s
-	WORD $0x4eb78610 // add v16.4s, v16.4s, v23.4s
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 0(R5)
-	WORD $0x0e612a10 // xtn v16.4h, v16.4s
-	FMOVD F16, 8(R5)
-	FMOVQ 336(R4), F15
-	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
+	WORD $0x6e36fe10 // fdiv v16.4s, v16.4s, v22.4s
+	WORD $0x6e37fdef // fdiv v15.4s, v15.4s, v23.4s
+	WORD $0x4eb0d739 // fsub v25.4s, v25.4s, v16.4s
+	WORD $0x4eafd75a // fsub v26.4s, v26.4s, v15.4s
+	WORD $0x6e391dce // eor v14.16b, v14.16b, v25.16b
+	WORD $0x6e3a1f18 // eor v24.16b, v24.16b, v26.16b
+	FMOVQ 272(R4), F15
+	WORD $0x4eaf9dce // mul v14.4s, v14.4s, v15.4s
+	WORD $0x4eaf9f18 // mul v24.4s, v24.4s, v15.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x4eae8739 // add v25.4s, v25.4s, v14.4s
+	WORD $0x4eb8875a // add v26.4s, v26.4s, v24.4s
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x0e612b39 // xtn v25.4h, v25.4s
+	FMOVD F25, 0(R5)
+	WORD $0x0e612b5a // xtn v26.4h, v26.4s
+	FMOVD F26, 8(R5)
+	FMOVQ 304(R4), F14
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1907,11 +2735,11 @@ loop:
 	ADD $8, R0
 	TST $127, R0
 	BNE loop
-	WORD $0x6eb0a82f // umaxv s15, v1.4s
-	FMOVS F15, (R9)
+	WORD $0x6eb0a82e // umaxv s14, v1.4s
+	FMOVS F14, (R9)
 	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
-	WORD $0x6eb0a84f // umaxv s15, v2.4s
-	FMOVS F15, (R10)
+	WORD $0x6eb0a84e // umaxv s14, v2.4s
+	FMOVS F14, (R10)
 	WORD $0x4e231c42 // and v2.16b, v2.16b, v3.16b
 	ADD $4, R9
 	ADD $4, R10
@@ -1942,7 +2770,7 @@ TEXT ·neonAdamBFloat16Int8Compensated(SB), 0, $352-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 24(R1), R3
@@ -1951,13 +2779,13 @@ TEXT ·neonAdamBFloat16Int8Compensated(SB), 0, $352-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 12(R1), R3
@@ -1984,13 +2812,13 @@ TEXT ·neonAdamBFloat16Int8Compensated(SB), 0, $352-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
 	FMOVQ 16(R4), F0
@@ -2187,7 +3015,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $400-24
+TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $368-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2198,9 +3026,9 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $400-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-400(SP), R4
+	MOVD $slots-368(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -2230,11 +3058,14 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $400-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVWU 76(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVWU 72(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
@@ -2244,44 +3075,38 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $400-24
 	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	FMOVQ F1, 192(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 240(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 256(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
-	MOVD $constants<>+76(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 288(R4)
-	MOVD $constants<>+80(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 304(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 320(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 336(R4)
-	MOVD $constants<>+116(SB), R3
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+8(SB), R3
 	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 352(R4)
-	MOVD $constants<>+88(SB), R3
+	FMOVQ F1, 224(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 240(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 256(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 272(R4)
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 288(R4)
+	MOVD $constants<>+52(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 304(R4)
+	MOVD $constants<>+128(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 320(R4)
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 368(R4)
+	FMOVQ F0, 336(R4)
 	FMOVQ 176(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 256(R4), F2
-	FMOVQ 320(R4), F3
+	FMOVQ 224(R4), F2
+	FMOVQ 288(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -2299,122 +3124,122 @@ loop:
 	FMOVQ 0(R6), F15
 	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
 	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x6e24de10 // fmul v16.4s, v16.4s, v4.4s
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	FMOVQ 0(R8), F17
-	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
-	WORD $0x6e25ddf3 // fmul v19.4s, v15.4s, v5.4s
-	WORD $0x4f305634 // shl v20.4s, v17.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x6e30de52 // fmul v18.4s, v18.4s, v16.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x6e2fde73 // fmul v19.4s, v19.4s, v15.4s
+	WORD $0x6e24de11 // fmul v17.4s, v16.4s, v4.4s
+	WORD $0x6e24ddf2 // fmul v18.4s, v15.4s, v4.4s
+	FMOVQ 0(R8), F19
+	WORD $0x6e25de34 // fmul v20.4s, v17.4s, v5.4s
+	WORD $0x6e25de55 // fmul v21.4s, v18.4s, v5.4s
+	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
+	WORD $0x6e31de94 // fmul v20.4s, v20.4s, v17.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e32deb5 // fmul v21.4s, v21.4s, v18.4s
+	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
+	FMOVQ 0(R7), F20
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
+	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
+	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
+	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
+	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x4e31d6f7 // fadd v23.4s, v23.4s, v17.4s
+	FMOVQ 0(R9), F17
 	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
-	FMOVQ 0(R7), F18
-	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
-	WORD $0x6ea1fa93 // fsqrt v19.4s, v20.4s
-	WORD $0x4f305655 // shl v21.4s, v18.4s, #16
-	WORD $0x6ea1fa36 // fsqrt v22.4s, v17.4s
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x4e30d6b5 // fadd v21.4s, v21.4s, v16.4s
-	FMOVQ 0(R9), F16
-	WORD $0x4e2fd652 // fadd v18.4s, v18.4s, v15.4s
-	WORD $0x6e2bdeaf // fmul v15.4s, v21.4s, v11.4s
-	FMOVQ 0(R5), F23
-	WORD $0x6e2bde58 // fmul v24.4s, v18.4s, v11.4s
-	WORD $0x4f305619 // shl v25.4s, v16.4s, #16
-	WORD $0x4f3056fa // shl v26.4s, v23.4s, #16
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4f300739 // sshr v25.4s, v25.4s, #16
-	WORD $0x4f300610 // sshr v16.4s, v16.4s, #16
-	WORD $0x4eb98759 // add v25.4s, v26.4s, v25.4s
-	WORD $0x6e29de73 // fmul v19.4s, v19.4s, v9.4s
-	WORD $0x4eb086f0 // add v16.4s, v23.4s, v16.4s
-	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
-	WORD $0x4e2ad673 // fadd v19.4s, v19.4s, v10.4s
-	WORD $0x4e39e73b // fcmeq v27.4s, v25.4s, v25.4s
-	WORD $0x6e7a1f3b // bsl v27.16b, v25.16b, v26.16b
-	WORD $0x4e2ad6d6 // fadd v22.4s, v22.4s, v10.4s
-	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
-	WORD $0x4e30e613 // fcmeq v19.4s, v16.4s, v16.4s
-	WORD $0x6e771e13 // bsl v19.16b, v16.16b, v23.16b
-	WORD $0x6e36ff18 // fdiv v24.4s, v24.4s, v22.4s
-	FMOVQ 160(R4), F16
-	WORD $0x4eb08410 // add v16.4s, v0.4s, v16.4s
-	WORD $0x6e2ddf7b // fmul v27.4s, v27.4s, v13.4s
-	WORD $0x6e2dde73 // fmul v19.4s, v19.4s, v13.4s
-	WORD $0x6e2e1c16 // eor v22.16b, v0.16b, v14.16b
-	WORD $0x6e2e1e10 // eor v16.16b, v16.16b, v14.16b
-	FMOVQ 224(R4), F23
-	WORD $0x4eb79ed6 // mul v22.4s, v22.4s, v23.4s
-	WORD $0x4eb79e10 // mul v16.4s, v16.4s, v23.4s
-	WORD $0x6eb4e477 // fcmgt v23.4s, v3.4s, v20.4s
-	WORD $0x6e741c77 // bsl v23.16b, v3.16b, v20.16b
-	WORD $0x6eb1e479 // fcmgt v25.4s, v3.4s, v17.4s
-	WORD $0x6e711c79 // bsl v25.16b, v3.16b, v17.16b
-	WORD $0x6f3106da // ushr v26.4s, v22.4s, #15
-	WORD $0x4eafd77b // fsub v27.4s, v27.4s, v15.4s
-	WORD $0x6f31060f // ushr v15.4s, v16.4s, #15
-	WORD $0x4eb8d673 // fsub v19.4s, v19.4s, v24.4s
-	WORD $0x6e3a1ed6 // eor v22.16b, v22.16b, v26.16b
-	WORD $0x6e2f1e10 // eor v16.16b, v16.16b, v15.16b
-	WORD $0x6f30076f // ushr v15.4s, v27.4s, #16
-	WORD $0x6f300678 // ushr v24.4s, v19.4s, #16
-	FMOVQ 240(R4), F26
-	WORD $0x4eba86d6 // add v22.4s, v22.4s, v26.4s
-	WORD $0x4eba8610 // add v16.4s, v16.4s, v26.4s
-	WORD $0x4ea2877a // add v26.4s, v27.4s, v2.4s
-	FMOVQ 272(R4), F28
-	WORD $0x4e3c1def // and v15.16b, v15.16b, v28.16b
-	WORD $0x4ea2867d // add v29.4s, v19.4s, v2.4s
-	WORD $0x4e3c1f18 // and v24.16b, v24.16b, v28.16b
-	FMOVQ 288(R4), F28
-	WORD $0x4ebc9ede // mul v30.4s, v22.4s, v28.4s
-	WORD $0x4ebc9e1c // mul v28.4s, v16.4s, v28.4s
-	FMOVQ 304(R4), F31
-	WORD $0x4ebf9ed6 // mul v22.4s, v22.4s, v31.4s
-	WORD $0x4ebf9e10 // mul v16.4s, v16.4s, v31.4s
-	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
-	WORD $0x4eb887bd // add v29.4s, v29.4s, v24.4s
-	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
-	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
-	WORD $0x6eba877b // sub v27.4s, v27.4s, v26.4s
-	WORD $0x6ebd8673 // sub v19.4s, v19.4s, v29.4s
-	WORD $0x4e2ce694 // fcmeq v20.4s, v20.4s, v12.4s
-	WORD $0x4e741ef7 // bic v23.16b, v23.16b, v20.16b
-	WORD $0x4e2ce631 // fcmeq v17.4s, v17.4s, v12.4s
-	WORD $0x4e711f39 // bic v25.16b, v25.16b, v17.16b
-	FMOVQ 336(R4), F15
-	WORD $0x4eaf677b // smax v27.4s, v27.4s, v15.4s
-	WORD $0x4eaf6673 // smax v19.4s, v19.4s, v15.4s
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x4ea26f7b // smin v27.4s, v27.4s, v2.4s
-	WORD $0x4ea26e73 // smin v19.4s, v19.4s, v2.4s
-	WORD $0x4ebe86b5 // add v21.4s, v21.4s, v30.4s
-	WORD $0x4ebc8652 // add v18.4s, v18.4s, v28.4s
-	WORD $0x4eb686f7 // add v23.4s, v23.4s, v22.4s
-	WORD $0x4eb08739 // add v25.4s, v25.4s, v16.4s
+	WORD $0x6e2bdef2 // fmul v18.4s, v23.4s, v11.4s
+	FMOVQ 0(R5), F25
+	WORD $0x6e2bde9a // fmul v26.4s, v20.4s, v11.4s
+	WORD $0x4f30563b // shl v27.4s, v17.4s, #16
+	WORD $0x4f30573c // shl v28.4s, v25.4s, #16
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4f30077b // sshr v27.4s, v27.4s, #16
+	WORD $0x4f300631 // sshr v17.4s, v17.4s, #16
+	WORD $0x4ebb879b // add v27.4s, v28.4s, v27.4s
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x4eb18731 // add v17.4s, v25.4s, v17.4s
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
+	WORD $0x4e3be77d // fcmeq v29.4s, v27.4s, v27.4s
+	WORD $0x6e7c1f7d // bsl v29.16b, v27.16b, v28.16b
+	WORD $0x4e2ad718 // fadd v24.4s, v24.4s, v10.4s
+	WORD $0x6e35fe52 // fdiv v18.4s, v18.4s, v21.4s
+	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
+	WORD $0x6e791e35 // bsl v21.16b, v17.16b, v25.16b
+	WORD $0x6e38ff5a // fdiv v26.4s, v26.4s, v24.4s
+	FMOVQ 160(R4), F17
+	WORD $0x4eb18411 // add v17.4s, v0.4s, v17.4s
+	WORD $0x6e2ddfbd // fmul v29.4s, v29.4s, v13.4s
+	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
+	WORD $0x6e301c10 // eor v16.16b, v0.16b, v16.16b
+	WORD $0x6e2f1e31 // eor v17.16b, v17.16b, v15.16b
+	WORD $0x4eae9e10 // mul v16.4s, v16.4s, v14.4s
+	WORD $0x4eae9e31 // mul v17.4s, v17.4s, v14.4s
+	WORD $0x6eb6e46f // fcmgt v15.4s, v3.4s, v22.4s
+	WORD $0x6e761c6f // bsl v15.16b, v3.16b, v22.16b
+	WORD $0x6eb3e478 // fcmgt v24.4s, v3.4s, v19.4s
+	WORD $0x6e731c78 // bsl v24.16b, v3.16b, v19.16b
+	WORD $0x6f310619 // ushr v25.4s, v16.4s, #15
+	WORD $0x4eb2d7bd // fsub v29.4s, v29.4s, v18.4s
+	WORD $0x6f310632 // ushr v18.4s, v17.4s, #15
+	WORD $0x4ebad6b5 // fsub v21.4s, v21.4s, v26.4s
+	WORD $0x6e391e10 // eor v16.16b, v16.16b, v25.16b
+	WORD $0x6e321e31 // eor v17.16b, v17.16b, v18.16b
+	WORD $0x6f3007b2 // ushr v18.4s, v29.4s, #16
+	WORD $0x6f3006b9 // ushr v25.4s, v21.4s, #16
+	WORD $0x6e371e1a // eor v26.16b, v16.16b, v23.16b
+	WORD $0x6e341e3b // eor v27.16b, v17.16b, v20.16b
+	WORD $0x6e361e10 // eor v16.16b, v16.16b, v22.16b
+	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
+	WORD $0x4ea287bc // add v28.4s, v29.4s, v2.4s
+	FMOVQ 240(R4), F30
+	WORD $0x4e3e1e52 // and v18.16b, v18.16b, v30.16b
+	WORD $0x4ea286bf // add v31.4s, v21.4s, v2.4s
+	WORD $0x4e3e1f39 // and v25.16b, v25.16b, v30.16b
+	FMOVQ 256(R4), F30
+	WORD $0x4ebe9f5a // mul v26.4s, v26.4s, v30.4s
+	WORD $0x4ebe9f7b // mul v27.4s, v27.4s, v30.4s
+	FMOVQ 272(R4), F30
+	WORD $0x4ebe9e10 // mul v16.4s, v16.4s, v30.4s
+	WORD $0x4ebe9e31 // mul v17.4s, v17.4s, v30.4s
+	WORD $0x4eb2879c // add v28.4s, v28.4s, v18.4s
+	WORD $0x4eb987ff // add v31.4s, v31.4s, v25.4s
+	WORD $0x4e211f9c // and v28.16b, v28.16b, v1.16b
+	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
+	WORD $0x6ebc87bd // sub v29.4s, v29.4s, v28.4s
+	WORD $0x6ebf86b5 // sub v21.4s, v21.4s, v31.4s
+	WORD $0x4e2ce6d6 // fcmeq v22.4s, v22.4s, v12.4s
+	WORD $0x4e761def // bic v15.16b, v15.16b, v22.16b
+	WORD $0x4e2ce673 // fcmeq v19.4s, v19.4s, v12.4s
+	WORD $0x4e731f18 // bic v24.16b, v24.16b, v19.16b
+	FMOVQ 304(R4), F18
+	WORD $0x4eb267bd // smax v29.4s, v29.4s, v18.4s
+	WORD $0x4eb266b5 // smax v21.4s, v21.4s, v18.4s
 	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	FMOVQ 352(R4), F15
-	WORD $0x4e2f1f7b // and v27.16b, v27.16b, v15.16b
-	WORD $0x4f305673 // shl v19.4s, v19.4s, #16
-	WORD $0x4e526ab5 // trn2 v21.8h, v21.8h, v18.8h
-	WORD $0x4e596af7 // trn2 v23.8h, v23.8h, v25.8h
-	WORD $0x4ebd1f5a // orr v26.16b, v26.16b, v29.16b
-	WORD $0x4eb31f7b // orr v27.16b, v27.16b, v19.16b
-	FMOVQ F21, 0(R7)
-	FMOVQ F23, 0(R8)
-	FMOVQ F26, 0(R5)
-	FMOVQ F27, 0(R9)
-	FMOVQ 368(R4), F15
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x4ea26fbd // smin v29.4s, v29.4s, v2.4s
+	WORD $0x4ea26eb5 // smin v21.4s, v21.4s, v2.4s
+	WORD $0x4eba86f7 // add v23.4s, v23.4s, v26.4s
+	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4eb18718 // add v24.4s, v24.4s, v17.4s
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	FMOVQ 320(R4), F16
+	WORD $0x4e301fbd // and v29.16b, v29.16b, v16.16b
+	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
+	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
+	WORD $0x4e5869ef // trn2 v15.8h, v15.8h, v24.8h
+	WORD $0x4ebf1f9c // orr v28.16b, v28.16b, v31.16b
+	WORD $0x4eb51fbd // orr v29.16b, v29.16b, v21.16b
+	FMOVQ F23, 0(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F28, 0(R5)
+	FMOVQ F29, 0(R9)
+	FMOVQ 336(R4), F15
 	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -2859,6 +3684,410 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $256-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-256(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 224(R4)
+	FMOVQ 128(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 160(R4), F9
+	FMOVQ 176(R4), F10
+	FMOVQ 192(R4), F11
+	FMOVQ 208(R4), F12
+	FMOVQ 144(R4), F13
+	FMOVQ 224(R4), F14
+	B test
+
+loop:
+	FMOVD 0(R6), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	FMOVD 8(R6), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
+	WORD $0x6e21de12 // fmul v18.4s, v16.4s, v1.4s
+	FMOVQ 0(R8), F19
+	FMOVQ 16(R8), F20
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e22de35 // fmul v21.4s, v17.4s, v2.4s
+	WORD $0x6e22de56 // fmul v22.4s, v18.4s, v2.4s
+	FMOVQ 0(R9), F23
+	FMOVQ 16(R9), F24
+	FMOVQ 0(R7), F25
+	FMOVQ 16(R7), F26
+	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
+	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
+	WORD $0x6e24df39 // fmul v25.4s, v25.4s, v4.4s
+	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
+	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
+	WORD $0x4ead8415 // add v21.4s, v0.4s, v13.4s
+	WORD $0x4e31d739 // fadd v25.4s, v25.4s, v17.4s
+	WORD $0x4e32d75a // fadd v26.4s, v26.4s, v18.4s
+	WORD $0x6eb3e6f1 // fcmgt v17.4s, v23.4s, v19.4s
+	WORD $0x6e731ef1 // bsl v17.16b, v23.16b, v19.16b
+	WORD $0x6eb4e712 // fcmgt v18.4s, v24.4s, v20.4s
+	WORD $0x6e741f12 // bsl v18.16b, v24.16b, v20.16b
+	WORD $0x4e37e6f6 // fcmeq v22.4s, v23.4s, v23.4s
+	WORD $0x6e771e36 // bsl v22.16b, v17.16b, v23.16b
+	WORD $0x4e38e711 // fcmeq v17.4s, v24.4s, v24.4s
+	WORD $0x6e781e51 // bsl v17.16b, v18.16b, v24.16b
+	WORD $0x6e28df32 // fmul v18.4s, v25.4s, v8.4s
+	WORD $0x6e28df57 // fmul v23.4s, v26.4s, v8.4s
+	WORD $0x6ea1fad8 // fsqrt v24.4s, v22.4s
+	WORD $0x6ea1fa3b // fsqrt v27.4s, v17.4s
+	FMOVD 0(R5), F28
+	WORD $0x2e613b9c // shll v28.4s, v28.4h, #16
+	FMOVD 8(R5), F29
+	WORD $0x2e613bbd // shll v29.4s, v29.4h, #16
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x6e301eb5 // eor v21.16b, v21.16b, v16.16b
+	WORD $0x6e29df9c // fmul v28.4s, v28.4s, v9.4s
+	WORD $0x6e29dfbd // fmul v29.4s, v29.4s, v9.4s
+	WORD $0x4eaa9def // mul v15.4s, v15.4s, v10.4s
+	WORD $0x4eaa9eb5 // mul v21.4s, v21.4s, v10.4s
+	FMOVQ F25, 0(R7)
+	FMOVQ F26, 16(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F20, 16(R8)
+	FMOVQ F22, 0(R9)
+	FMOVQ F17, 16(R9)
+	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
+	WORD $0x6f3106b1 // ushr v17.4s, v21.4s, #15
+	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
+	WORD $0x6e311eb5 // eor v21.16b, v21.16b, v17.16b
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x6e26df7b // fmul v27.4s, v27.4s, v6.4s
+	WORD $0x4e27d718 // fadd v24.4s, v24.4s, v7.4s
+	WORD $0x4e27d77b // fadd v27.4s, v27.4s, v7.4s
+	WORD $0x6e38fe52 // fdiv v18.4s, v18.4s, v24.4s
+	WORD $0x6e3bfef7 // fdiv v23.4s, v23.4s, v27.4s
+	WORD $0x4eb2d79c // fsub v28.4s, v28.4s, v18.4s
+	WORD $0x4eb7d7bd // fsub v29.4s, v29.4s, v23.4s
+	WORD $0x6e3c1def // eor v15.16b, v15.16b, v28.16b
+	WORD $0x6e3d1eb5 // eor v21.16b, v21.16b, v29.16b
+	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
+	WORD $0x4eab9eb5 // mul v21.4s, v21.4s, v11.4s
+	WORD $0x4e3ce790 // fcmeq v16.4s, v28.4s, v28.4s
+	WORD $0x6e6c1f90 // bsl v16.16b, v28.16b, v12.16b
+	WORD $0x4e3de7b1 // fcmeq v17.4s, v29.4s, v29.4s
+	WORD $0x6e6c1fb1 // bsl v17.16b, v29.16b, v12.16b
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
+	WORD $0x4eb58631 // add v17.4s, v17.4s, v21.4s
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x0e612a10 // xtn v16.4h, v16.4s
+	FMOVD F16, 0(R5)
+	WORD $0x0e612a31 // xtn v17.4h, v17.4s
+	FMOVD F17, 8(R5)
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-304(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 272(R4)
+	FMOVQ 128(R4), F0
+	FMOVQ 208(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 224(R4), F13
+	FMOVQ 240(R4), F14
+	B test
+
+loop:
+	FMOVD 0(R6), F15
+	FMOVD 8(R6), F16
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	FMOVQ 0(R8), F17
+	FMOVQ 16(R8), F18
+	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
+	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
+	FMOVQ 0(R9), F19
+	FMOVQ 16(R9), F20
+	FMOVQ 0(R7), F21
+	FMOVQ 16(R7), F22
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	WORD $0x6e22ddf7 // fmul v23.4s, v15.4s, v2.4s
+	WORD $0x6e22de18 // fmul v24.4s, v16.4s, v2.4s
+	FMOVD 0(R5), F25
+	FMOVD 8(R5), F26
+	WORD $0x0e217b39 // fcvtl v25.4s, v25.4h
+	WORD $0x0e217b5a // fcvtl v26.4s, v26.4h
+	WORD $0x6e23defb // fmul v27.4s, v23.4s, v3.4s
+	WORD $0x6e23df1c // fmul v28.4s, v24.4s, v3.4s
+	WORD $0x6e26defd // fmul v29.4s, v23.4s, v6.4s
+	WORD $0x6e26df1e // fmul v30.4s, v24.4s, v6.4s
+	FMOVQ 144(R4), F31
+	WORD $0x4ebf841f // add v31.4s, v0.4s, v31.4s
+	WORD $0x6e37df7b // fmul v27.4s, v27.4s, v23.4s
+	WORD $0x6e38df9c // fmul v28.4s, v28.4s, v24.4s
+	WORD $0x4e3dd6b5 // fadd v21.4s, v21.4s, v29.4s
+	WORD $0x4e3ed6d6 // fadd v22.4s, v22.4s, v30.4s
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x6e301fff // eor v31.16b, v31.16b, v16.16b
+	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
+	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
+	WORD $0x6e29deb0 // fmul v16.4s, v21.4s, v9.4s
+	WORD $0x6e29ded7 // fmul v23.4s, v22.4s, v9.4s
+	WORD $0x6e2adf39 // fmul v25.4s, v25.4s, v10.4s
+	WORD $0x6e2adf5a // fmul v26.4s, v26.4s, v10.4s
+	WORD $0x6eb1e678 // fcmgt v24.4s, v19.4s, v17.4s
+	WORD $0x6e711e78 // bsl v24.16b, v19.16b, v17.16b
+	WORD $0x6eb2e69b // fcmgt v27.4s, v20.4s, v18.4s
+	WORD $0x6e721e9b // bsl v27.16b, v20.16b, v18.16b
+	WORD $0x4e33e67c // fcmeq v28.4s, v19.4s, v19.4s
+	WORD $0x6e731f1c // bsl v28.16b, v24.16b, v19.16b
+	WORD $0x4e34e693 // fcmeq v19.4s, v20.4s, v20.4s
+	WORD $0x6e741f73 // bsl v19.16b, v27.16b, v20.16b
+	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
+	WORD $0x4eab9fff // mul v31.4s, v31.4s, v11.4s
+	WORD $0x6ea1fb94 // fsqrt v20.4s, v28.4s
+	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
+	FMOVQ F21, 0(R7)
+	FMOVQ F22, 16(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F18, 16(R8)
+	WORD $0x6f3105f1 // ushr v17.4s, v15.4s, #15
+	WORD $0x6f3107f2 // ushr v18.4s, v31.4s, #15
+	WORD $0x6e311def // eor v15.16b, v15.16b, v17.16b
+	WORD $0x6e321fff // eor v31.16b, v31.16b, v18.16b
+	FMOVQ F28, 0(R9)
+	FMOVQ F19, 16(R9)
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
+	WORD $0x4e28d694 // fadd v20.4s, v20.4s, v8.4s
+	WORD $0x4e28d718 // fadd v24.4s, v24.4s, v8.4s
+	WORD $0x6e34fe10 // fdiv v16.4s, v16.4s, v20.4s
+	WORD $0x6e38fef7 // fdiv v23.4s, v23.4s, v24.4s
+	WORD $0x4eb0d739 // fsub v25.4s, v25.4s, v16.4s
+	WORD $0x4eb7d75a // fsub v26.4s, v26.4s, v23.4s
+	WORD $0x6e391def // eor v15.16b, v15.16b, v25.16b
+	WORD $0x6e3a1fff // eor v31.16b, v31.16b, v26.16b
+	WORD $0x4ea0fb30 // fabs v16.4s, v25.4s
+	WORD $0x4ea0fb51 // fabs v17.4s, v26.4s
+	WORD $0x4eac9def // mul v15.4s, v15.4s, v12.4s
+	WORD $0x4eac9fff // mul v31.4s, v31.4s, v12.4s
+	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
+	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
+	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
+	WORD $0x4e331c33 // and v19.16b, v1.16b, v19.16b
+	FMOVQ 256(R4), F20
+	WORD $0x4e341f39 // and v25.16b, v25.16b, v20.16b
+	WORD $0x4e341f5a // and v26.16b, v26.16b, v20.16b
+	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
+	WORD $0x4e33d635 // fadd v21.4s, v17.4s, v19.4s
+	WORD $0x6f2d05ef // ushr v15.4s, v15.4s, #19
+	WORD $0x6f2d07ff // ushr v31.4s, v31.4s, #19
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4ebf86b5 // add v21.4s, v21.4s, v31.4s
+	WORD $0x4e2d1e94 // and v20.16b, v20.16b, v13.16b
+	WORD $0x4e2d1eb5 // and v21.16b, v21.16b, v13.16b
+	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
+	WORD $0x4eb3d6b5 // fsub v21.4s, v21.4s, v19.4s
+	WORD $0x6eb0e5cf // fcmgt v15.4s, v14.4s, v16.4s
+	WORD $0x6e701e8f // bsl v15.16b, v20.16b, v16.16b
+	WORD $0x6eb1e5d0 // fcmgt v16.4s, v14.4s, v17.4s
+	WORD $0x6e711eb0 // bsl v16.16b, v21.16b, v17.16b
+	WORD $0x4eb91def // orr v15.16b, v15.16b, v25.16b
+	WORD $0x4eba1e10 // orr v16.16b, v16.16b, v26.16b
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	FMOVD F15, 0(R5)
+	FMOVD F16, 8(R5)
+	FMOVQ 272(R4), F15
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -2908,10 +4137,10 @@ TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -3086,31 +4315,31 @@ TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 160(R4), F0
@@ -3313,10 +4542,10 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 28(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
@@ -3325,13 +4554,13 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 96(R4), F0
@@ -3514,7 +4743,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -3547,7 +4776,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+8(SB), R3
@@ -3699,7 +4928,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $352-24
+TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $320-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3710,9 +4939,9 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-352(SP), R4
+	MOVD $slots-320(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -3742,76 +4971,71 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $352-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVWU 76(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVWU 72(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 176(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
+	FMOVQ F1, 192(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 224(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 240(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 256(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 272(R4)
-	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 288(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 304(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 320(R4)
+	FMOVQ F0, 288(R4)
 	FMOVQ 176(R4), F0
-	FMOVQ 304(R4), F1
+	FMOVQ 272(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 64(R4), F3
-	FMOVQ 16(R4), F4
-	FMOVQ 32(R4), F5
-	FMOVQ 48(R4), F6
-	FMOVQ 80(R4), F7
-	FMOVQ 96(R4), F8
-	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	FMOVQ 144(R4), F11
-	FMOVQ 192(R4), F12
-	FMOVQ 208(R4), F13
+	FMOVQ 240(R4), F4
+	FMOVQ 16(R4), F5
+	FMOVQ 32(R4), F6
+	FMOVQ 48(R4), F7
+	FMOVQ 80(R4), F8
+	FMOVQ 96(R4), F9
+	FMOVQ 112(R4), F10
+	FMOVQ 128(R4), F11
 	B test
 
 loop:
-	FMOVQ 0(R6), F14
-	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x6e24ddef // fmul v15.4s, v15.4s, v4.4s
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	FMOVQ 0(R6), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6e25ddae // fmul v14.4s, v13.4s, v5.4s
+	WORD $0x6e25dd8f // fmul v15.4s, v12.4s, v5.4s
 	FMOVQ 0(R8), F16
-	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
-	WORD $0x6e25ddd2 // fmul v18.4s, v14.4s, v5.4s
+	WORD $0x6e26ddd1 // fmul v17.4s, v14.4s, v6.4s
+	WORD $0x6e26ddf2 // fmul v18.4s, v15.4s, v6.4s
 	WORD $0x4f305613 // shl v19.4s, v16.4s, #16
 	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e2fde31 // fmul v17.4s, v17.4s, v15.4s
-	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
-	WORD $0x6e2ede52 // fmul v18.4s, v18.4s, v14.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e2ede31 // fmul v17.4s, v17.4s, v14.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e2fde52 // fmul v18.4s, v18.4s, v15.4s
 	WORD $0x4e31d673 // fadd v19.4s, v19.4s, v17.4s
 	FMOVQ 0(R9), F17
 	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
@@ -3830,90 +5054,629 @@ loop:
 	FMOVQ 0(R7), F21
 	WORD $0x4f3056b7 // shl v23.4s, v21.4s, #16
 	WORD $0x4e221eb5 // and v21.16b, v21.16b, v2.16b
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
-	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
-	WORD $0x4e2fd6f7 // fadd v23.4s, v23.4s, v15.4s
-	WORD $0x4e2ed6b5 // fadd v21.4s, v21.4s, v14.4s
-	WORD $0x6e2bdeee // fmul v14.4s, v23.4s, v11.4s
-	FMOVQ 160(R4), F15
-	WORD $0x4eaf840f // add v15.4s, v0.4s, v15.4s
-	WORD $0x6e2bdeb8 // fmul v24.4s, v21.4s, v11.4s
-	WORD $0x6e2c1c19 // eor v25.16b, v0.16b, v12.16b
-	WORD $0x6e2c1def // eor v15.16b, v15.16b, v12.16b
-	WORD $0x4ead9f39 // mul v25.4s, v25.4s, v13.4s
-	WORD $0x4ead9def // mul v15.4s, v15.4s, v13.4s
-	FMOVQ 0(R5), F26
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
-	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6e29ddce // fmul v14.4s, v14.4s, v9.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
+	WORD $0x4e2ed6f7 // fadd v23.4s, v23.4s, v14.4s
+	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
+	FMOVQ 144(R4), F14
+	WORD $0x6e2edeef // fmul v15.4s, v23.4s, v14.4s
+	FMOVQ 0(R5), F24
+	WORD $0x6e2edeae // fmul v14.4s, v21.4s, v14.4s
+	FMOVQ 160(R4), F25
+	WORD $0x4eb98419 // add v25.4s, v0.4s, v25.4s
+	WORD $0x4f30571a // shl v26.4s, v24.4s, #16
+	WORD $0x4e221f18 // and v24.16b, v24.16b, v2.16b
+	WORD $0x6e2d1c0d // eor v13.16b, v0.16b, v13.16b
+	WORD $0x6e2c1f39 // eor v25.16b, v25.16b, v12.16b
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	FMOVQ 192(R4), F12
+	WORD $0x6e2cdf5a // fmul v26.4s, v26.4s, v12.4s
+	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
+	WORD $0x4e2bd694 // fadd v20.4s, v20.4s, v11.4s
+	WORD $0x6e2cdf18 // fmul v24.4s, v24.4s, v12.4s
+	WORD $0x6e31fdef // fdiv v15.4s, v15.4s, v17.4s
+	WORD $0x6e34fdce // fdiv v14.4s, v14.4s, v20.4s
+	FMOVQ 208(R4), F12
+	WORD $0x4eac9dad // mul v13.4s, v13.4s, v12.4s
+	WORD $0x4eac9f39 // mul v25.4s, v25.4s, v12.4s
+	WORD $0x6eb3e42c // fcmgt v12.4s, v1.4s, v19.4s
+	WORD $0x6e731c2c // bsl v12.16b, v1.16b, v19.16b
+	WORD $0x6eb0e431 // fcmgt v17.4s, v1.4s, v16.4s
+	WORD $0x6e701c31 // bsl v17.16b, v1.16b, v16.16b
+	WORD $0x6f3105b4 // ushr v20.4s, v13.4s, #15
 	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
-	WORD $0x4e2ad631 // fadd v17.4s, v17.4s, v10.4s
-	WORD $0x4e2ad694 // fadd v20.4s, v20.4s, v10.4s
-	WORD $0x6f3105fc // ushr v28.4s, v15.4s, #15
-	WORD $0x6e31fdce // fdiv v14.4s, v14.4s, v17.4s
-	WORD $0x6e34ff18 // fdiv v24.4s, v24.4s, v20.4s
-	WORD $0x4f305751 // shl v17.4s, v26.4s, #16
-	WORD $0x4e221f5a // and v26.16b, v26.16b, v2.16b
+	WORD $0x6e341dad // eor v13.16b, v13.16b, v20.16b
 	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x6e3c1def // eor v15.16b, v15.16b, v28.16b
-	FMOVQ 224(R4), F20
-	WORD $0x6e34de31 // fmul v17.4s, v17.4s, v20.4s
-	WORD $0x6e34df5a // fmul v26.4s, v26.4s, v20.4s
-	FMOVQ 240(R4), F20
-	WORD $0x4eb48739 // add v25.4s, v25.4s, v20.4s
-	WORD $0x4eb485ef // add v15.4s, v15.4s, v20.4s
-	FMOVQ 256(R4), F20
-	WORD $0x4eb49f3b // mul v27.4s, v25.4s, v20.4s
-	WORD $0x4eb49df4 // mul v20.4s, v15.4s, v20.4s
-	FMOVQ 272(R4), F28
-	WORD $0x4ebc9f3d // mul v29.4s, v25.4s, v28.4s
-	WORD $0x4ebc9dfc // mul v28.4s, v15.4s, v28.4s
-	FMOVQ 288(R4), F30
+	WORD $0x6e371db4 // eor v20.16b, v13.16b, v23.16b
+	WORD $0x6e351f3b // eor v27.16b, v25.16b, v21.16b
+	WORD $0x6e331dbc // eor v28.16b, v13.16b, v19.16b
+	WORD $0x6e301f3d // eor v29.16b, v25.16b, v16.16b
+	WORD $0x4eafd75a // fsub v26.4s, v26.4s, v15.4s
+	WORD $0x4eaed718 // fsub v24.4s, v24.4s, v14.4s
+	WORD $0x6e361dae // eor v14.16b, v13.16b, v22.16b
+	WORD $0x6e321f2f // eor v15.16b, v25.16b, v18.16b
+	WORD $0x6e3a1dad // eor v13.16b, v13.16b, v26.16b
+	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
+	FMOVQ 224(R4), F30
+	WORD $0x4ebe9e94 // mul v20.4s, v20.4s, v30.4s
+	WORD $0x4ebe9f7b // mul v27.4s, v27.4s, v30.4s
+	WORD $0x4ea49f9c // mul v28.4s, v28.4s, v4.4s
+	WORD $0x4ea49fbd // mul v29.4s, v29.4s, v4.4s
+	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
+	WORD $0x4ea49def // mul v15.4s, v15.4s, v4.4s
+	FMOVQ 256(R4), F30
+	WORD $0x4ebe9dad // mul v13.4s, v13.4s, v30.4s
 	WORD $0x4ebe9f39 // mul v25.4s, v25.4s, v30.4s
-	WORD $0x4ebe9def // mul v15.4s, v15.4s, v30.4s
-	WORD $0x4eaed631 // fsub v17.4s, v17.4s, v14.4s
-	WORD $0x4eb8d75a // fsub v26.4s, v26.4s, v24.4s
-	WORD $0x6eb3e42e // fcmgt v14.4s, v1.4s, v19.4s
-	WORD $0x6e731c2e // bsl v14.16b, v1.16b, v19.16b
-	WORD $0x6eb0e438 // fcmgt v24.4s, v1.4s, v16.4s
-	WORD $0x6e701c38 // bsl v24.16b, v1.16b, v16.16b
 	WORD $0x6eb6e43e // fcmgt v30.4s, v1.4s, v22.4s
 	WORD $0x6e761c3e // bsl v30.16b, v1.16b, v22.16b
 	WORD $0x6eb2e43f // fcmgt v31.4s, v1.4s, v18.4s
 	WORD $0x6e721c3f // bsl v31.16b, v1.16b, v18.16b
 	WORD $0x4e23e673 // fcmeq v19.4s, v19.4s, v3.4s
-	WORD $0x4e731dce // bic v14.16b, v14.16b, v19.16b
+	WORD $0x4e731d8c // bic v12.16b, v12.16b, v19.16b
 	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
-	WORD $0x4e701f18 // bic v24.16b, v24.16b, v16.16b
+	WORD $0x4e701e31 // bic v17.16b, v17.16b, v16.16b
 	WORD $0x4e23e6d6 // fcmeq v22.4s, v22.4s, v3.4s
 	WORD $0x4e761fde // bic v30.16b, v30.16b, v22.16b
 	WORD $0x4e23e652 // fcmeq v18.4s, v18.4s, v3.4s
 	WORD $0x4e721fff // bic v31.16b, v31.16b, v18.16b
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
 	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x4ebb86f7 // add v23.4s, v23.4s, v27.4s
-	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
-	WORD $0x4ebd85ce // add v14.4s, v14.4s, v29.4s
-	WORD $0x4ebc8718 // add v24.4s, v24.4s, v28.4s
-	WORD $0x4ebd87de // add v30.4s, v30.4s, v29.4s
-	WORD $0x4ebc87ff // add v31.4s, v31.4s, v28.4s
-	WORD $0x4eb98631 // add v17.4s, v17.4s, v25.4s
-	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x4eb486f7 // add v23.4s, v23.4s, v20.4s
+	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
+	WORD $0x4ebc858c // add v12.4s, v12.4s, v28.4s
+	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
+	WORD $0x4eae87de // add v30.4s, v30.4s, v14.4s
+	WORD $0x4eaf87ff // add v31.4s, v31.4s, v15.4s
+	WORD $0x4ead875a // add v26.4s, v26.4s, v13.4s
+	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
 	WORD $0x4e556af7 // trn2 v23.8h, v23.8h, v21.8h
-	WORD $0x4e5869ce // trn2 v14.8h, v14.8h, v24.8h
+	WORD $0x4e51698c // trn2 v12.8h, v12.8h, v17.8h
 	WORD $0x4e5f6bde // trn2 v30.8h, v30.8h, v31.8h
-	WORD $0x4e5a6a31 // trn2 v17.8h, v17.8h, v26.8h
+	WORD $0x4e586b5a // trn2 v26.8h, v26.8h, v24.8h
 	FMOVQ F23, 0(R7)
-	FMOVQ F14, 0(R8)
+	FMOVQ F12, 0(R8)
 	FMOVQ F30, 0(R9)
-	FMOVQ F17, 0(R5)
-	FMOVQ 320(R4), F14
-	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	FMOVQ F26, 0(R5)
+	FMOVQ 288(R4), F12
+	WORD $0x4eac8400 // add v0.4s, v0.4s, v12.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradFloat16Float16Cast(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVD 0(R6), F9
+	FMOVD 8(R6), F10
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 0(R8), F11
+	FMOVD 8(R8), F12
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 0(R9), F13
+	FMOVD 8(R9), F14
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 0(R7), F15
+	FMOVD 8(R7), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
+	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
+	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
+	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
+	FMOVD 0(R5), F21
+	FMOVD 8(R5), F22
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x6eabe5a9 // fcmgt v9.4s, v13.4s, v11.4s
+	WORD $0x6e6b1da9 // bsl v9.16b, v13.16b, v11.16b
+	WORD $0x6eace5ca // fcmgt v10.4s, v14.4s, v12.4s
+	WORD $0x6e6c1dca // bsl v10.16b, v14.16b, v12.16b
+	WORD $0x4e2de5b1 // fcmeq v17.4s, v13.4s, v13.4s
+	WORD $0x6e6d1d31 // bsl v17.16b, v9.16b, v13.16b
+	WORD $0x4e2ee5c9 // fcmeq v9.4s, v14.4s, v14.4s
+	WORD $0x6e6e1d49 // bsl v9.16b, v10.16b, v14.16b
+	WORD $0x6e27ddea // fmul v10.4s, v15.4s, v7.4s
+	WORD $0x6e27de0d // fmul v13.4s, v16.4s, v7.4s
+	WORD $0x6ea1fa2e // fsqrt v14.4s, v17.4s
+	WORD $0x6ea1f932 // fsqrt v18.4s, v9.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x0e216929 // fcvtn v9.4h, v9.4s
+	FMOVD F15, 0(R7)
+	FMOVD F16, 8(R7)
+	FMOVD F11, 0(R8)
+	FMOVD F12, 8(R8)
+	FMOVD F17, 0(R9)
+	FMOVD F9, 8(R9)
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e32fdad // fdiv v13.4s, v13.4s, v18.4s
+	WORD $0x4eaad6b5 // fsub v21.4s, v21.4s, v10.4s
+	WORD $0x4eadd6d6 // fsub v22.4s, v22.4s, v13.4s
+	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
+	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
+	FMOVD F21, 0(R5)
+	FMOVD F22, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradBFloat16BFloat16Cast(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	FMOVQ 0(R8), F14
+	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
+	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
+	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
+	FMOVQ 0(R9), F15
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x6eb1e612 // fcmgt v18.4s, v16.4s, v17.4s
+	WORD $0x6e711e12 // bsl v18.16b, v16.16b, v17.16b
+	WORD $0x6eaee5f3 // fcmgt v19.4s, v15.4s, v14.4s
+	WORD $0x6e6e1df3 // bsl v19.16b, v15.16b, v14.16b
+	WORD $0x4e30e614 // fcmeq v20.4s, v16.4s, v16.4s
+	WORD $0x6e701e54 // bsl v20.16b, v18.16b, v16.16b
+	WORD $0x4e2fe5f0 // fcmeq v16.4s, v15.4s, v15.4s
+	WORD $0x6e6f1e70 // bsl v16.16b, v19.16b, v15.16b
+	WORD $0x6ea1fa8f // fsqrt v15.4s, v20.4s
+	WORD $0x6ea1fa12 // fsqrt v18.4s, v16.4s
+	FMOVQ 0(R7), F19
+	WORD $0x4f305675 // shl v21.4s, v19.4s, #16
+	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
+	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
+	FMOVQ 0(R5), F13
+	WORD $0x4e2cd673 // fadd v19.4s, v19.4s, v12.4s
+	WORD $0x6e2adeac // fmul v12.4s, v21.4s, v10.4s
+	WORD $0x4f3055b6 // shl v22.4s, v13.4s, #16
+	WORD $0x6e2ade77 // fmul v23.4s, v19.4s, v10.4s
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
+	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
+	WORD $0x6f3006b8 // ushr v24.4s, v21.4s, #16
+	WORD $0x6f300679 // ushr v25.4s, v19.4s, #16
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6f30063a // ushr v26.4s, v17.4s, #16
+	WORD $0x4e29d5ef // fadd v15.4s, v15.4s, v9.4s
+	WORD $0x4e29d652 // fadd v18.4s, v18.4s, v9.4s
+	WORD $0x6f3005db // ushr v27.4s, v14.4s, #16
+	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
+	WORD $0x6e32fef7 // fdiv v23.4s, v23.4s, v18.4s
+	WORD $0x6f30068f // ushr v15.4s, v20.4s, #16
+	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
+	WORD $0x4ea086b5 // add v21.4s, v21.4s, v0.4s
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
+	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x4eacd6d6 // fsub v22.4s, v22.4s, v12.4s
+	WORD $0x4eb7d5ad // fsub v13.4s, v13.4s, v23.4s
+	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
+	WORD $0x6f3006cc // ushr v12.4s, v22.4s, #16
+	WORD $0x6f3005b7 // ushr v23.4s, v13.4s, #16
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x4ea086d6 // add v22.4s, v22.4s, v0.4s
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4eb886b5 // add v21.4s, v21.4s, v24.4s
+	WORD $0x4eb98673 // add v19.4s, v19.4s, v25.4s
+	WORD $0x4eba8631 // add v17.4s, v17.4s, v26.4s
+	WORD $0x4ebb85ce // add v14.4s, v14.4s, v27.4s
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
+	WORD $0x4eac86d6 // add v22.4s, v22.4s, v12.4s
+	WORD $0x4eb785ad // add v13.4s, v13.4s, v23.4s
+	WORD $0x4e536ab5 // trn2 v21.8h, v21.8h, v19.8h
+	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
+	WORD $0x4e506a94 // trn2 v20.8h, v20.8h, v16.8h
+	WORD $0x4e4d6ad6 // trn2 v22.8h, v22.8h, v13.8h
+	FMOVQ F21, 0(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F20, 0(R9)
+	FMOVQ F22, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $288-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-288(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 160(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 176(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 192(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 224(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 240(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 256(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 224(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 176(R4), F11
+	FMOVQ 192(R4), F12
+	FMOVQ 208(R4), F13
+	FMOVQ 240(R4), F14
+	FMOVQ 144(R4), F15
+	B test
+
+loop:
+	FMOVQ 0(R6), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e23de32 // fmul v18.4s, v17.4s, v3.4s
+	WORD $0x6e23de13 // fmul v19.4s, v16.4s, v3.4s
+	FMOVQ 0(R8), F20
+	WORD $0x6e24de55 // fmul v21.4s, v18.4s, v4.4s
+	WORD $0x6e24de76 // fmul v22.4s, v19.4s, v4.4s
+	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x6e32deb5 // fmul v21.4s, v21.4s, v18.4s
+	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
+	FMOVQ 0(R9), F21
+	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
+	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6eb7e6d8 // fcmgt v24.4s, v22.4s, v23.4s
+	WORD $0x6e771ed8 // bsl v24.16b, v22.16b, v23.16b
+	WORD $0x6eb4e6b9 // fcmgt v25.4s, v21.4s, v20.4s
+	WORD $0x6e741eb9 // bsl v25.16b, v21.16b, v20.16b
+	WORD $0x4e36e6da // fcmeq v26.4s, v22.4s, v22.4s
+	WORD $0x6e761f1a // bsl v26.16b, v24.16b, v22.16b
+	WORD $0x4e35e6b6 // fcmeq v22.4s, v21.4s, v21.4s
+	WORD $0x6e751f36 // bsl v22.16b, v25.16b, v21.16b
+	WORD $0x6ea1fb55 // fsqrt v21.4s, v26.4s
+	WORD $0x6ea1fad8 // fsqrt v24.4s, v22.4s
+	FMOVQ 0(R7), F25
+	WORD $0x4f30573b // shl v27.4s, v25.4s, #16
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x6e26df7b // fmul v27.4s, v27.4s, v6.4s
+	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
+	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x4e32d77b // fadd v27.4s, v27.4s, v18.4s
+	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
+	WORD $0x6e2adf72 // fmul v18.4s, v27.4s, v10.4s
+	FMOVQ 0(R5), F19
+	WORD $0x6e2adf3c // fmul v28.4s, v25.4s, v10.4s
+	WORD $0x4eaf841d // add v29.4s, v0.4s, v15.4s
+	WORD $0x4f30567e // shl v30.4s, v19.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e301fbd // eor v29.16b, v29.16b, v16.16b
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
+	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
+	WORD $0x4e29d6b5 // fadd v21.4s, v21.4s, v9.4s
+	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x6e35fe52 // fdiv v18.4s, v18.4s, v21.4s
+	WORD $0x6e38ff9c // fdiv v28.4s, v28.4s, v24.4s
+	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
+	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
+	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
+	WORD $0x6f3107b5 // ushr v21.4s, v29.4s, #15
+	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
+	WORD $0x6e351fbd // eor v29.16b, v29.16b, v21.16b
+	WORD $0x6e3b1e30 // eor v16.16b, v17.16b, v27.16b
+	WORD $0x6e391fb5 // eor v21.16b, v29.16b, v25.16b
+	WORD $0x6e371e38 // eor v24.16b, v17.16b, v23.16b
+	WORD $0x6e341fbf // eor v31.16b, v29.16b, v20.16b
+	WORD $0x4eb2d7de // fsub v30.4s, v30.4s, v18.4s
+	WORD $0x4ebcd673 // fsub v19.4s, v19.4s, v28.4s
+	WORD $0x6e3a1e32 // eor v18.16b, v17.16b, v26.16b
+	WORD $0x6e361fbc // eor v28.16b, v29.16b, v22.16b
+	WORD $0x6e3e1e31 // eor v17.16b, v17.16b, v30.16b
+	WORD $0x6e331fbd // eor v29.16b, v29.16b, v19.16b
+	WORD $0x4ead9e10 // mul v16.4s, v16.4s, v13.4s
+	WORD $0x4ead9eb5 // mul v21.4s, v21.4s, v13.4s
+	WORD $0x4ea29f18 // mul v24.4s, v24.4s, v2.4s
+	WORD $0x4ea29fff // mul v31.4s, v31.4s, v2.4s
+	WORD $0x4ea29e52 // mul v18.4s, v18.4s, v2.4s
+	WORD $0x4ea29f9c // mul v28.4s, v28.4s, v2.4s
+	WORD $0x4eae9e31 // mul v17.4s, v17.4s, v14.4s
+	WORD $0x4eae9fbd // mul v29.4s, v29.4s, v14.4s
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x4eb0877b // add v27.4s, v27.4s, v16.4s
+	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
+	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
+	WORD $0x4ebf8694 // add v20.4s, v20.4s, v31.4s
+	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
+	WORD $0x4ebc86d6 // add v22.4s, v22.4s, v28.4s
+	WORD $0x4eb187de // add v30.4s, v30.4s, v17.4s
+	WORD $0x4ebd8673 // add v19.4s, v19.4s, v29.4s
+	WORD $0x4e596b7b // trn2 v27.8h, v27.8h, v25.8h
+	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
+	WORD $0x4e566b5a // trn2 v26.8h, v26.8h, v22.8h
+	WORD $0x4e536bde // trn2 v30.8h, v30.8h, v19.8h
+	FMOVQ F27, 0(R7)
+	FMOVQ F23, 0(R8)
+	FMOVQ F26, 0(R9)
+	FMOVQ F30, 0(R5)
+	FMOVQ 256(R4), F16
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4310,6 +6073,380 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamaxBFloat16Float32Stochastic(SB), 0, $240-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-240(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 96(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 208(R4)
+	FMOVQ 96(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 128(R4), F7
+	FMOVQ 144(R4), F8
+	FMOVQ 160(R4), F9
+	FMOVQ 176(R4), F10
+	FMOVQ 192(R4), F11
+	FMOVQ 112(R4), F12
+	FMOVQ 208(R4), F13
+	B test
+
+loop:
+	FMOVD 0(R6), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 8(R6), F15
+	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	WORD $0x6e21ddd0 // fmul v16.4s, v14.4s, v1.4s
+	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
+	WORD $0x6e22de52 // fmul v18.4s, v18.4s, v2.4s
+	WORD $0x6e22de73 // fmul v19.4s, v19.4s, v2.4s
+	WORD $0x6e23de14 // fmul v20.4s, v16.4s, v3.4s
+	WORD $0x6e23de35 // fmul v21.4s, v17.4s, v3.4s
+	FMOVQ 0(R8), F22
+	FMOVQ 16(R8), F23
+	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
+	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e24def7 // fmul v23.4s, v23.4s, v4.4s
+	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
+	WORD $0x4e25d631 // fadd v17.4s, v17.4s, v5.4s
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
+	WORD $0x4eac8414 // add v20.4s, v0.4s, v12.4s
+	WORD $0x6eb0e6d5 // fcmgt v21.4s, v22.4s, v16.4s
+	WORD $0x6e701ed5 // bsl v21.16b, v22.16b, v16.16b
+	WORD $0x6eb1e6f0 // fcmgt v16.4s, v23.4s, v17.4s
+	WORD $0x6e711ef0 // bsl v16.16b, v23.16b, v17.16b
+	WORD $0x6e26de51 // fmul v17.4s, v18.4s, v6.4s
+	WORD $0x6e26de78 // fmul v24.4s, v19.4s, v6.4s
+	WORD $0x4e36e6d9 // fcmeq v25.4s, v22.4s, v22.4s
+	WORD $0x6e761eb9 // bsl v25.16b, v21.16b, v22.16b
+	WORD $0x4e37e6f5 // fcmeq v21.4s, v23.4s, v23.4s
+	WORD $0x6e771e15 // bsl v21.16b, v16.16b, v23.16b
+	FMOVD 0(R5), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	FMOVD 8(R5), F22
+	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
+	WORD $0x6e39fe31 // fdiv v17.4s, v17.4s, v25.4s
+	WORD $0x6e35ff18 // fdiv v24.4s, v24.4s, v21.4s
+	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
+	WORD $0x6e2f1e94 // eor v20.16b, v20.16b, v15.16b
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x4ea99dce // mul v14.4s, v14.4s, v9.4s
+	WORD $0x4ea99e94 // mul v20.4s, v20.4s, v9.4s
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
+	FMOVQ F25, 0(R8)
+	FMOVQ F21, 16(R8)
+	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
+	WORD $0x6f310692 // ushr v18.4s, v20.4s, #15
+	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
+	WORD $0x6e321e94 // eor v20.16b, v20.16b, v18.16b
+	WORD $0x4e27e739 // fcmeq v25.4s, v25.4s, v7.4s
+	WORD $0x4e791e31 // bic v17.16b, v17.16b, v25.16b
+	WORD $0x4e27e6b5 // fcmeq v21.4s, v21.4s, v7.4s
+	WORD $0x4e751f18 // bic v24.16b, v24.16b, v21.16b
+	WORD $0x4eb1d610 // fsub v16.4s, v16.4s, v17.4s
+	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
+	WORD $0x6e301dce // eor v14.16b, v14.16b, v16.16b
+	WORD $0x6e361e94 // eor v20.16b, v20.16b, v22.16b
+	WORD $0x4eaa9dce // mul v14.4s, v14.4s, v10.4s
+	WORD $0x4eaa9e94 // mul v20.4s, v20.4s, v10.4s
+	WORD $0x4e30e60f // fcmeq v15.4s, v16.4s, v16.4s
+	WORD $0x6e6b1e0f // bsl v15.16b, v16.16b, v11.16b
+	WORD $0x4e36e6d0 // fcmeq v16.4s, v22.4s, v22.4s
+	WORD $0x6e6b1ed0 // bsl v16.16b, v22.16b, v11.16b
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4eb48610 // add v16.4s, v16.4s, v20.4s
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x0e6129ef // xtn v15.4h, v15.4s
+	FMOVD F15, 0(R5)
+	WORD $0x0e612a10 // xtn v16.4h, v16.4s
+	FMOVD F16, 8(R5)
+	WORD $0x4ead8400 // add v0.4s, v0.4s, v13.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-288(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V1.S4
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 96(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 256(R4)
+	FMOVQ 96(R4), F0
+	FMOVQ 192(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	FMOVQ 208(R4), F12
+	FMOVQ 224(R4), F13
+	FMOVQ 240(R4), F14
+	FMOVQ 112(R4), F15
+	FMOVQ 256(R4), F16
+	B test
+
+loop:
+	FMOVD 0(R6), F17
+	FMOVD 8(R6), F18
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	FMOVQ 0(R7), F19
+	FMOVQ 16(R7), F20
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	FMOVQ 0(R8), F21
+	FMOVQ 16(R8), F22
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
+	FMOVD 0(R5), F23
+	FMOVD 8(R5), F24
+	WORD $0x6e22de39 // fmul v25.4s, v17.4s, v2.4s
+	WORD $0x6e22de5a // fmul v26.4s, v18.4s, v2.4s
+	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
+	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
+	WORD $0x4eaf841b // add v27.4s, v0.4s, v15.4s
+	WORD $0x6e24df3c // fmul v28.4s, v25.4s, v4.4s
+	WORD $0x6e24df5d // fmul v29.4s, v26.4s, v4.4s
+	WORD $0x4ea0fb39 // fabs v25.4s, v25.4s
+	WORD $0x4ea0fb5a // fabs v26.4s, v26.4s
+	WORD $0x4e26d739 // fadd v25.4s, v25.4s, v6.4s
+	WORD $0x4e26d75a // fadd v26.4s, v26.4s, v6.4s
+	WORD $0x4e3cd673 // fadd v19.4s, v19.4s, v28.4s
+	WORD $0x4e3dd694 // fadd v20.4s, v20.4s, v29.4s
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e321f7b // eor v27.16b, v27.16b, v18.16b
+	WORD $0x6eb9e6b2 // fcmgt v18.4s, v21.4s, v25.4s
+	WORD $0x6e791eb2 // bsl v18.16b, v21.16b, v25.16b
+	WORD $0x6ebae6d9 // fcmgt v25.4s, v22.4s, v26.4s
+	WORD $0x6e7a1ed9 // bsl v25.16b, v22.16b, v26.16b
+	WORD $0x6e27de7a // fmul v26.4s, v19.4s, v7.4s
+	WORD $0x6e27de9c // fmul v28.4s, v20.4s, v7.4s
+	WORD $0x4e35e6bd // fcmeq v29.4s, v21.4s, v21.4s
+	WORD $0x6e751e5d // bsl v29.16b, v18.16b, v21.16b
+	WORD $0x4e36e6d2 // fcmeq v18.4s, v22.4s, v22.4s
+	WORD $0x6e761f32 // bsl v18.16b, v25.16b, v22.16b
+	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x6e3dff5a // fdiv v26.4s, v26.4s, v29.4s
+	WORD $0x6e32ff9c // fdiv v28.4s, v28.4s, v18.4s
+	WORD $0x4eaa9e31 // mul v17.4s, v17.4s, v10.4s
+	WORD $0x4eaa9f7b // mul v27.4s, v27.4s, v10.4s
+	FMOVQ F19, 0(R7)
+	FMOVQ F20, 16(R7)
+	FMOVQ F29, 0(R8)
+	FMOVQ F18, 16(R8)
+	WORD $0x6f310633 // ushr v19.4s, v17.4s, #15
+	WORD $0x6f310774 // ushr v20.4s, v27.4s, #15
+	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
+	WORD $0x6e341f7b // eor v27.16b, v27.16b, v20.16b
+	WORD $0x4e28e7bd // fcmeq v29.4s, v29.4s, v8.4s
+	WORD $0x4e7d1f5a // bic v26.16b, v26.16b, v29.16b
+	WORD $0x4e28e652 // fcmeq v18.4s, v18.4s, v8.4s
+	WORD $0x4e721f9c // bic v28.16b, v28.16b, v18.16b
+	WORD $0x4ebad6f7 // fsub v23.4s, v23.4s, v26.4s
+	WORD $0x4ebcd718 // fsub v24.4s, v24.4s, v28.4s
+	WORD $0x6e371e31 // eor v17.16b, v17.16b, v23.16b
+	WORD $0x6e381f7b // eor v27.16b, v27.16b, v24.16b
+	WORD $0x4ea0faf2 // fabs v18.4s, v23.4s
+	WORD $0x4ea0fb13 // fabs v19.4s, v24.4s
+	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
+	WORD $0x4eab9f7b // mul v27.4s, v27.4s, v11.4s
+	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
+	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
+	WORD $0x6eb3e435 // fcmgt v21.4s, v1.4s, v19.4s
+	WORD $0x4e351c35 // and v21.16b, v1.16b, v21.16b
+	WORD $0x4e2e1ef7 // and v23.16b, v23.16b, v14.16b
+	WORD $0x4e2e1f18 // and v24.16b, v24.16b, v14.16b
+	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
+	WORD $0x4e35d679 // fadd v25.4s, v19.4s, v21.4s
+	WORD $0x6f2d0631 // ushr v17.4s, v17.4s, #19
+	WORD $0x6f2d077b // ushr v27.4s, v27.4s, #19
+	WORD $0x4eb186d6 // add v22.4s, v22.4s, v17.4s
+	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
+	WORD $0x4e2c1ed6 // and v22.16b, v22.16b, v12.16b
+	WORD $0x4e2c1f39 // and v25.16b, v25.16b, v12.16b
+	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
+	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
+	WORD $0x6eb2e5b1 // fcmgt v17.4s, v13.4s, v18.4s
+	WORD $0x6e721ed1 // bsl v17.16b, v22.16b, v18.16b
+	WORD $0x6eb3e5b2 // fcmgt v18.4s, v13.4s, v19.4s
+	WORD $0x6e731f32 // bsl v18.16b, v25.16b, v19.16b
+	WORD $0x4eb71e31 // orr v17.16b, v17.16b, v23.16b
+	WORD $0x4eb81e52 // orr v18.16b, v18.16b, v24.16b
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
+	FMOVD F17, 0(R5)
+	FMOVD F18, 8(R5)
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -4355,10 +6492,10 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 0(R4), F0
@@ -4515,31 +6652,31 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
 	FMOVQ 128(R4), F0
@@ -4726,7 +6863,7 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
 	MOVD $constants<>+0(SB), R3
@@ -4735,16 +6872,16 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 80(R4), F0
@@ -4889,7 +7026,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	LSR $1, R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -4916,7 +7053,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $constants<>+8(SB), R3
@@ -5037,7 +7174,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $320-24
+TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $288-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -5047,9 +7184,9 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-320(SP), R4
+	MOVD $slots-288(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -5073,48 +7210,45 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVWU 76(R1), R3
+	MOVWU 72(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 72(R1), R3
+	MOVWU 68(R1), R3
 	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
 	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
 	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 144(R4)
-	MOVWU 64(R1), R3
-	VDUP R3, V1.S4
-	FMOVQ F1, 160(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 176(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
+	FMOVQ F1, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 176(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 192(R4)
-	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 208(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 224(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 240(R4)
-	MOVD $constants<>+84(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 256(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 288(R4)
+	FMOVQ F0, 256(R4)
 	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 272(R4), F2
+	FMOVQ 240(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -5127,100 +7261,564 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $320-24
 	FMOVQ 192(R4), F12
 	FMOVQ 208(R4), F13
 	FMOVQ 224(R4), F14
+	FMOVQ 128(R4), F15
+	FMOVQ 256(R4), F16
 	B test
 
 loop:
-	FMOVQ 0(R6), F15
-	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
-	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	FMOVQ 0(R7), F17
+	FMOVQ 0(R6), F17
 	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
 	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e24de52 // fmul v18.4s, v18.4s, v4.4s
-	WORD $0x6e25de13 // fmul v19.4s, v16.4s, v5.4s
-	WORD $0x6e24de31 // fmul v17.4s, v17.4s, v4.4s
-	WORD $0x6e25ddf4 // fmul v20.4s, v15.4s, v5.4s
-	FMOVQ 0(R8), F21
+	WORD $0x6e23de53 // fmul v19.4s, v18.4s, v3.4s
+	WORD $0x6e23de34 // fmul v20.4s, v17.4s, v3.4s
+	FMOVQ 0(R7), F21
 	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
 	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
-	WORD $0x4ea0f9ef // fabs v15.4s, v15.4s
-	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
-	WORD $0x4e27d610 // fadd v16.4s, v16.4s, v7.4s
-	WORD $0x4e33d652 // fadd v18.4s, v18.4s, v19.4s
-	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
-	WORD $0x4e27d5ef // fadd v15.4s, v15.4s, v7.4s
-	WORD $0x4e34d631 // fadd v17.4s, v17.4s, v20.4s
-	WORD $0x6eb0e6d3 // fcmgt v19.4s, v22.4s, v16.4s
-	WORD $0x6e701ed3 // bsl v19.16b, v22.16b, v16.16b
-	WORD $0x6e28de50 // fmul v16.4s, v18.4s, v8.4s
-	WORD $0x6eafe6b4 // fcmgt v20.4s, v21.4s, v15.4s
-	WORD $0x6e6f1eb4 // bsl v20.16b, v21.16b, v15.16b
-	WORD $0x6e28de2f // fmul v15.4s, v17.4s, v8.4s
-	WORD $0x4e36e6d7 // fcmeq v23.4s, v22.4s, v22.4s
-	WORD $0x6e761e77 // bsl v23.16b, v19.16b, v22.16b
-	WORD $0x4e35e6b3 // fcmeq v19.4s, v21.4s, v21.4s
-	WORD $0x6e751e93 // bsl v19.16b, v20.16b, v21.16b
-	WORD $0x6e37fe10 // fdiv v16.4s, v16.4s, v23.4s
-	WORD $0x6e33fdef // fdiv v15.4s, v15.4s, v19.4s
-	FMOVQ 128(R4), F20
-	WORD $0x4eb48414 // add v20.4s, v0.4s, v20.4s
-	WORD $0x6e2a1c15 // eor v21.16b, v0.16b, v10.16b
-	WORD $0x6e2a1e94 // eor v20.16b, v20.16b, v10.16b
-	WORD $0x4eab9eb5 // mul v21.4s, v21.4s, v11.4s
-	WORD $0x4eab9e94 // mul v20.4s, v20.4s, v11.4s
-	FMOVQ 0(R5), F22
-	WORD $0x4f3056d8 // shl v24.4s, v22.4s, #16
-	WORD $0x6f3106b9 // ushr v25.4s, v21.4s, #15
-	WORD $0x6f31069a // ushr v26.4s, v20.4s, #15
-	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
-	WORD $0x6e391eb5 // eor v21.16b, v21.16b, v25.16b
-	WORD $0x6e3a1e94 // eor v20.16b, v20.16b, v26.16b
-	WORD $0x6e2cdf18 // fmul v24.4s, v24.4s, v12.4s
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
-	WORD $0x4ead86b5 // add v21.4s, v21.4s, v13.4s
-	WORD $0x4ead8694 // add v20.4s, v20.4s, v13.4s
-	WORD $0x4e29e6f9 // fcmeq v25.4s, v23.4s, v9.4s
-	WORD $0x4e791e10 // bic v16.16b, v16.16b, v25.16b
-	WORD $0x4e29e67a // fcmeq v26.4s, v19.4s, v9.4s
-	WORD $0x4e7a1def // bic v15.16b, v15.16b, v26.16b
-	WORD $0x4eae9ebb // mul v27.4s, v21.4s, v14.4s
-	WORD $0x4eae9e9c // mul v28.4s, v20.4s, v14.4s
-	FMOVQ 240(R4), F29
-	WORD $0x4ebd9ebe // mul v30.4s, v21.4s, v29.4s
-	WORD $0x4ebd9e9d // mul v29.4s, v20.4s, v29.4s
-	FMOVQ 256(R4), F31
-	WORD $0x4ebf9eb5 // mul v21.4s, v21.4s, v31.4s
-	WORD $0x4ebf9e94 // mul v20.4s, v20.4s, v31.4s
-	WORD $0x4eb0d718 // fsub v24.4s, v24.4s, v16.4s
-	WORD $0x4eafd6d6 // fsub v22.4s, v22.4s, v15.4s
-	WORD $0x6eb7e44f // fcmgt v15.4s, v2.4s, v23.4s
-	WORD $0x6e771c4f // bsl v15.16b, v2.16b, v23.16b
-	WORD $0x6eb3e450 // fcmgt v16.4s, v2.4s, v19.4s
-	WORD $0x6e731c50 // bsl v16.16b, v2.16b, v19.16b
-	WORD $0x4e791def // bic v15.16b, v15.16b, v25.16b
-	WORD $0x4e7a1e10 // bic v16.16b, v16.16b, v26.16b
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
+	WORD $0x6e25de77 // fmul v23.4s, v19.4s, v5.4s
+	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
+	WORD $0x6e25de98 // fmul v24.4s, v20.4s, v5.4s
+	FMOVQ 0(R8), F25
+	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
+	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
+	WORD $0x6e26df5a // fmul v26.4s, v26.4s, v6.4s
+	WORD $0x4e27d673 // fadd v19.4s, v19.4s, v7.4s
+	WORD $0x4e37d6d6 // fadd v22.4s, v22.4s, v23.4s
+	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
+	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
+	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
+	WORD $0x6eb3e757 // fcmgt v23.4s, v26.4s, v19.4s
+	WORD $0x6e731f57 // bsl v23.16b, v26.16b, v19.16b
+	WORD $0x6e28ded3 // fmul v19.4s, v22.4s, v8.4s
+	WORD $0x6eb4e738 // fcmgt v24.4s, v25.4s, v20.4s
+	WORD $0x6e741f38 // bsl v24.16b, v25.16b, v20.16b
+	WORD $0x6e28deb4 // fmul v20.4s, v21.4s, v8.4s
+	WORD $0x4e3ae75b // fcmeq v27.4s, v26.4s, v26.4s
+	WORD $0x6e7a1efb // bsl v27.16b, v23.16b, v26.16b
+	WORD $0x4e39e737 // fcmeq v23.4s, v25.4s, v25.4s
+	WORD $0x6e791f17 // bsl v23.16b, v24.16b, v25.16b
+	WORD $0x6e3bfe73 // fdiv v19.4s, v19.4s, v27.4s
+	WORD $0x6e37fe94 // fdiv v20.4s, v20.4s, v23.4s
+	FMOVQ 0(R5), F24
+	WORD $0x4eaf8419 // add v25.4s, v0.4s, v15.4s
+	WORD $0x4f30571a // shl v26.4s, v24.4s, #16
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
+	WORD $0x6e311f39 // eor v25.16b, v25.16b, v17.16b
+	WORD $0x6e2adf5a // fmul v26.4s, v26.4s, v10.4s
+	WORD $0x6e2adf18 // fmul v24.4s, v24.4s, v10.4s
+	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
+	WORD $0x4eab9f39 // mul v25.4s, v25.4s, v11.4s
+	WORD $0x6ebbe451 // fcmgt v17.4s, v2.4s, v27.4s
+	WORD $0x6e7b1c51 // bsl v17.16b, v2.16b, v27.16b
+	WORD $0x4e29e77c // fcmeq v28.4s, v27.4s, v9.4s
+	WORD $0x4e7c1e73 // bic v19.16b, v19.16b, v28.16b
+	WORD $0x4e29e6fd // fcmeq v29.4s, v23.4s, v9.4s
+	WORD $0x4e7d1e94 // bic v20.16b, v20.16b, v29.16b
+	WORD $0x4eb3d75a // fsub v26.4s, v26.4s, v19.4s
+	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
+	WORD $0x6f310653 // ushr v19.4s, v18.4s, #15
+	WORD $0x6f310734 // ushr v20.4s, v25.4s, #15
+	WORD $0x6e331e52 // eor v18.16b, v18.16b, v19.16b
+	WORD $0x6e341f39 // eor v25.16b, v25.16b, v20.16b
+	WORD $0x6e361e53 // eor v19.16b, v18.16b, v22.16b
+	WORD $0x6e351f34 // eor v20.16b, v25.16b, v21.16b
+	WORD $0x6e3b1e5b // eor v27.16b, v18.16b, v27.16b
+	WORD $0x6e371f3e // eor v30.16b, v25.16b, v23.16b
+	WORD $0x6e3a1e52 // eor v18.16b, v18.16b, v26.16b
+	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
+	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
+	WORD $0x4eac9e94 // mul v20.4s, v20.4s, v12.4s
+	WORD $0x4ead9f7b // mul v27.4s, v27.4s, v13.4s
+	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
+	WORD $0x4eae9e52 // mul v18.4s, v18.4s, v14.4s
+	WORD $0x4eae9f39 // mul v25.4s, v25.4s, v14.4s
+	WORD $0x6eb7e45f // fcmgt v31.4s, v2.4s, v23.4s
+	WORD $0x6e771c5f // bsl v31.16b, v2.16b, v23.16b
+	WORD $0x4e7c1e31 // bic v17.16b, v17.16b, v28.16b
+	WORD $0x4e7d1fff // bic v31.16b, v31.16b, v29.16b
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
 	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4ebb8652 // add v18.4s, v18.4s, v27.4s
-	WORD $0x4ebc8631 // add v17.4s, v17.4s, v28.4s
-	WORD $0x4ebe85ef // add v15.4s, v15.4s, v30.4s
-	WORD $0x4ebd8610 // add v16.4s, v16.4s, v29.4s
-	WORD $0x4eb58718 // add v24.4s, v24.4s, v21.4s
-	WORD $0x4eb486d6 // add v22.4s, v22.4s, v20.4s
-	WORD $0x4e516a52 // trn2 v18.8h, v18.8h, v17.8h
-	WORD $0x4e5069ef // trn2 v15.8h, v15.8h, v16.8h
-	WORD $0x4e566b18 // trn2 v24.8h, v24.8h, v22.8h
-	FMOVQ F18, 0(R7)
-	FMOVQ F15, 0(R8)
-	FMOVQ F24, 0(R5)
-	FMOVQ 288(R4), F15
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x4eb386d6 // add v22.4s, v22.4s, v19.4s
+	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
+	WORD $0x4ebb8631 // add v17.4s, v17.4s, v27.4s
+	WORD $0x4ebe87ff // add v31.4s, v31.4s, v30.4s
+	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
+	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	WORD $0x4e556ad6 // trn2 v22.8h, v22.8h, v21.8h
+	WORD $0x4e5f6a31 // trn2 v17.8h, v17.8h, v31.8h
+	WORD $0x4e586b5a // trn2 v26.8h, v26.8h, v24.8h
+	FMOVQ F22, 0(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F26, 0(R5)
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxFloat16Float16Cast(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVD 0(R6), F8
+	FMOVD 8(R6), F9
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 0(R7), F10
+	FMOVD 8(R7), F11
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVD 0(R8), F12
+	FMOVD 8(R8), F13
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 0(R5), F14
+	FMOVD 8(R5), F15
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
+	WORD $0x4ea0f929 // fabs v9.4s, v9.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d529 // fadd v9.4s, v9.4s, v4.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6ea8e590 // fcmgt v16.4s, v12.4s, v8.4s
+	WORD $0x6e681d90 // bsl v16.16b, v12.16b, v8.16b
+	WORD $0x6ea9e5a8 // fcmgt v8.4s, v13.4s, v9.4s
+	WORD $0x6e691da8 // bsl v8.16b, v13.16b, v9.16b
+	WORD $0x6e25dd49 // fmul v9.4s, v10.4s, v5.4s
+	WORD $0x6e25dd71 // fmul v17.4s, v11.4s, v5.4s
+	WORD $0x4e2ce592 // fcmeq v18.4s, v12.4s, v12.4s
+	WORD $0x6e6c1e12 // bsl v18.16b, v16.16b, v12.16b
+	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
+	WORD $0x6e6d1d0c // bsl v12.16b, v8.16b, v13.16b
+	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x6e32fd29 // fdiv v9.4s, v9.4s, v18.4s
+	WORD $0x6e2cfe31 // fdiv v17.4s, v17.4s, v12.4s
+	WORD $0x0e216a48 // fcvtn v8.4h, v18.4s
+	WORD $0x0e21698d // fcvtn v13.4h, v12.4s
+	FMOVD F10, 0(R7)
+	FMOVD F11, 8(R7)
+	FMOVD F8, 0(R8)
+	FMOVD F13, 8(R8)
+	WORD $0x4e27e652 // fcmeq v18.4s, v18.4s, v7.4s
+	WORD $0x4e721d29 // bic v9.16b, v9.16b, v18.16b
+	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
+	WORD $0x4e6c1e31 // bic v17.16b, v17.16b, v12.16b
+	WORD $0x4ea9d5ce // fsub v14.4s, v14.4s, v9.4s
+	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	FMOVD F14, 0(R5)
+	FMOVD F15, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxBFloat16BFloat16Cast(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	FMOVQ 144(R4), F0
+	FMOVQ 160(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	WORD $0x4f30556c // shl v12.4s, v11.4s, #16
+	WORD $0x4e221d6b // and v11.16b, v11.16b, v2.16b
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	FMOVQ 0(R7), F13
+	WORD $0x4f3055ae // shl v14.4s, v13.4s, #16
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25dd8f // fmul v15.4s, v12.4s, v5.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e25dd70 // fmul v16.4s, v11.4s, v5.4s
+	FMOVQ 0(R8), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x4e2fd5ce // fadd v14.4s, v14.4s, v15.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
+	WORD $0x6eace64f // fcmgt v15.4s, v18.4s, v12.4s
+	WORD $0x6e6c1e4f // bsl v15.16b, v18.16b, v12.16b
+	WORD $0x6e28ddcc // fmul v12.4s, v14.4s, v8.4s
+	WORD $0x6eabe630 // fcmgt v16.4s, v17.4s, v11.4s
+	WORD $0x6e6b1e30 // bsl v16.16b, v17.16b, v11.16b
+	WORD $0x6e28ddab // fmul v11.4s, v13.4s, v8.4s
+	WORD $0x4e32e653 // fcmeq v19.4s, v18.4s, v18.4s
+	WORD $0x6e721df3 // bsl v19.16b, v15.16b, v18.16b
+	WORD $0x4e31e62f // fcmeq v15.4s, v17.4s, v17.4s
+	WORD $0x6e711e0f // bsl v15.16b, v16.16b, v17.16b
+	WORD $0x6e33fd8c // fdiv v12.4s, v12.4s, v19.4s
+	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
+	FMOVQ 0(R5), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
+	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
+	WORD $0x6f3005b4 // ushr v20.4s, v13.4s, #16
+	WORD $0x6f300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6f3005f6 // ushr v22.4s, v15.4s, #16
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e29e677 // fcmeq v23.4s, v19.4s, v9.4s
+	WORD $0x4e771d8c // bic v12.16b, v12.16b, v23.16b
+	WORD $0x4e29e5f7 // fcmeq v23.4s, v15.4s, v9.4s
+	WORD $0x4e771d6b // bic v11.16b, v11.16b, v23.16b
+	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
+	WORD $0x4eabd610 // fsub v16.4s, v16.4s, v11.4s
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6f30062b // ushr v11.4s, v17.4s, #16
+	WORD $0x6f30060c // ushr v12.4s, v16.4s, #16
+	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4eb285ce // add v14.4s, v14.4s, v18.4s
+	WORD $0x4eb485ad // add v13.4s, v13.4s, v20.4s
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
+	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
+	WORD $0x4eac8610 // add v16.4s, v16.4s, v12.4s
+	WORD $0x4e4d69ce // trn2 v14.8h, v14.8h, v13.8h
+	WORD $0x4e4f6a73 // trn2 v19.8h, v19.8h, v15.8h
+	WORD $0x4e506a31 // trn2 v17.8h, v17.8h, v16.8h
+	FMOVQ F14, 0(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F17, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $272-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-272(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V1.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V2.S4
+	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F2
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 144(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V1.S4
+	FMOVQ F1, 160(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 176(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 192(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 208(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V1.S4]
+	FMOVQ F1, 224(R4)
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 240(R4)
+	FMOVQ 144(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
+	FMOVQ 160(R4), F9
+	FMOVQ 176(R4), F10
+	FMOVQ 192(R4), F11
+	FMOVQ 208(R4), F12
+	FMOVQ 224(R4), F13
+	FMOVQ 128(R4), F14
+	FMOVQ 240(R4), F15
+	B test
+
+loop:
+	FMOVQ 0(R6), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e22de32 // fmul v18.4s, v17.4s, v2.4s
+	WORD $0x6e22de13 // fmul v19.4s, v16.4s, v2.4s
+	FMOVQ 0(R7), F20
+	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
+	WORD $0x6e24de56 // fmul v22.4s, v18.4s, v4.4s
+	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e24de77 // fmul v23.4s, v19.4s, v4.4s
+	FMOVQ 0(R8), F24
+	WORD $0x4f305719 // shl v25.4s, v24.4s, #16
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
+	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
+	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
+	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
+	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
+	WORD $0x4e37d694 // fadd v20.4s, v20.4s, v23.4s
+	WORD $0x6eb2e736 // fcmgt v22.4s, v25.4s, v18.4s
+	WORD $0x6e721f36 // bsl v22.16b, v25.16b, v18.16b
+	WORD $0x6e27deb2 // fmul v18.4s, v21.4s, v7.4s
+	WORD $0x6eb3e717 // fcmgt v23.4s, v24.4s, v19.4s
+	WORD $0x6e731f17 // bsl v23.16b, v24.16b, v19.16b
+	WORD $0x6e27de93 // fmul v19.4s, v20.4s, v7.4s
+	WORD $0x4e39e73a // fcmeq v26.4s, v25.4s, v25.4s
+	WORD $0x6e791eda // bsl v26.16b, v22.16b, v25.16b
+	WORD $0x4e38e716 // fcmeq v22.4s, v24.4s, v24.4s
+	WORD $0x6e781ef6 // bsl v22.16b, v23.16b, v24.16b
+	WORD $0x6e3afe52 // fdiv v18.4s, v18.4s, v26.4s
+	WORD $0x6e36fe73 // fdiv v19.4s, v19.4s, v22.4s
+	FMOVQ 0(R5), F23
+	WORD $0x4eae8418 // add v24.4s, v0.4s, v14.4s
+	WORD $0x4f3056f9 // shl v25.4s, v23.4s, #16
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e301f18 // eor v24.16b, v24.16b, v16.16b
+	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
+	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
+	WORD $0x4eaa9e31 // mul v17.4s, v17.4s, v10.4s
+	WORD $0x4eaa9f18 // mul v24.4s, v24.4s, v10.4s
+	WORD $0x4e28e750 // fcmeq v16.4s, v26.4s, v8.4s
+	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
+	WORD $0x4e28e6d0 // fcmeq v16.4s, v22.4s, v8.4s
+	WORD $0x4e701e73 // bic v19.16b, v19.16b, v16.16b
+	WORD $0x4eb2d739 // fsub v25.4s, v25.4s, v18.4s
+	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
+	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
+	WORD $0x6f310712 // ushr v18.4s, v24.4s, #15
+	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
+	WORD $0x6e321f18 // eor v24.16b, v24.16b, v18.16b
+	WORD $0x6e351e30 // eor v16.16b, v17.16b, v21.16b
+	WORD $0x6e341f12 // eor v18.16b, v24.16b, v20.16b
+	WORD $0x6e3a1e33 // eor v19.16b, v17.16b, v26.16b
+	WORD $0x6e361f1b // eor v27.16b, v24.16b, v22.16b
+	WORD $0x6e391e31 // eor v17.16b, v17.16b, v25.16b
+	WORD $0x6e371f18 // eor v24.16b, v24.16b, v23.16b
+	WORD $0x4eab9e10 // mul v16.4s, v16.4s, v11.4s
+	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
+	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
+	WORD $0x4eac9f7b // mul v27.4s, v27.4s, v12.4s
+	WORD $0x4ead9e31 // mul v17.4s, v17.4s, v13.4s
+	WORD $0x4ead9f18 // mul v24.4s, v24.4s, v13.4s
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
+	WORD $0x4eb086b5 // add v21.4s, v21.4s, v16.4s
+	WORD $0x4eb28694 // add v20.4s, v20.4s, v18.4s
+	WORD $0x4eb3875a // add v26.4s, v26.4s, v19.4s
+	WORD $0x4ebb86d6 // add v22.4s, v22.4s, v27.4s
+	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
+	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
+	WORD $0x4e546ab5 // trn2 v21.8h, v21.8h, v20.8h
+	WORD $0x4e566b5a // trn2 v26.8h, v26.8h, v22.8h
+	WORD $0x4e576b39 // trn2 v25.8h, v25.8h, v23.8h
+	FMOVQ F21, 0(R7)
+	FMOVQ F26, 0(R8)
+	FMOVQ F25, 0(R5)
 	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -5251,22 +7849,22 @@ TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $256-24
 	MOVD n+16(FP), R2
 	MOVD $slots-256(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
 	MOVWU 12(R1), R3
@@ -5287,7 +7885,7 @@ TEXT ·neonAdamaxFloat32Int8Nearest(SB), 0, $256-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 16(R4), F0
@@ -6110,16 +8708,16 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $176-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 112(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
@@ -6247,16 +8845,16 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $192-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
@@ -6534,7 +9132,7 @@ TEXT ·neonRadamFloat32Float32Nearest(SB), 0, $208-24
 	FMOVQ F3, 128(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
@@ -6764,7 +9362,7 @@ TEXT ·neonAsgdFloat32Float32Nearest(SB), 0, $128-24
 	FMOVQ F3, 64(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4e20e421 // fcmeq v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 96(R4)
@@ -6854,7 +9452,7 @@ TEXT ·neonRpropFloat32Float32Nearest(SB), 0, $128-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
 	FMOVQ 80(R4), F0
@@ -6976,11 +9574,11 @@ TEXT ·neonAdamwScheduleFreeFloat32Float32Nearest(SB), 0, $192-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 128(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
@@ -7082,11 +9680,11 @@ TEXT ·neonScheduleFreeSwitchFloat32Float32Nearest(SB), 0, $48-24
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
 	WORD $0x4ea0f801 // fabs v1.4s, v0.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
 	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
@@ -7728,7 +10326,7 @@ TEXT ·neonLionBySignBitFloat32Float32Nearest(SB), 0, $176-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 112(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 128(R4)
 	WORD $0x4ea0d421 // fsub v1.4s, v1.4s, v0.4s
@@ -8781,16 +11379,16 @@ TEXT ·neonRmspropCenteredRow(SB), 0, $176-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 112(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
@@ -8914,16 +11512,16 @@ TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $192-24
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea0f820 // fabs v0.4s, v1.4s
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
@@ -9192,7 +11790,7 @@ TEXT ·neonRadamRow(SB), 0, $208-24
 	FMOVQ F3, 128(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
@@ -9491,16 +12089,16 @@ TEXT ·neonJoinFloat16(SB), 0, $96-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 32(R4), F0
@@ -9571,28 +12169,28 @@ TEXT ·neonSplitFloat16(SB), 0, $144-24
 	MOVD n+16(FP), R2
 	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+40(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+24(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+28(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 32(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+60(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+36(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+44(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	FMOVQ 32(R4), F0
@@ -9713,116 +12311,115 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16Plain(SB), 0, $192-24
+TEXT ·neonStochasticFloat16Plain(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-192(SP), R4
+	MOVD $slots-160(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+132(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 160(R4)
+	FMOVQ F1, 128(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 96(R4), F1
+	FMOVQ 64(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
+	FMOVQ 80(R4), F4
+	FMOVQ 96(R4), F5
 	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 144(R4), F8
-	FMOVQ 32(R4), F9
-	FMOVQ 160(R4), F10
+	FMOVQ 32(R4), F7
+	FMOVQ 128(R4), F8
 	B test
 
 loop:
-	WORD $0x4ea9840b // add v11.4s, v0.4s, v9.4s
-	WORD $0x6e231c0c // eor v12.16b, v0.16b, v3.16b
-	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
-	WORD $0x4ea59d8c // mul v12.4s, v12.4s, v5.4s
-	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
-	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
-	WORD $0x6f31056e // ushr v14.4s, v11.4s, #15
-	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
-	WORD $0x6e2e1d6b // eor v11.16b, v11.16b, v14.16b
-	WORD $0x4ea4858c // add v12.4s, v12.4s, v4.4s
-	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
-	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	WORD $0x4ea7840d // add v13.4s, v0.4s, v7.4s
+	WORD $0x6e2b1c0b // eor v11.16b, v0.16b, v11.16b
+	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
+	WORD $0x4ea39d6b // mul v11.4s, v11.4s, v3.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e291d6b // eor v11.16b, v11.16b, v9.16b
+	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
 	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
-	FMOVQ 0(R5), F13
-	FMOVQ 16(R5), F14
-	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
-	WORD $0x4ea0f9d0 // fabs v16.4s, v14.4s
-	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
-	WORD $0x4e311c31 // and v17.16b, v1.16b, v17.16b
-	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
-	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
-	WORD $0x4e31d5f3 // fadd v19.4s, v15.4s, v17.4s
-	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
-	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
+	WORD $0x4ea0f92c // fabs v12.4s, v9.4s
+	WORD $0x4ea0f94e // fabs v14.4s, v10.4s
+	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
+	WORD $0x4e2f1c2f // and v15.16b, v1.16b, v15.16b
+	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
+	WORD $0x4e301c30 // and v16.16b, v1.16b, v16.16b
+	WORD $0x4e2fd591 // fadd v17.4s, v12.4s, v15.4s
+	WORD $0x4e30d5d2 // fadd v18.4s, v14.4s, v16.4s
 	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
-	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
-	WORD $0x4eab8694 // add v20.4s, v20.4s, v11.4s
-	WORD $0x4e261e73 // and v19.16b, v19.16b, v6.16b
-	WORD $0x4e261e94 // and v20.16b, v20.16b, v6.16b
-	WORD $0x4eb1d673 // fsub v19.4s, v19.4s, v17.4s
-	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
-	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
-	WORD $0x6e6f1e6b // bsl v11.16b, v19.16b, v15.16b
-	WORD $0x6eb0e4ec // fcmgt v12.4s, v7.4s, v16.4s
-	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
-	WORD $0x4e281dad // and v13.16b, v13.16b, v8.16b
-	WORD $0x4e281dce // and v14.16b, v14.16b, v8.16b
-	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
-	WORD $0x4eae1d8c // orr v12.16b, v12.16b, v14.16b
+	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
+	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
+	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
+	WORD $0x4e241e31 // and v17.16b, v17.16b, v4.16b
+	WORD $0x4e241e52 // and v18.16b, v18.16b, v4.16b
+	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
+	WORD $0x4eb0d652 // fsub v18.4s, v18.4s, v16.4s
+	WORD $0x6eace4ab // fcmgt v11.4s, v5.4s, v12.4s
+	WORD $0x6e6c1e2b // bsl v11.16b, v17.16b, v12.16b
+	WORD $0x6eaee4ac // fcmgt v12.4s, v5.4s, v14.4s
+	WORD $0x6e6e1e4c // bsl v12.16b, v18.16b, v14.16b
+	WORD $0x4e261d29 // and v9.16b, v9.16b, v6.16b
+	WORD $0x4e261d4a // and v10.16b, v10.16b, v6.16b
+	WORD $0x4ea91d6b // orr v11.16b, v11.16b, v9.16b
+	WORD $0x4eaa1d8c // orr v12.16b, v12.16b, v10.16b
 	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
 	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
 	FMOVD F11, 0(R6)
 	FMOVD F12, 8(R6)
-	WORD $0x4eaa8400 // add v0.4s, v0.4s, v10.4s
+	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -9867,13 +12464,13 @@ TEXT ·neonNearestFloat16FirstMoment(SB), 0, $64-24
 	MOVD n+16(FP), R2
 	MOVD $slots-64(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -9913,116 +12510,115 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $192-24
+TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-192(SP), R4
+	MOVD $slots-160(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+124(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+132(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 160(R4)
+	FMOVQ F1, 128(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 96(R4), F1
+	FMOVQ 64(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
+	FMOVQ 80(R4), F4
+	FMOVQ 96(R4), F5
 	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 144(R4), F8
-	FMOVQ 32(R4), F9
-	FMOVQ 160(R4), F10
+	FMOVQ 32(R4), F7
+	FMOVQ 128(R4), F8
 	B test
 
 loop:
-	WORD $0x4ea9840b // add v11.4s, v0.4s, v9.4s
-	WORD $0x6e231c0c // eor v12.16b, v0.16b, v3.16b
-	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
-	WORD $0x4ea59d8c // mul v12.4s, v12.4s, v5.4s
-	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
-	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
-	WORD $0x6f31056e // ushr v14.4s, v11.4s, #15
-	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
-	WORD $0x6e2e1d6b // eor v11.16b, v11.16b, v14.16b
-	WORD $0x4ea4858c // add v12.4s, v12.4s, v4.4s
-	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
-	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	WORD $0x4ea7840d // add v13.4s, v0.4s, v7.4s
+	WORD $0x6e2b1c0b // eor v11.16b, v0.16b, v11.16b
+	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
+	WORD $0x4ea39d6b // mul v11.4s, v11.4s, v3.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e291d6b // eor v11.16b, v11.16b, v9.16b
+	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
 	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
-	FMOVQ 0(R5), F13
-	FMOVQ 16(R5), F14
-	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
-	WORD $0x4ea0f9d0 // fabs v16.4s, v14.4s
-	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
-	WORD $0x4e311c31 // and v17.16b, v1.16b, v17.16b
-	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
-	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
-	WORD $0x4e31d5f3 // fadd v19.4s, v15.4s, v17.4s
-	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
-	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
+	WORD $0x4ea0f92c // fabs v12.4s, v9.4s
+	WORD $0x4ea0f94e // fabs v14.4s, v10.4s
+	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
+	WORD $0x4e2f1c2f // and v15.16b, v1.16b, v15.16b
+	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
+	WORD $0x4e301c30 // and v16.16b, v1.16b, v16.16b
+	WORD $0x4e2fd591 // fadd v17.4s, v12.4s, v15.4s
+	WORD $0x4e30d5d2 // fadd v18.4s, v14.4s, v16.4s
 	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
-	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
-	WORD $0x4eab8694 // add v20.4s, v20.4s, v11.4s
-	WORD $0x4e261e73 // and v19.16b, v19.16b, v6.16b
-	WORD $0x4e261e94 // and v20.16b, v20.16b, v6.16b
-	WORD $0x4eb1d673 // fsub v19.4s, v19.4s, v17.4s
-	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
-	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
-	WORD $0x6e6f1e6b // bsl v11.16b, v19.16b, v15.16b
-	WORD $0x6eb0e4ec // fcmgt v12.4s, v7.4s, v16.4s
-	WORD $0x6e701e8c // bsl v12.16b, v20.16b, v16.16b
-	WORD $0x4e281dad // and v13.16b, v13.16b, v8.16b
-	WORD $0x4e281dce // and v14.16b, v14.16b, v8.16b
-	WORD $0x4ead1d6b // orr v11.16b, v11.16b, v13.16b
-	WORD $0x4eae1d8c // orr v12.16b, v12.16b, v14.16b
+	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
+	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
+	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
+	WORD $0x4e241e31 // and v17.16b, v17.16b, v4.16b
+	WORD $0x4e241e52 // and v18.16b, v18.16b, v4.16b
+	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
+	WORD $0x4eb0d652 // fsub v18.4s, v18.4s, v16.4s
+	WORD $0x6eace4ab // fcmgt v11.4s, v5.4s, v12.4s
+	WORD $0x6e6c1e2b // bsl v11.16b, v17.16b, v12.16b
+	WORD $0x6eaee4ac // fcmgt v12.4s, v5.4s, v14.4s
+	WORD $0x6e6e1e4c // bsl v12.16b, v18.16b, v14.16b
+	WORD $0x4e261d29 // and v9.16b, v9.16b, v6.16b
+	WORD $0x4e261d4a // and v10.16b, v10.16b, v6.16b
+	WORD $0x4ea91d6b // orr v11.16b, v11.16b, v9.16b
+	WORD $0x4eaa1d8c // orr v12.16b, v12.16b, v10.16b
 	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
 	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
 	FMOVD F11, 0(R6)
 	FMOVD F12, 8(R6)
-	WORD $0x4eaa8400 // add v0.4s, v0.4s, v10.4s
+	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -10067,16 +12663,16 @@ TEXT ·neonNearestFloat16SecondMoment(SB), 0, $80-24
 	MOVD n+16(FP), R2
 	MOVD $slots-80(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 0(R4), F0
@@ -10123,122 +12719,121 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $208-24
+TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $176-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-208(SP), R4
+	MOVD $slots-176(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
 	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+64(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+28(SB), R3
+	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+124(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 176(R4)
+	FMOVQ F1, 144(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 96(R4), F1
-	FMOVQ 128(R4), F2
+	FMOVQ 64(R4), F1
+	FMOVQ 96(R4), F2
 	FMOVQ 0(R4), F3
 	FMOVQ 48(R4), F4
-	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 112(R4), F7
-	FMOVQ 144(R4), F8
-	FMOVQ 160(R4), F9
-	FMOVQ 32(R4), F10
-	FMOVQ 176(R4), F11
+	FMOVQ 80(R4), F5
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
+	FMOVQ 32(R4), F8
+	FMOVQ 144(R4), F9
 	B test
 
 loop:
-	WORD $0x4eaa840c // add v12.4s, v0.4s, v10.4s
-	WORD $0x6e241c0d // eor v13.16b, v0.16b, v4.16b
-	WORD $0x6e241d8c // eor v12.16b, v12.16b, v4.16b
-	WORD $0x4ea69dad // mul v13.4s, v13.4s, v6.4s
-	WORD $0x4ea69d8c // mul v12.4s, v12.4s, v6.4s
-	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
-	WORD $0x6f31058f // ushr v15.4s, v12.4s, #15
-	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
-	WORD $0x6e2f1d8c // eor v12.16b, v12.16b, v15.16b
-	WORD $0x4ea585ad // add v13.4s, v13.4s, v5.4s
-	WORD $0x4ea5858c // add v12.4s, v12.4s, v5.4s
-	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	FMOVQ 0(R5), F10
+	FMOVQ 16(R5), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	WORD $0x4ea8840e // add v14.4s, v0.4s, v8.4s
+	WORD $0x6e2c1c0c // eor v12.16b, v0.16b, v12.16b
+	WORD $0x6e2d1dce // eor v14.16b, v14.16b, v13.16b
+	WORD $0x4ea49d8c // mul v12.4s, v12.4s, v4.4s
+	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
+	WORD $0x6e2a1d8c // eor v12.16b, v12.16b, v10.16b
+	WORD $0x6e2b1dce // eor v14.16b, v14.16b, v11.16b
 	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
-	FMOVQ 0(R5), F14
-	FMOVQ 16(R5), F15
-	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
-	WORD $0x6e6e1c30 // bsl v16.16b, v1.16b, v14.16b
-	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
-	WORD $0x6e6f1c31 // bsl v17.16b, v1.16b, v15.16b
-	WORD $0x4e27e5ce // fcmeq v14.4s, v14.4s, v7.4s
-	WORD $0x4e6e1e10 // bic v16.16b, v16.16b, v14.16b
-	WORD $0x4e27e5ef // fcmeq v15.4s, v15.4s, v7.4s
-	WORD $0x4e6f1e31 // bic v17.16b, v17.16b, v15.16b
-	WORD $0x6eb0e44e // fcmgt v14.4s, v2.4s, v16.4s
-	WORD $0x4e2e1c4e // and v14.16b, v2.16b, v14.16b
-	WORD $0x6eb1e44f // fcmgt v15.4s, v2.4s, v17.4s
-	WORD $0x4e2f1c4f // and v15.16b, v2.16b, v15.16b
-	WORD $0x4e2ed612 // fadd v18.4s, v16.4s, v14.4s
-	WORD $0x4e2fd633 // fadd v19.4s, v17.4s, v15.4s
-	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
+	WORD $0x4ea39dce // mul v14.4s, v14.4s, v3.4s
+	WORD $0x6eaae42d // fcmgt v13.4s, v1.4s, v10.4s
+	WORD $0x6e6a1c2d // bsl v13.16b, v1.16b, v10.16b
+	WORD $0x6eabe42f // fcmgt v15.4s, v1.4s, v11.4s
+	WORD $0x6e6b1c2f // bsl v15.16b, v1.16b, v11.16b
+	WORD $0x4e25e54a // fcmeq v10.4s, v10.4s, v5.4s
+	WORD $0x4e6a1dad // bic v13.16b, v13.16b, v10.16b
+	WORD $0x4e25e56b // fcmeq v11.4s, v11.4s, v5.4s
+	WORD $0x4e6b1def // bic v15.16b, v15.16b, v11.16b
+	WORD $0x6eade44a // fcmgt v10.4s, v2.4s, v13.4s
+	WORD $0x4e2a1c4a // and v10.16b, v2.16b, v10.16b
+	WORD $0x6eafe44b // fcmgt v11.4s, v2.4s, v15.4s
+	WORD $0x4e2b1c4b // and v11.16b, v2.16b, v11.16b
+	WORD $0x4e2ad5b0 // fadd v16.4s, v13.4s, v10.4s
+	WORD $0x4e2bd5f1 // fadd v17.4s, v15.4s, v11.4s
 	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
-	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
-	WORD $0x4eac8673 // add v19.4s, v19.4s, v12.4s
-	WORD $0x4e281e52 // and v18.16b, v18.16b, v8.16b
-	WORD $0x4e281e73 // and v19.16b, v19.16b, v8.16b
-	WORD $0x4eaed652 // fsub v18.4s, v18.4s, v14.4s
-	WORD $0x4eafd673 // fsub v19.4s, v19.4s, v15.4s
-	WORD $0x6eb0e52c // fcmgt v12.4s, v9.4s, v16.4s
-	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
-	WORD $0x6eb1e52d // fcmgt v13.4s, v9.4s, v17.4s
-	WORD $0x6e711e6d // bsl v13.16b, v19.16b, v17.16b
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	FMOVD F12, 0(R6)
-	FMOVD F13, 8(R6)
-	WORD $0x4eab8400 // add v0.4s, v0.4s, v11.4s
+	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
+	WORD $0x4eac8610 // add v16.4s, v16.4s, v12.4s
+	WORD $0x4eae8631 // add v17.4s, v17.4s, v14.4s
+	WORD $0x4e261e10 // and v16.16b, v16.16b, v6.16b
+	WORD $0x4e261e31 // and v17.16b, v17.16b, v6.16b
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
+	WORD $0x6eade4ea // fcmgt v10.4s, v7.4s, v13.4s
+	WORD $0x6e6d1e0a // bsl v10.16b, v16.16b, v13.16b
+	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
+	WORD $0x6e6f1e2b // bsl v11.16b, v17.16b, v15.16b
+	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	FMOVD F10, 0(R6)
+	FMOVD F11, 8(R6)
+	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -10422,10 +13017,10 @@ TEXT ·neonSplitBFloat16(SB), 0, $96-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+20(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0
@@ -10557,90 +13152,89 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16Plain(SB), 0, $144-24
+TEXT ·neonStochasticBFloat16Plain(SB), 0, $112-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
+	MOVD $slots-112(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	FMOVQ F2, 32(R4)
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 112(R4)
-	FMOVQ 16(R4), F0
+	FMOVQ F1, 80(R4)
+	FMOVQ 32(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 48(R4), F2
+	FMOVQ 16(R4), F2
 	FMOVQ 64(R4), F3
-	FMOVQ 80(R4), F4
-	FMOVQ 96(R4), F5
-	FMOVQ 32(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 48(R4), F4
+	FMOVQ 80(R4), F5
 	B test
 
 loop:
-	WORD $0x4ea68408 // add v8.4s, v0.4s, v6.4s
-	WORD $0x6e221c09 // eor v9.16b, v0.16b, v2.16b
-	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
-	WORD $0x4ea49d29 // mul v9.4s, v9.4s, v4.4s
-	WORD $0x4ea49d08 // mul v8.4s, v8.4s, v4.4s
-	WORD $0x6f31052a // ushr v10.4s, v9.4s, #15
-	WORD $0x6f31050b // ushr v11.4s, v8.4s, #15
-	WORD $0x6e2a1d29 // eor v9.16b, v9.16b, v10.16b
-	WORD $0x6e2b1d08 // eor v8.16b, v8.16b, v11.16b
-	WORD $0x4ea38529 // add v9.4s, v9.4s, v3.4s
-	WORD $0x4ea38508 // add v8.4s, v8.4s, v3.4s
-	WORD $0x4ea19d29 // mul v9.4s, v9.4s, v1.4s
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	FMOVQ 0(R7), F8
+	FMOVQ 16(R7), F9
+	WORD $0x4e26e4ca // fcmeq v10.4s, v6.4s, v6.4s
+	WORD $0x6e621cca // bsl v10.16b, v6.16b, v2.16b
+	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
+	WORD $0x6e621ceb // bsl v11.16b, v7.16b, v2.16b
+	WORD $0x4ea4840c // add v12.4s, v0.4s, v4.4s
+	WORD $0x6e281c08 // eor v8.16b, v0.16b, v8.16b
+	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
+	WORD $0x4ea39d08 // mul v8.4s, v8.4s, v3.4s
+	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
+	WORD $0x6f310509 // ushr v9.4s, v8.4s, #15
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e261d08 // eor v8.16b, v8.16b, v6.16b
+	WORD $0x6e271d8c // eor v12.16b, v12.16b, v7.16b
 	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	WORD $0x4e2ae54c // fcmeq v12.4s, v10.4s, v10.4s
-	WORD $0x6e651d4c // bsl v12.16b, v10.16b, v5.16b
-	WORD $0x4e2be56a // fcmeq v10.4s, v11.4s, v11.4s
-	WORD $0x6e651d6a // bsl v10.16b, v11.16b, v5.16b
-	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x4ea19d8c // mul v12.4s, v12.4s, v1.4s
 	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
-	WORD $0x4ea9858c // add v12.4s, v12.4s, v9.4s
-	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
+	WORD $0x4eac856b // add v11.4s, v11.4s, v12.4s
 	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x0e61298c // xtn v12.4h, v12.4s
-	FMOVD F12, 0(R6)
+	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
 	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	FMOVD F10, 8(R6)
-	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
+	FMOVD F10, 0(R6)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	FMOVD F11, 8(R6)
+	WORD $0x4ea58400 // add v0.4s, v0.4s, v5.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -10729,90 +13323,89 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $144-24
+TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $112-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
+	MOVD $slots-112(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	FMOVQ F2, 32(R4)
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+4(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 112(R4)
-	FMOVQ 16(R4), F0
+	FMOVQ F1, 80(R4)
+	FMOVQ 32(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 48(R4), F2
+	FMOVQ 16(R4), F2
 	FMOVQ 64(R4), F3
-	FMOVQ 80(R4), F4
-	FMOVQ 96(R4), F5
-	FMOVQ 32(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 48(R4), F4
+	FMOVQ 80(R4), F5
 	B test
 
 loop:
-	WORD $0x4ea68408 // add v8.4s, v0.4s, v6.4s
-	WORD $0x6e221c09 // eor v9.16b, v0.16b, v2.16b
-	WORD $0x6e221d08 // eor v8.16b, v8.16b, v2.16b
-	WORD $0x4ea49d29 // mul v9.4s, v9.4s, v4.4s
-	WORD $0x4ea49d08 // mul v8.4s, v8.4s, v4.4s
-	WORD $0x6f31052a // ushr v10.4s, v9.4s, #15
-	WORD $0x6f31050b // ushr v11.4s, v8.4s, #15
-	WORD $0x6e2a1d29 // eor v9.16b, v9.16b, v10.16b
-	WORD $0x6e2b1d08 // eor v8.16b, v8.16b, v11.16b
-	WORD $0x4ea38529 // add v9.4s, v9.4s, v3.4s
-	WORD $0x4ea38508 // add v8.4s, v8.4s, v3.4s
-	WORD $0x4ea19d29 // mul v9.4s, v9.4s, v1.4s
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	FMOVQ 0(R7), F8
+	FMOVQ 16(R7), F9
+	WORD $0x4e26e4ca // fcmeq v10.4s, v6.4s, v6.4s
+	WORD $0x6e621cca // bsl v10.16b, v6.16b, v2.16b
+	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
+	WORD $0x6e621ceb // bsl v11.16b, v7.16b, v2.16b
+	WORD $0x4ea4840c // add v12.4s, v0.4s, v4.4s
+	WORD $0x6e281c08 // eor v8.16b, v0.16b, v8.16b
+	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
+	WORD $0x4ea39d08 // mul v8.4s, v8.4s, v3.4s
+	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
+	WORD $0x6f310509 // ushr v9.4s, v8.4s, #15
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e261d08 // eor v8.16b, v8.16b, v6.16b
+	WORD $0x6e271d8c // eor v12.16b, v12.16b, v7.16b
 	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	WORD $0x4e2ae54c // fcmeq v12.4s, v10.4s, v10.4s
-	WORD $0x6e651d4c // bsl v12.16b, v10.16b, v5.16b
-	WORD $0x4e2be56a // fcmeq v10.4s, v11.4s, v11.4s
-	WORD $0x6e651d6a // bsl v10.16b, v11.16b, v5.16b
-	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x4ea19d8c // mul v12.4s, v12.4s, v1.4s
 	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
-	WORD $0x4ea9858c // add v12.4s, v12.4s, v9.4s
-	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
 	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
+	WORD $0x4eac856b // add v11.4s, v11.4s, v12.4s
 	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x0e61298c // xtn v12.4h, v12.4s
-	FMOVD F12, 0(R6)
+	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
 	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	FMOVD F10, 8(R6)
-	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
+	FMOVD F10, 0(R6)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	FMOVD F11, 8(R6)
+	WORD $0x4ea58400 // add v0.4s, v0.4s, v5.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -10863,7 +13456,7 @@ TEXT ·neonNearestBFloat16SecondMoment(SB), 0, $96-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVD $constants<>+8(SB), R3
@@ -10917,106 +13510,105 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $176-24
+TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
 	MOVD 8(R0), R6
+	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
-	MOVWU 12(R1), R3
+	MOVWU 0(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
 	MOVD $ramps<>+0(SB), R3
 	FMOVQ (R3), F2
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	FMOVQ F2, 48(R4)
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+4(SB), R3
+	MOVD $constants<>+96(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+68(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 144(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 128(R4), F1
+	FMOVQ F1, 112(R4)
+	FMOVQ 48(R4), F0
+	FMOVQ 96(R4), F1
 	FMOVQ 0(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
 	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
+	FMOVQ 64(R4), F6
 	FMOVQ 112(R4), F7
-	FMOVQ 32(R4), F8
-	FMOVQ 144(R4), F9
 	B test
 
 loop:
-	WORD $0x4ea8840a // add v10.4s, v0.4s, v8.4s
-	WORD $0x6e231c0b // eor v11.16b, v0.16b, v3.16b
-	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
-	WORD $0x4ea59d6b // mul v11.4s, v11.4s, v5.4s
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	WORD $0x4e28e50c // fcmeq v12.4s, v8.4s, v8.4s
+	WORD $0x6e631d0c // bsl v12.16b, v8.16b, v3.16b
+	WORD $0x4e29e52d // fcmeq v13.4s, v9.4s, v9.4s
+	WORD $0x6e631d2d // bsl v13.16b, v9.16b, v3.16b
+	WORD $0x4ea6840e // add v14.4s, v0.4s, v6.4s
+	WORD $0x6e2a1c0a // eor v10.16b, v0.16b, v10.16b
+	WORD $0x6e2b1dce // eor v14.16b, v14.16b, v11.16b
 	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
-	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
-	WORD $0x6f31054d // ushr v13.4s, v10.4s, #15
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2d1d4a // eor v10.16b, v10.16b, v13.16b
-	WORD $0x4ea4856b // add v11.4s, v11.4s, v4.4s
-	WORD $0x4ea4854a // add v10.4s, v10.4s, v4.4s
-	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
+	WORD $0x4ea59dce // mul v14.4s, v14.4s, v5.4s
+	WORD $0x6f31054b // ushr v11.4s, v10.4s, #15
+	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
+	WORD $0x6e2b1d4a // eor v10.16b, v10.16b, v11.16b
+	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
+	WORD $0x6e281d4a // eor v10.16b, v10.16b, v8.16b
+	WORD $0x6e291dce // eor v14.16b, v14.16b, v9.16b
 	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
-	FMOVQ 0(R5), F12
-	FMOVQ 16(R5), F13
-	WORD $0x4e2ce58e // fcmeq v14.4s, v12.4s, v12.4s
-	WORD $0x6e661d8e // bsl v14.16b, v12.16b, v6.16b
-	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
-	WORD $0x6e661dac // bsl v12.16b, v13.16b, v6.16b
-	WORD $0x6eaee42d // fcmgt v13.4s, v1.4s, v14.4s
-	WORD $0x6e6e1c2d // bsl v13.16b, v1.16b, v14.16b
-	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
-	WORD $0x6e6c1c2f // bsl v15.16b, v1.16b, v12.16b
-	WORD $0x4e27e5ce // fcmeq v14.4s, v14.4s, v7.4s
-	WORD $0x4e6e1dad // bic v13.16b, v13.16b, v14.16b
-	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
-	WORD $0x4e6c1def // bic v15.16b, v15.16b, v12.16b
-	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
+	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
+	WORD $0x6eace428 // fcmgt v8.4s, v1.4s, v12.4s
+	WORD $0x6e6c1c28 // bsl v8.16b, v1.16b, v12.16b
+	WORD $0x6eade429 // fcmgt v9.4s, v1.4s, v13.4s
+	WORD $0x6e6d1c29 // bsl v9.16b, v1.16b, v13.16b
+	WORD $0x4e24e58c // fcmeq v12.4s, v12.4s, v4.4s
+	WORD $0x4e6c1d08 // bic v8.16b, v8.16b, v12.16b
+	WORD $0x4e24e5ad // fcmeq v13.4s, v13.4s, v4.4s
+	WORD $0x4e6d1d29 // bic v9.16b, v9.16b, v13.16b
 	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x4eab85ad // add v13.4s, v13.4s, v11.4s
-	WORD $0x4eaa85ef // add v15.4s, v15.4s, v10.4s
-	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x0e6129ad // xtn v13.4h, v13.4s
-	FMOVD F13, 0(R6)
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 8(R6)
-	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x4eaa8508 // add v8.4s, v8.4s, v10.4s
+	WORD $0x4eae8529 // add v9.4s, v9.4s, v14.4s
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x0e612908 // xtn v8.4h, v8.4s
+	FMOVD F8, 0(R6)
+	WORD $0x0e612929 // xtn v9.4h, v9.4s
+	FMOVD F9, 8(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $16, R6
+	ADD $32, R7
 	ADD $8, R0
 
 test:
@@ -11149,7 +13741,7 @@ TEXT ·neonMeasureInt8(SB), 0, $48-24
 	MOVD n+16(FP), R2
 	MOVD $slots-48(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+108(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVD $constants<>+0(SB), R3
@@ -11197,16 +13789,16 @@ TEXT ·neonDecodeInt8FirstMoment(SB), 0, $96-24
 	MOVD n+16(FP), R2
 	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+104(SB), R3
+	MOVD $constants<>+120(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+116(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 32(R4), F0
@@ -11260,7 +13852,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
+TEXT ·neonStochasticInt8FirstMoment(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -11268,15 +13860,14 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
-	MOVWU 8(R1), R3
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
 	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V2.S4]
@@ -11287,80 +13878,80 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $160-24
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	FMOVQ F0, 16(R4)
 	MOVD $constants<>+140(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+144(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+116(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+100(SB), R3
+	MOVD $constants<>+144(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+148(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 112(R4)
+	FMOVQ F2, 96(R4)
 	FMOVQ 0(R4), F0
-	FMOVQ 48(R4), F1
-	FMOVQ 64(R4), F2
-	FMOVQ 32(R4), F3
-	FMOVQ 96(R4), F4
-	FMOVQ 16(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 80(R4), F3
+	FMOVQ 16(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 96(R4), F6
 	B test
 
 block:
-	VLD1R (R7), [V8.S4]
-	WORD $0x4ea68508 // add v8.4s, v8.4s, v6.4s
-	WORD $0x4f2c0508 // sshr v8.4s, v8.4s, #20
-	WORD $0x4ea26508 // smax v8.4s, v8.4s, v2.4s
-	FMOVQ F8, 128(R4)
+	VLD1R (R7), [V7.S4]
+	WORD $0x4ea584e7 // add v7.4s, v7.4s, v5.4s
+	WORD $0x4f2c04e7 // sshr v7.4s, v7.4s, #20
+	WORD $0x4ea264e7 // smax v7.4s, v7.4s, v2.4s
+	FMOVQ F7, 112(R4)
 
 loop:
-	WORD $0x4ea58408 // add v8.4s, v0.4s, v5.4s
-	WORD $0x4e231c09 // and v9.16b, v0.16b, v3.16b
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	WORD $0x4ea48409 // add v9.4s, v0.4s, v4.4s
+	WORD $0x4f3654ea // shl v10.4s, v7.4s, #22
+	WORD $0x4f36550b // shl v11.4s, v8.4s, #22
+	WORD $0x4eaa840a // add v10.4s, v0.4s, v10.4s
+	WORD $0x4eab8529 // add v9.4s, v9.4s, v11.4s
+	WORD $0x6f34054a // ushr v10.4s, v10.4s, #12
+	WORD $0x6f340529 // ushr v9.4s, v9.4s, #12
+	WORD $0x4ea0f8eb // fabs v11.4s, v7.4s
+	WORD $0x4ea0f90c // fabs v12.4s, v8.4s
+	WORD $0x6eabe42d // fcmgt v13.4s, v1.4s, v11.4s
+	WORD $0x6e611d6d // bsl v13.16b, v11.16b, v1.16b
+	WORD $0x6eace42b // fcmgt v11.4s, v1.4s, v12.4s
+	WORD $0x6e611d8b // bsl v11.16b, v12.16b, v1.16b
+	WORD $0x4eaa85ad // add v13.4s, v13.4s, v10.4s
+	WORD $0x4ea9856b // add v11.4s, v11.4s, v9.4s
+	WORD $0x6f2c05ad // ushr v13.4s, v13.4s, #20
+	WORD $0x6f2c056b // ushr v11.4s, v11.4s, #20
+	FMOVQ 112(R4), F9
+	WORD $0x6ea985ad // sub v13.4s, v13.4s, v9.4s
+	WORD $0x6ea9856b // sub v11.4s, v11.4s, v9.4s
+	WORD $0x4ea265ad // smax v13.4s, v13.4s, v2.4s
+	WORD $0x4ea2656b // smax v11.4s, v11.4s, v2.4s
+	WORD $0x6f2804e7 // ushr v7.4s, v7.4s, #24
+	WORD $0x6f280508 // ushr v8.4s, v8.4s, #24
+	WORD $0x4e231ce7 // and v7.16b, v7.16b, v3.16b
 	WORD $0x4e231d08 // and v8.16b, v8.16b, v3.16b
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	WORD $0x4ea0f94c // fabs v12.4s, v10.4s
-	WORD $0x4ea0f96d // fabs v13.4s, v11.4s
-	WORD $0x6eace42e // fcmgt v14.4s, v1.4s, v12.4s
-	WORD $0x6e611d8e // bsl v14.16b, v12.16b, v1.16b
-	WORD $0x6eade42c // fcmgt v12.4s, v1.4s, v13.4s
-	WORD $0x6e611dac // bsl v12.16b, v13.16b, v1.16b
-	WORD $0x4ea985ce // add v14.4s, v14.4s, v9.4s
-	WORD $0x4ea8858c // add v12.4s, v12.4s, v8.4s
-	WORD $0x6f2c05ce // ushr v14.4s, v14.4s, #20
-	WORD $0x6f2c058c // ushr v12.4s, v12.4s, #20
-	FMOVQ 128(R4), F8
-	WORD $0x6ea885ce // sub v14.4s, v14.4s, v8.4s
-	WORD $0x6ea8858c // sub v12.4s, v12.4s, v8.4s
-	WORD $0x4ea265ce // smax v14.4s, v14.4s, v2.4s
-	WORD $0x4ea2658c // smax v12.4s, v12.4s, v2.4s
-	WORD $0x6f28054a // ushr v10.4s, v10.4s, #24
-	WORD $0x6f28056b // ushr v11.4s, v11.4s, #24
-	WORD $0x4e241d4a // and v10.16b, v10.16b, v4.16b
-	WORD $0x4e241d6b // and v11.16b, v11.16b, v4.16b
-	WORD $0x4eaa1dce // orr v14.16b, v14.16b, v10.16b
-	WORD $0x4eab1d8c // orr v12.16b, v12.16b, v11.16b
-	WORD $0x0e6129ce // xtn v14.4h, v14.4s
-	WORD $0x0e2129ce // xtn v14.8b, v14.8h
-	FMOVS F14, 0(R6)
-	WORD $0x0e61298c // xtn v12.4h, v12.4s
-	WORD $0x0e21298c // xtn v12.8b, v12.8h
-	FMOVS F12, 4(R6)
-	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
+	WORD $0x4ea71dad // orr v13.16b, v13.16b, v7.16b
+	WORD $0x4ea81d6b // orr v11.16b, v11.16b, v8.16b
+	WORD $0x0e6129ad // xtn v13.4h, v13.4s
+	WORD $0x0e2129ad // xtn v13.8b, v13.8h
+	FMOVS F13, 0(R6)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	WORD $0x0e21296b // xtn v11.8b, v11.8h
+	FMOVS F11, 4(R6)
+	WORD $0x4ea68400 // add v0.4s, v0.4s, v6.4s
 	ADD $32, R5
 	ADD $8, R6
 	ADD $8, R0
@@ -11386,7 +13977,7 @@ TEXT ·neonDecodeInt8SecondMoment(SB), 0, $64-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	FMOVQ 0(R4), F0
@@ -11432,7 +14023,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
+TEXT ·neonStochasticInt8SecondMoment(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -11440,15 +14031,14 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVWU 16(R1), R3
+	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	WORD $0x6f340421 // ushr v1.4s, v1.4s, #12
-	MOVWU 8(R1), R3
+	MOVWU 4(R1), R3
 	VDUP R3, V0.S4
 	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V2.S4]
@@ -11459,76 +14049,76 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $160-24
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+140(SB), R3
+	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+108(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 48(R4)
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
-	MOVD $constants<>+92(SB), R3
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+108(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
+	FMOVQ F0, 64(R4)
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+112(SB), R3
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 112(R4)
+	FMOVQ F2, 96(R4)
 	FMOVQ 0(R4), F0
-	FMOVQ 48(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 96(R4), F3
-	FMOVQ 16(R4), F4
+	FMOVQ 32(R4), F1
+	FMOVQ 80(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 48(R4), F4
 	FMOVQ 64(R4), F5
-	FMOVQ 80(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 96(R4), F6
 	B test
 
 block:
-	VLD1R (R7), [V8.S4]
-	WORD $0x4ea68508 // add v8.4s, v8.4s, v6.4s
-	WORD $0x4f2c0508 // sshr v8.4s, v8.4s, #20
-	WORD $0x4ea56508 // smax v8.4s, v8.4s, v5.4s
-	FMOVQ F8, 128(R4)
+	VLD1R (R7), [V7.S4]
+	WORD $0x4ea584e7 // add v7.4s, v7.4s, v5.4s
+	WORD $0x4f2c04e7 // sshr v7.4s, v7.4s, #20
+	WORD $0x4ea464e7 // smax v7.4s, v7.4s, v4.4s
+	FMOVQ F7, 112(R4)
 
 loop:
-	WORD $0x4ea48408 // add v8.4s, v0.4s, v4.4s
-	WORD $0x4e221c09 // and v9.16b, v0.16b, v2.16b
-	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	WORD $0x4ea0f94a // fabs v10.4s, v10.4s
-	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
-	WORD $0x6eaae42c // fcmgt v12.4s, v1.4s, v10.4s
-	WORD $0x6e611d4c // bsl v12.16b, v10.16b, v1.16b
-	WORD $0x6eabe42a // fcmgt v10.4s, v1.4s, v11.4s
-	WORD $0x6e611d6a // bsl v10.16b, v11.16b, v1.16b
-	WORD $0x4ea98589 // add v9.4s, v12.4s, v9.4s
-	WORD $0x4ea88548 // add v8.4s, v10.4s, v8.4s
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	WORD $0x4ea38409 // add v9.4s, v0.4s, v3.4s
+	WORD $0x4f3654ea // shl v10.4s, v7.4s, #22
+	WORD $0x4f36550b // shl v11.4s, v8.4s, #22
+	WORD $0x4eaa840a // add v10.4s, v0.4s, v10.4s
+	WORD $0x4eab8529 // add v9.4s, v9.4s, v11.4s
+	WORD $0x6f34054a // ushr v10.4s, v10.4s, #12
+	WORD $0x6f340529 // ushr v9.4s, v9.4s, #12
+	WORD $0x4ea0f8e7 // fabs v7.4s, v7.4s
+	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
+	WORD $0x6ea7e42b // fcmgt v11.4s, v1.4s, v7.4s
+	WORD $0x6e611ceb // bsl v11.16b, v7.16b, v1.16b
+	WORD $0x6ea8e427 // fcmgt v7.4s, v1.4s, v8.4s
+	WORD $0x6e611d07 // bsl v7.16b, v8.16b, v1.16b
+	WORD $0x4eaa856a // add v10.4s, v11.4s, v10.4s
+	WORD $0x4ea984e9 // add v9.4s, v7.4s, v9.4s
+	WORD $0x6f2c054a // ushr v10.4s, v10.4s, #20
 	WORD $0x6f2c0529 // ushr v9.4s, v9.4s, #20
-	WORD $0x6f2c0508 // ushr v8.4s, v8.4s, #20
-	FMOVQ 128(R4), F11
-	WORD $0x6eab8529 // sub v9.4s, v9.4s, v11.4s
-	WORD $0x6eab8508 // sub v8.4s, v8.4s, v11.4s
-	WORD $0x4ea36d8c // smin v12.4s, v12.4s, v3.4s
-	WORD $0x4ea36d4a // smin v10.4s, v10.4s, v3.4s
-	WORD $0x4eac6529 // smax v9.4s, v9.4s, v12.4s
-	WORD $0x4eaa6508 // smax v8.4s, v8.4s, v10.4s
+	FMOVQ 112(R4), F8
+	WORD $0x6ea8854a // sub v10.4s, v10.4s, v8.4s
+	WORD $0x6ea88529 // sub v9.4s, v9.4s, v8.4s
+	WORD $0x4ea26d6b // smin v11.4s, v11.4s, v2.4s
+	WORD $0x4ea26ce7 // smin v7.4s, v7.4s, v2.4s
+	WORD $0x4eab654a // smax v10.4s, v10.4s, v11.4s
+	WORD $0x4ea76529 // smax v9.4s, v9.4s, v7.4s
+	WORD $0x0e61294a // xtn v10.4h, v10.4s
+	WORD $0x0e21294a // xtn v10.8b, v10.8h
+	FMOVS F10, 0(R6)
 	WORD $0x0e612929 // xtn v9.4h, v9.4s
 	WORD $0x0e212929 // xtn v9.8b, v9.8h
-	FMOVS F9, 0(R6)
-	WORD $0x0e612908 // xtn v8.4h, v8.4s
-	WORD $0x0e212908 // xtn v8.8b, v8.8h
-	FMOVS F8, 4(R6)
-	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
+	FMOVS F9, 4(R6)
+	WORD $0x4ea68400 // add v0.4s, v0.4s, v6.4s
 	ADD $32, R5
 	ADD $8, R6
 	ADD $8, R0
@@ -11561,7 +14151,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 16(R4)
@@ -11578,13 +14168,13 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	VDUP R3, V5.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V6.S4
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V7.S4]
 	FMOVQ F7, 48(R4)
 	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
 	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
 	FMOVQ F4, 64(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V4.S4]
 	FMOVQ F4, 80(R4)
 	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
@@ -11599,84 +14189,84 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
 	FMOVQ F3, 128(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
 	FMOVQ F8, 144(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
 	FMOVQ F6, 368(R4)
-	MOVD $constants<>+228(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 384(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+232(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
 	MOVWU 28(R1), R3
@@ -11685,7 +14275,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 464(R4)
@@ -12043,7 +14633,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 16(R4)
@@ -12060,13 +14650,13 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	VDUP R3, V5.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V6.S4
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V7.S4]
 	FMOVQ F7, 48(R4)
 	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
 	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
 	FMOVQ F4, 64(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V4.S4]
 	FMOVQ F4, 80(R4)
 	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
@@ -12081,123 +14671,123 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 96(R4)
 	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
 	FMOVQ F3, 128(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
 	FMOVQ F8, 144(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
 	FMOVQ F6, 368(R4)
-	MOVD $constants<>+228(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 384(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
-	MOVD $constants<>+232(SB), R3
+	MOVD $constants<>+224(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+236(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+240(SB), R3
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+244(SB), R3
+	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
-	MOVD $constants<>+248(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 480(R4)
-	MOVD $constants<>+252(SB), R3
+	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 496(R4)
-	MOVD $constants<>+256(SB), R3
+	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 512(R4)
-	MOVD $constants<>+260(SB), R3
+	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 528(R4)
-	MOVD $constants<>+264(SB), R3
+	MOVD $constants<>+256(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 544(R4)
-	MOVD $constants<>+268(SB), R3
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
-	MOVD $constants<>+272(SB), R3
+	MOVD $constants<>+264(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 576(R4)
-	MOVD $constants<>+276(SB), R3
+	MOVD $constants<>+268(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 592(R4)
-	MOVD $constants<>+280(SB), R3
+	MOVD $constants<>+272(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+284(SB), R3
+	MOVD $constants<>+276(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
 	MOVWU 36(R1), R3
@@ -12212,7 +14802,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 688(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 704(R4)
@@ -12738,7 +15328,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 32(R4)
@@ -12755,13 +15345,13 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	VDUP R3, V5.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V6.S4
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V7.S4]
 	FMOVQ F7, 64(R4)
 	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
 	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
 	FMOVQ F4, 80(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V4.S4]
 	FMOVQ F4, 96(R4)
 	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
@@ -12776,108 +15366,108 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
 	FMOVQ F3, 144(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
 	FMOVQ F8, 160(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 368(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
 	FMOVQ F6, 384(R4)
-	MOVD $constants<>+228(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 400(R4)
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+268(SB), R3
+	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
-	MOVD $constants<>+236(SB), R3
+	MOVD $constants<>+228(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 464(R4)
-	MOVD $constants<>+240(SB), R3
+	MOVD $constants<>+232(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 480(R4)
-	MOVD $constants<>+244(SB), R3
+	MOVD $constants<>+236(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 496(R4)
-	MOVD $constants<>+248(SB), R3
+	MOVD $constants<>+240(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 512(R4)
-	MOVD $constants<>+252(SB), R3
+	MOVD $constants<>+244(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 528(R4)
-	MOVD $constants<>+256(SB), R3
+	MOVD $constants<>+248(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 544(R4)
-	MOVD $constants<>+260(SB), R3
+	MOVD $constants<>+252(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
 	MOVWU 36(R1), R3
@@ -12889,7 +15479,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 624(R4)
@@ -13436,7 +16026,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 32(R4)
@@ -13453,13 +16043,13 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	VDUP R3, V5.S4
 	MOVWU 4(R1), R3
 	VDUP R3, V6.S4
-	MOVD $constants<>+152(SB), R3
+	MOVD $constants<>+148(SB), R3
 	VLD1R (R3), [V7.S4]
 	FMOVQ F7, 64(R4)
 	WORD $0x4ea084c8 // add v8.4s, v6.4s, v0.4s
 	WORD $0x6e281c84 // eor v4.16b, v4.16b, v8.16b
 	FMOVQ F4, 80(R4)
-	MOVD $constants<>+156(SB), R3
+	MOVD $constants<>+152(SB), R3
 	VLD1R (R3), [V4.S4]
 	FMOVQ F4, 96(R4)
 	WORD $0x2ea4c068 // umull v8.2d, v3.2s, v4.2s
@@ -13474,126 +16064,126 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	WORD $0x4e825800 // uzp2 v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 112(R4)
 	WORD $0x4ea79d08 // mul v8.4s, v8.4s, v7.4s
-	MOVD $constants<>+160(SB), R3
+	MOVD $constants<>+156(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+164(SB), R3
+	MOVD $constants<>+136(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	WORD $0x6e201c63 // eor v3.16b, v3.16b, v0.16b
 	FMOVQ F3, 144(R4)
-	MOVD $constants<>+168(SB), R3
+	MOVD $constants<>+160(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	WORD $0x6e201d08 // eor v8.16b, v8.16b, v0.16b
 	FMOVQ F8, 160(R4)
-	MOVD $constants<>+172(SB), R3
+	MOVD $constants<>+164(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+176(SB), R3
+	MOVD $constants<>+168(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+180(SB), R3
+	MOVD $constants<>+172(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+184(SB), R3
+	MOVD $constants<>+176(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+188(SB), R3
+	MOVD $constants<>+180(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+192(SB), R3
+	MOVD $constants<>+184(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+196(SB), R3
+	MOVD $constants<>+188(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+200(SB), R3
+	MOVD $constants<>+192(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 288(R4)
-	MOVD $constants<>+204(SB), R3
+	MOVD $constants<>+196(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 304(R4)
-	MOVD $constants<>+208(SB), R3
+	MOVD $constants<>+200(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 320(R4)
-	MOVD $constants<>+212(SB), R3
+	MOVD $constants<>+204(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 336(R4)
-	MOVD $constants<>+216(SB), R3
+	MOVD $constants<>+208(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c0 // add v0.4s, v6.4s, v0.4s
 	FMOVQ F0, 352(R4)
-	MOVD $constants<>+220(SB), R3
+	MOVD $constants<>+212(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a0 // add v0.4s, v5.4s, v0.4s
 	FMOVQ F0, 368(R4)
-	MOVD $constants<>+224(SB), R3
+	MOVD $constants<>+216(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084c6 // add v6.4s, v6.4s, v0.4s
 	FMOVQ F6, 384(R4)
-	MOVD $constants<>+228(SB), R3
+	MOVD $constants<>+220(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 400(R4)
-	MOVD $constants<>+120(SB), R3
+	MOVD $constants<>+132(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 416(R4)
-	MOVD $constants<>+268(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 432(R4)
-	MOVD $constants<>+60(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 448(R4)
-	MOVD $constants<>+236(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 464(R4)
-	MOVD $constants<>+240(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 480(R4)
-	MOVD $constants<>+244(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 496(R4)
-	MOVD $constants<>+248(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 512(R4)
-	MOVD $constants<>+252(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 528(R4)
-	MOVD $constants<>+256(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 544(R4)
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 432(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 448(R4)
+	MOVD $constants<>+228(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 464(R4)
+	MOVD $constants<>+232(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 480(R4)
+	MOVD $constants<>+236(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 496(R4)
+	MOVD $constants<>+240(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 512(R4)
+	MOVD $constants<>+244(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 528(R4)
+	MOVD $constants<>+248(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 544(R4)
+	MOVD $constants<>+252(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 560(R4)
-	MOVD $constants<>+288(SB), R3
+	MOVD $constants<>+280(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 576(R4)
-	MOVD $constants<>+292(SB), R3
+	MOVD $constants<>+284(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 592(R4)
-	MOVD $constants<>+296(SB), R3
+	MOVD $constants<>+288(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 608(R4)
-	MOVD $constants<>+300(SB), R3
+	MOVD $constants<>+292(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 624(R4)
-	MOVD $constants<>+304(SB), R3
+	MOVD $constants<>+296(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 640(R4)
-	MOVD $constants<>+308(SB), R3
+	MOVD $constants<>+300(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 656(R4)
 	MOVWU 44(R1), R3
@@ -13614,31 +16204,31 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 48(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 752(R4)
-	MOVD $constants<>+312(SB), R3
+	MOVD $constants<>+304(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 768(R4)
-	MOVD $constants<>+316(SB), R3
+	MOVD $constants<>+308(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 784(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 800(R4)
-	MOVD $constants<>+320(SB), R3
+	MOVD $constants<>+312(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 816(R4)
-	MOVD $constants<>+324(SB), R3
+	MOVD $constants<>+316(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 832(R4)
-	MOVD $constants<>+328(SB), R3
+	MOVD $constants<>+320(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 848(R4)
-	MOVD $constants<>+332(SB), R3
+	MOVD $constants<>+324(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 864(R4)
-	MOVD $constants<>+336(SB), R3
+	MOVD $constants<>+328(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 880(R4)
-	MOVD $constants<>+340(SB), R3
+	MOVD $constants<>+332(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 896(R4)
 	MOVWU 52(R1), R3
@@ -13659,13 +16249,13 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 60(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 992(R4)
-	MOVD $constants<>+344(SB), R3
+	MOVD $constants<>+336(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1008(R4)
-	MOVD $constants<>+348(SB), R3
+	MOVD $constants<>+340(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1024(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+112(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1040(R4)
 	MOVWU 36(R1), R3
@@ -13675,10 +16265,10 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	VDUP R3, V0.S4
 	WORD $0x4ea1b800 // fcvtzs v0.4s, v0.4s
 	FMOVQ F0, 1072(R4)
-	MOVD $constants<>+352(SB), R3
+	MOVD $constants<>+344(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1088(R4)
-	MOVD $constants<>+356(SB), R3
+	MOVD $constants<>+348(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 1104(R4)
 	MOVWU 32(R1), R3
@@ -13690,7 +16280,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVWU 24(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 1152(R4)
-	MOVD $constants<>+112(SB), R3
+	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 1168(R4)

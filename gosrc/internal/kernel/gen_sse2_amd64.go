@@ -14,11 +14,16 @@ func sse2Kernels() *Set {
 	s.Update[0][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamFloat32Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamBFloat16Float32Nearest
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamFloat16Float32Nearest
+	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AdamBFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AdamFloat16Float32Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamBFloat16BFloat16Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamBFloat16BFloat16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = sse2AdamBFloat16Int8Stochastic
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Compensated] = sse2AdamBFloat16Int8Compensated
@@ -26,19 +31,29 @@ func sse2Kernels() *Set {
 	s.Update[1][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AmsgradFloat32Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AmsgradBFloat16Float32Nearest
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AmsgradFloat16Float32Nearest
+	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AmsgradBFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AmsgradFloat16Float32Stochastic
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AmsgradBFloat16BFloat16Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = sse2AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AmsgradBFloat16BFloat16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamaxFloat16Float32Nearest
+	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AdamaxBFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AdamaxFloat16Float32Stochastic
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamaxBFloat16BFloat16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdFloat32Float32Nearest
@@ -137,6 +152,16 @@ func sse2AdamBFloat16Float32Nearest(streams *call.Streams, args *call.Update[flo
 //go:noescape
 func sse2AdamFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AdamBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -161,6 +186,21 @@ func sse2AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func sse2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AdamFloat32Int8Nearest steps float32 weights that have int8 state.
 //
@@ -197,6 +237,16 @@ func sse2AmsgradBFloat16Float32Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func sse2AmsgradFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AmsgradBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func sse2AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AmsgradFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func sse2AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -222,6 +272,21 @@ func sse2AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //go:noescape
 func sse2AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AdamaxFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -236,6 +301,16 @@ func sse2AdamaxBFloat16Float32Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func sse2AdamaxFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func sse2AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
@@ -261,6 +336,21 @@ func sse2AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func sse2AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AdamaxFloat32Int8Nearest steps float32 weights that have int8 state.
 //

@@ -50,10 +50,7 @@ func (s *Set) Fused(r *rule.Rule, m rule.Mix) Update {
 	if m.Weights >= weightTypes || m.State >= stateTypes {
 		return nil
 	}
-	if !m.Weights.IsNarrow() && !m.State.IsNarrow() {
-		m.Rounding = rule.Nearest
-	}
-	return s.Update[r.Code][m.Weights][m.State][m.Rounding]
+	return s.Update[r.Code][m.Weights][m.State][r.Simplest(m).Rounding]
 }
 
 // Float64Updates are the rules in float64 arithmetic, by code.

@@ -97,7 +97,7 @@ type twin struct {
 }
 
 func randomNoise(r *rand.Rand) rng.Noise {
-	return rng.Noise{Key0: r.Uint32(), Key1: r.Uint32(), Index: r.Uint32() >> 1, Stride: 1 + r.Uint32N(9), Salt: r.Uint32() | 1}
+	return rng.Noise{Key: r.Uint32(), Index: r.Uint32() >> 1, Stride: 1 + r.Uint32N(9), Salt: r.Uint32() | 1}
 }
 
 func updateTwins() []twin {
@@ -151,7 +151,7 @@ func codecTwins() []twin {
 			return
 		}
 		k := twin{name: fmt.Sprintf("%s-%v", name, stored), multiple: call.Multiple}
-		k.types = map[int]dtype.Type{call.Values: dtype.Float32, call.Stored: stored, call.Extra: dtype.Int16}
+		k.types = map[int]dtype.Type{call.Values: dtype.Float32, call.Stored: stored, call.Extra: dtype.Int16, call.Grads: dtype.Float32}
 		if stored == dtype.Int8 {
 			k.multiple, k.types[call.Extra] = dtype.QuantBlock, dtype.Float32
 		}

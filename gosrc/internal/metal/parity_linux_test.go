@@ -275,7 +275,7 @@ func TestAnyLayoutEqualsTheCPUWholeOrSplit(t *testing.T) {
 					place = func() layout { return shared }
 				}
 				all, anyFloat := rules.All(), func(batch.Role) dtype.Type { return c.anyFloat() }
-				of, rounding := all[c.random.IntN(len(all))], rule.Rounding(c.random.IntN(3))
+				of, rounding := all[c.random.IntN(len(all))], rule.Rounding(c.random.IntN(int(rule.RoundingCount)))
 				require.NoError(t, c.steps(of, rounding, anyFloat, place))
 				require.NoError(t, c.fill(draws[c.random.IntN(len(draws))], c.anyFloat(), place()))
 				require.NoError(t, c.norm(newTwin(t, c.anyFloat(), place(), c.normal(1))))
@@ -304,7 +304,7 @@ func TestAWrongShaderFailsTheComparisons(t *testing.T) {
 		comparison   func(comparison) error
 	}{
 		{" * c.Of[2]", " / c.Of[2]", comparison.everyMix},
-		{"salted(hash, stored.Salt)", "salted(hash, 1)", comparison.everyMix},
+		{"rounding_noise(hash, x, stored.Salt)", "rounding_noise(hash, x, 1)", comparison.everyMix},
 		{"position >= walk.Count", "position > walk.Count", comparison.everyMix},
 		{"nearest_half(stored.Quantity, ", "nearest_half(Plain, ", comparison.everyMix},
 		{" + s.Loc", " - s.Loc", comparison.everyDraw},

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"goptim/gosrc/internal/batch"
+	"goptim/gosrc/internal/format"
 	"goptim/gosrc/internal/metal/args"
 	"goptim/gosrc/internal/rule"
 )
@@ -35,13 +36,14 @@ func encodeUpdate(p pass, u *batch.Update) {
 		Coefficients: args.Coefficients{Of: u.Coefficients.Single}, Code: of.Code, SlotCount: uint32(len(of.Slots)),
 	}
 	for role := range batch.Slot(len(of.Slots)) {
+		f := format.Of(ops[role].Type)
 		scalars.Stored[role] = args.Storage{
-			Type: uint32(ops[role].Type), Quantity: uint32(role.Quantity(of)),
-			Rounding: roundingOf(u, role), Salt: role.Salt(of),
+			Type: uint32(f.Type), Quantity: uint32(f.RoundsAs(role, of, u.Hyper.Rounding)),
+			Rounding: roundingOf(u, role, f), Salt: role.Salt(of),
 		}
 	}
 	need := indexed
-	if u.Hyper.Rounding == rule.Nearest {
+	if !format.NeedsNoise(u.Param) {
 		need = anyOrder
 	}
 	for _, part := range ops.pieces(need, u.First) {
@@ -51,10 +53,12 @@ func encodeUpdate(p pass, u *batch.Update) {
 }
 
 // roundingOf is how a role is rounded if it has 16 bits. Only a weight can be compensated.
-func roundingOf(u *batch.Update, role batch.Role) rule.Rounding {
-	compensated := role == batch.Weight && u.Tensors[batch.Residual] != nil
-	if u.Hyper.Rounding == rule.Compensated && !compensated {
+func roundingOf(u *batch.Update, role batch.Role, f *format.Format) rule.Rounding {
+	switch {
+	case role == batch.Weight && u.Tensors[batch.Residual] != nil:
+		return rule.Compensated
+	case f.Dithers(role, u.Hyper.Rounding):
 		return rule.Stochastic
 	}
-	return u.Hyper.Rounding
+	return rule.Nearest
 }

@@ -23,7 +23,7 @@ type Rule struct {
 	Scalars []Scalar // the state that has one element per tensor
 
 	Counter bool // the state counts its steps, and the formula may read their number
-	Int8    bool // its moments may be stored in 8 bits
+	Int8    bool // its moments, if it has any, may be stored in 8 bits
 	Lazy    bool // it is sound to step only the rows that have a gradient
 	Private bool // absent from the C header and the Go API
 	Partial bool // it is only the element-wise pass of a step, whose other passes are the caller's
@@ -81,25 +81,3 @@ func (r *Rule) Salt(slot int) uint32 {
 	}
 	return salts[slot]
 }
-
-// Rounding says how results become 16-bit values. The values are part of the C ABI.
-type Rounding int32
-
-// The rounding modes.
-const (
-	Nearest Rounding = iota
-	Stochastic
-	// Compensated keeps what a weight's rounding drops, and rounds 16-bit state stochastically.
-	Compensated
-	RoundingCount
-)
-
-// Mix is a combination of stored types and a rounding mode.
-type Mix struct {
-	Weights  dtype.Type // gradients have it too
-	State    dtype.Type // of the slots that are not Wide; Float32 if there are none
-	Rounding Rounding   // Nearest if neither type has 16 bits
-}
-
-// Float32 is the mix that every rule has a kernel for.
-var Float32 = Mix{Weights: dtype.Float32, State: dtype.Float32, Rounding: Nearest}

@@ -44,7 +44,7 @@ func TestValidateNamesWhatIsOutOfRange(t *testing.T) {
 			assert.Equal(t, name, bad.Name)
 		}
 	}
-	for _, rounding := range []rule.Rounding{-1, 3} {
+	for _, rounding := range []rule.Rounding{-1, rule.RoundingCount} {
 		h := Adam.Defaults()
 		h.Rounding = rounding
 		assert.ErrorContains(t, h.Validate(), "rounding is")

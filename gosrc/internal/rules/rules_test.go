@@ -31,7 +31,7 @@ func TestEveryDeclarationIsConsistent(t *testing.T) {
 			}
 			for _, m := range r.Fused {
 				assert.True(t, r.Int8 || m.State != dtype.Int8, "%v is fused but refused", m)
-				assert.True(t, m.Weights.IsNarrow() || m.State.IsNarrow() || m.Rounding == rule.Nearest, "%v is never chosen", m)
+				assert.Equal(t, r.Simplest(m), m, "it is never chosen")
 			}
 		})
 	}

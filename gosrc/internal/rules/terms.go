@@ -95,11 +95,16 @@ func hidesSubnormals(eps float64) bool { return eps >= 1e-12 }
 var narrowMixes = []rule.Mix{
 	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Nearest},
 	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Nearest},
+	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Stochastic},
+	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Stochastic},
 	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Compensated},
 	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Compensated},
 	{Weights: dtype.Float16, State: dtype.Float16, Rounding: rule.Nearest},
 	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Nearest},
 	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Stochastic},
+	{Weights: dtype.Float16, State: dtype.Float16, Rounding: rule.Cast},
+	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Cast},
+	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Unbiased},
 }
 
 // int8Mix also serves 16-bit weights, which the codecs widen for it.

@@ -31,6 +31,7 @@ const (
 	Values = iota // float32
 	Stored
 	Extra // residuals or block scales
+	Grads // float32, which the noise of a 16-bit format takes in
 )
 
 // Update holds the scalars of an update kernel.

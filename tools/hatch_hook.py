@@ -3,6 +3,7 @@
 GOPTIM_PLATFORM, a key of cross.PLATFORMS, makes it a portable wheel for that platform.
 """
 
+import dataclasses
 import os
 import sys
 import tempfile
@@ -27,7 +28,7 @@ class ExtensionHook(BuildHookInterface):  # type: ignore[type-arg]  # its parame
 
     def _add_extension(self, version: str, build_data: dict[str, Any]) -> None:
         platform = os.environ.get("GOPTIM_PLATFORM")
-        target = cross.target(platform) if platform else native.host()
+        target = cross.target(platform) if platform else dataclasses.replace(native.host(), strict=False)
         build_data.update(pure_python=False, tag=target.wheel_tag)
         if version == "editable":
             native.build_extension(target)

@@ -19,6 +19,7 @@ OLDEST_PYTHON = (3, 10)
 OLDEST_MACOS = 13
 
 _LIBRARY_NAMES = {"darwin": "libgoptim.dylib", "windows": "goptim.dll"}
+_WARNINGS = ("-Wall", "-Wextra", "-Werror")  # as in strict.go
 _GO_ARCHITECTURES = {"x86_64": "amd64", "amd64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
 
 
@@ -29,7 +30,7 @@ class Target:
     goos: str
     wheel_platform: str
     env: Mapping[str, str] = field(default_factory=dict)
-    compiler_flags: tuple[str, ...] = ()
+    strict: bool = True  # whether a warning is an error
     linker_flags: tuple[str, ...] = ()
     # Where the extension module finds CPython. None means the running interpreter's folders.
     python_headers: Path | None = None
@@ -66,7 +67,7 @@ def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -
         linker_flags = [f"-L{target.python_libraries or Path(sys.base_prefix, 'libs')}", "-lpython3"]
     suffix = ".pyd" if target.goos == "windows" else ".abi3.so"
     native, gate, pool = (folder / f"_{name}{suffix}" for name in ("native", "gate", "pool"))
-    _link(target, native, "python", compiler_flags, linker_flags)
+    _link(target, native, ["python"], compiler_flags, linker_flags)
     _link_c(target, gate, ROOT / "gate", [*compiler_flags, "-fexceptions", *linker_flags])
     if target.goos != "linux":
         return [native, gate]
@@ -76,7 +77,8 @@ def build_extension(target: Target, folder: Path = ROOT / "python" / "goptim") -
 
 def _link_c(target: Target, output: Path, sources: Path, flags: list[str]) -> None:
     compiler = toolchain.split_command(target.env.get("CC") or toolchain.c_compiler())
-    shared = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", *target.compiler_flags, *target.linker_flags]
+    shared = ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", *_WARNINGS * target.strict, *target.linker_flags]
+    shared += toolchain.split_command(os.environ.get("CFLAGS", ""))
     with _replacing(output) as built:
         run(*compiler, *shared, *sorted(sources.glob("*.c")), *flags, "-o", built, env=target.env)
 
@@ -84,12 +86,12 @@ def _link_c(target: Target, output: Path, sources: Path, flags: list[str]) -> No
 def build_library(target: Target, folder: Path) -> Path:
     """Builds the C library into `folder`, beside a copy of its header."""
     output = folder / _LIBRARY_NAMES.get(target.goos, "libgoptim.so")
-    _link(target, output, "", [], [])
+    _link(target, output, [], [], [])
     shutil.copy(PACKAGE / "goptim.h", folder)
     return output
 
 
-def _link(target: Target, output: Path, tags: str, compiler_flags: list[str], linker_flags: list[str]) -> None:
+def _link(target: Target, output: Path, tags: list[str], compiler_flags: list[str], linker_flags: list[str]) -> None:
     final_flags = list(target.linker_flags)
     if target.goos == "darwin":
         final_flags += [f"-Wl,-install_name,@rpath/{output.name}", "-Wl,-headerpad_max_install_names"]
@@ -97,7 +99,7 @@ def _link(target: Target, output: Path, tags: str, compiler_flags: list[str], li
         **target.env,
         "CGO_ENABLED": "1",
         "GOWORK": "off",
-        "CGO_CFLAGS": _extend("CGO_CFLAGS", ["-O2", *target.compiler_flags, *compiler_flags]),
+        "CGO_CFLAGS": _extend("CGO_CFLAGS", ["-O2", *compiler_flags]),
         "CGO_LDFLAGS": _extend("CGO_LDFLAGS", ["-O2", *final_flags, *linker_flags]),
     }
     # Go's preemption signals would crash in any handler that the host installs without SA_ONSTACK.
@@ -107,7 +109,7 @@ def _link(target: Target, output: Path, tags: str, compiler_flags: list[str], li
             "-buildmode=c-shared",
             "-trimpath",
             "-buildvcs=false",
-            f"-tags={tags}",
+            f"-tags={','.join(tags + ['strict'] * target.strict)}",
             f"-ldflags={go_linker_flags}",
         ]
         run("go", "build", *options, "-o", built, PACKAGE, env=env)

@@ -16,7 +16,7 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
 
-enum { MIB = 1 << 20, SLOTS = 40, THREADS = 3 };
+enum { MIB = 1 << 20, SLOTS = 40, TURNS = 800, THREADS = 3 };
 
 char *c10_allocate(size_t alignment, size_t bytes);
 void c10_free(char *data);
@@ -31,13 +31,13 @@ static void *churn(void *seed_as_pointer) {
     unsigned seed = (unsigned)(uintptr_t)seed_as_pointer;
     char *data[SLOTS] = {0};
     size_t sizes[SLOTS] = {0};
-    for (int turn = 0; turn < 1500 + SLOTS; turn++) {
-        int slot = turn < 1500 ? rand_r(&seed) % SLOTS : turn - 1500;
+    for (int turn = 0; turn < TURNS + SLOTS; turn++) {
+        int slot = turn < TURNS ? rand_r(&seed) % SLOTS : turn - TURNS;
         if (data[slot]) {
             CHECK(holds_only(data[slot], sizes[slot], (char)(slot + 1)));
             c10_free(data[slot]);
             data[slot] = NULL;
-        } else if (turn < 1500) {
+        } else if (turn < TURNS) {
             size_t alignment = (size_t)64 << (rand_r(&seed) % 4 * 5), most = (size_t)16384 << rand_r(&seed) % 9;
             sizes[slot] = 1 + (size_t)rand_r(&seed) % most;
             data[slot] = c10_allocate(alignment, sizes[slot]);

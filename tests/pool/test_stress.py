@@ -16,7 +16,8 @@ POOL = HERE.parents[1] / "pool"
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
 def test_the_pool_under_a_stand_in_for_torch(tmp_path):
-    compiler = [require_tool("cc"), "-O1", "-pthread", *shlex.split(os.environ.get("CFLAGS", ""))]
+    compiler = [require_tool("cc"), "-O1", "-pthread", "-Wall", "-Wextra", "-Werror"]
+    compiler += shlex.split(os.environ.get("CFLAGS", ""))
     library, program = tmp_path / "libc10.so", tmp_path / "stress"
     sources = [path for path in POOL.glob("*.c") if path.name != "module.c"]
     subprocess.run([*compiler, "-shared", "-fPIC", "-Wl,-z,now", HERE / "c10.c", "-o", library], check=True)

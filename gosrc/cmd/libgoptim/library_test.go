@@ -43,13 +43,13 @@ func buildLibrary(t *testing.T, dir string) string {
 	if runtime.GOOS == "darwin" {
 		linkerFlags += " -extldflags=-Wl,-install_name," + library
 	}
-	run(t, "go", "build", "-buildmode=c-shared", "-buildvcs=false", linkerFlags, "-o", library, ".")
+	run(t, "go", "build", "-buildmode=c-shared", "-buildvcs=false", "-tags=strict", linkerFlags, "-o", library, ".")
 	return library
 }
 
 func buildProgram(t *testing.T, source, library string) string {
 	program := strings.TrimSuffix(source, ".c") + ".exe"
-	compiler := strings.Fields(run(t, "go", "env", "CC"))
+	compiler := strings.Fields(run(t, "go", "env", "CC") + " " + os.Getenv("CFLAGS")) // the sanitizers come in here
 	run(t, append(compiler, "-std=c11", "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror",
 		source, library, "-lm", "-o", program)...)
 	return program

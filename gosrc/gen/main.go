@@ -48,6 +48,8 @@ var instructionSets = []struct {
 
 func main() {
 	kernels := slices.Concat(formula.UpdateKernels(), formula.RowKernels(), formula.CodecKernels(), formula.SamplerKernels(), formula.FactoredKernels())
+	kernels = append(kernels, formula.PrimitiveKernels[float32]()...)
+	doubles := append(formula.Float64Kernels(), formula.PrimitiveKernels[float64]()...)
 	for _, set := range instructionSets {
 		file := "gen_" + set.name + "_" + set.arch
 		write(file+".s", set.assemble(kernels, func(k *ir.Kernel) string { return set.name + k.Name }))
@@ -58,9 +60,10 @@ func main() {
 		write(file+".go", source)
 	}
 	write("gen_portable.go", fmt.Sprintf(header, "\"math\"\n")+
-		loops("portable", "Set", "float32", kernels)+loops("float64", "Float64Updates", "float64", formula.Float64Kernels()))
+		loops("portable", "Set", "float32", kernels)+loops("float64", "Float64Updates", "float64", doubles))
 
 	save("python/goptim/_runtime/rules_gen.py", []byte(pythonTable()))
+	save("python/goptim/_runtime/programs_gen.py", []byte(pythonCodes()))
 	header, err := os.ReadFile(filepath.Join(os.Args[1], cHeader))
 	if err != nil {
 		log.Fatal(err)

@@ -26,10 +26,11 @@ const (
 // reader translates a call's C structures. Readers are reused, so that a step makes no garbage.
 // A pointer into one of its lists stays valid if that grows, since it then points into the array left behind.
 type reader struct {
-	batch   batch.Batch
-	hypers  []rule.Hyper
-	tensors []batch.Tensor
-	listed  []*batch.Tensor
+	batch    batch.Batch
+	hypers   []rule.Hyper
+	tensors  []batch.Tensor
+	listed   []*batch.Tensor
+	recorded []*rules.Recorded // those beyond its length are spare
 }
 
 var readers = sync.Pool{New: func() any { return new(reader) }}
@@ -40,6 +41,7 @@ func (r *reader) release() {
 	clear(r.listed)
 	r.batch = batch.Batch{Params: r.batch.Params[:0]}
 	r.hypers, r.tensors, r.listed = r.hypers[:0], r.tensors[:0], r.listed[:0]
+	r.recorded = r.recorded[:0]
 	readers.Put(r)
 }
 
@@ -153,6 +155,9 @@ func (r *reader) settings(from *C.goptim_settings) (*rule.Hyper, error) {
 	}
 	if err := checkSize("goptim_settings", from.size, unsafe.Sizeof(*from)); err != nil {
 		return nil, err
+	}
+	if from.rule == rules.ProgramCode {
+		return r.program(from)
 	}
 	of := rules.ByCode(int32(from.rule))
 	if of == nil {

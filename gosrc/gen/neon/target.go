@@ -26,7 +26,7 @@ func Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) string {
 	for _, k := range kernels {
 		e := emitter{
 			Program: machine.NewProgram(), file: &file,
-			streams: k.Streams(), blockMax: map[int]value{},
+			streams: append(k.Streams(), k.Hints...), blockMax: map[int]value{},
 		}
 		e.function(k, name(k))
 	}

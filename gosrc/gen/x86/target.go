@@ -55,7 +55,7 @@ func (l Level) Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) stri
 	for _, k := range kernels {
 		e := emitter{
 			target: l.targetFor(k), Program: machine.NewProgram(), file: &file,
-			streams: k.Streams(), blockMax: map[int]value{},
+			streams: append(k.Streams(), k.Hints...), blockMax: map[int]value{},
 		}
 		if len(e.streams) > len(streamRegisters) {
 			panic(fmt.Sprintf("%s has more than %d streams, so its mix cannot be fused", k.Name, len(streamRegisters)))

@@ -125,7 +125,8 @@ type Update struct {
 	*Param
 	Coefficients *rule.Coefficients
 	Noise        rng.Stream
-	Lookups      []Lookup // of a sparse gradient, sorted by row and then by place
+	Lookups      []Lookup  // of a sparse gradient, sorted by row and then by place
+	Totals       []float64 // of its program's sums, once those are taken
 	// Ordered marks memory shared with another update: such updates run one after another, in batch order.
 	Ordered bool
 	// Serial marks elements that may share memory within the update: one thread must take all of it.

@@ -16,10 +16,12 @@ type job struct {
 	indexes view                    // whose offsets are row-major indexes, if dithering walks in another order
 	length  int64
 
-	kernel       kernel.Update // nil for float64 arithmetic
-	takesWeights bool          // the kernel takes the weight and the gradient as they are stored, not through codecs
-	takesSlots   bool          // and the slots
-	direct       bool          // nothing is left for the codecs to do
+	double       bool // the arithmetic is float64, in doubleKernel
+	kernel       kernel.Update
+	doubleKernel func(streams *call.Streams, args *call.Update[float64], n int)
+	takesWeights bool // the kernel takes the weight and the gradient as they are stored, not through codecs
+	takesSlots   bool // and the slots
+	direct       bool // nothing is left for the codecs to do
 
 	block       int  // the elements that share a scale, or 0
 	consecutive bool // in every operand
@@ -62,7 +64,11 @@ func (j *job) pickKernel(kernels *kernel.Set) {
 	}
 	j.dithered = format.NeedsNoise(j.Param)
 	j.kernel, j.takesWeights, j.takesSlots, j.direct = nil, false, false, false
-	if double {
+	j.double, j.doubleKernel = double, kernel.Float64.Update[of.Code]
+	if of.Program != nil { // a worker's interpreter stands in for the kernel
+		j.direct = !double && alike && state == dtype.Float32 && weights == state && grads == state
+	}
+	if double || of.Program != nil {
 		return
 	}
 	mix := rule.Mix{Weights: weights, State: state, Rounding: j.Hyper.Rounding}

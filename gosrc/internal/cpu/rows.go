@@ -94,7 +94,7 @@ func (t *table) prepare(u *batch.Update, kernels *kernel.Set) {
 
 	t.rowKernel, t.inPlace = kernels.Row[u.Hyper.Rule.Code], 0
 	// A call of its own pays only if it leaves little of the row to be packed.
-	if rest := t.sums.width % call.Multiple; allFloat32 && len(t.arrays) == len(t.written) && 4*rest < t.sums.width {
+	if rest := t.sums.width % call.Multiple; allFloat32 && t.rowKernel != nil && len(t.arrays) == len(t.written) && 4*rest < t.sums.width {
 		t.inPlace = t.sums.width - rest
 	}
 }

@@ -16,6 +16,7 @@ const stepGrain = 64
 type sequence struct {
 	entries         []entry
 	tiles, elements int64
+	wave            wave                            // the updates that need sums first
 	body            func(w *worker, from, to int64) // the method step, bound once
 }
 
@@ -26,7 +27,7 @@ type entry struct {
 
 var sequences = sync.Pool{New: func() any {
 	s := new(sequence)
-	s.body = s.step
+	s.body, s.wave.body = s.step, s.wave.measureUnits
 	return s
 }}
 
@@ -42,6 +43,11 @@ func Step(updates []batch.Update, threads Threads) error {
 		if u := &updates[i]; !runsAlone(u) {
 			s.add(u)
 		}
+		if s.wave.full(threads) {
+			if err := s.run(threads); err != nil {
+				return err
+			}
+		}
 	}
 	err = s.run(threads)
 	for i := 0; i < len(updates) && err == nil; i++ {
@@ -50,7 +56,7 @@ func Step(updates []batch.Update, threads Threads) error {
 			if u.Serial {
 				alone.Count = 1
 			}
-			if u.Hyper.Rule.Reduces {
+			if isAdafactor(u) {
 				err = stepAdafactor(u, alone)
 				continue
 			}
@@ -61,11 +67,16 @@ func Step(updates []batch.Update, threads Threads) error {
 	return err
 }
 
-func runsAlone(u *batch.Update) bool { return u.Ordered || u.Serial || u.Hyper.Rule.Reduces }
+func runsAlone(u *batch.Update) bool { return u.Ordered || u.Serial || isAdafactor(u) }
+
+func isAdafactor(u *batch.Update) bool { return u.Hyper.Rule.Reduces && u.Hyper.Rule.Program == nil }
 
 func (s *sequence) add(u *batch.Update) {
-	length := u.Tensors[batch.Grad].Len
-	if length == 0 {
+	if u.Hyper.Rule.Reduces {
+		s.wave.add(u)
+	}
+	length, p := u.Tensors[batch.Grad].Len, u.Hyper.Rule.Program
+	if length == 0 || p != nil && len(p.Write.Steps) == 0 {
 		return
 	}
 	s.entries = append(s.entries, entry{update: u, firstTile: s.tiles})
@@ -82,7 +93,11 @@ func (s *sequence) run(threads Threads) error {
 	defer func() {
 		clear(s.entries)
 		s.entries, s.tiles, s.elements = s.entries[:0], 0, 0
+		s.wave.reset()
 	}()
+	if err := s.wave.measure(threads); err != nil {
+		return err
+	}
 	return threads.spread(s.tiles, stepGrain, s.elements, s.body)
 }
 
@@ -115,6 +130,9 @@ const longestRun = 1 << 20
 // update steps elements [from, to) of a job. If the job has blocks, from starts one.
 func (w *worker) update(j *job, from, to int64) {
 	w.load(j.Coefficients)
+	if p := j.Hyper.Rule.Program; p != nil {
+		w.interpret(j, &p.Write)
+	}
 	for start := from; from < to; {
 		left := min(to-from, longestRun)
 		if j.dithered {

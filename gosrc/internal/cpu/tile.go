@@ -7,21 +7,20 @@ import (
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/format"
-	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/kernel/call"
 )
 
 // tile is a run of one job's elements, consecutive in memory and padded with zeros for the kernels.
 type tile struct {
 	*job
-	from   int64
-	padded int
-	stored call.Streams // by role, each in its stored type
+	from          int64
+	count, padded int
+	stored        call.Streams // by role, each in its stored type
 }
 
 // tile steps up to tileLength elements of any layout and any mix of types.
 func (w *worker) tile(j *job, from int64, n int) {
-	t := tile{job: j, from: from, padded: roundUp(n, max(call.Multiple, j.block))}
+	t := tile{job: j, from: from, count: n, padded: roundUp(n, max(call.Multiple, j.block))}
 	var copied [batch.Elementwise]bool
 	for role := range j.operands {
 		t.stored[role], copied[role] = w.fetch(&j.views[role], role, from, n, t.padded)
@@ -55,7 +54,7 @@ func (w *worker) throughCodecs(t *tile) {
 			w.decode(t, role, f)
 		}
 	}
-	if t.kernel == nil {
+	if t.double {
 		w.inFloat64(t, &values)
 	} else {
 		w.streams = values
@@ -87,6 +86,7 @@ func (w *worker) encode(t *tile, role batch.Role, f *format.Format, grads unsafe
 	codecs, quantity := &w.kernels.Codecs[f.Type], f.RoundsAs(role, t.Hyper.Rule, t.Hyper.Rounding)
 	values, extra := unsafe.Pointer(&w.singles[role]), t.extra(role, f)
 	if f.Block > 0 && !t.takes(role) {
+		clear(w.singles[role][t.count:t.padded]) // what a rule makes of the padding must not set a scale
 		w.codec(codecs.Measure, values, t.stored[role], extra, t.padded)
 	}
 	if f.Block > 0 && w.dropSpoilt(t, role, f) {
@@ -138,7 +138,7 @@ func (w *worker) inFloat64(t *tile, values *call.Streams) {
 		}
 		values[batch.Grad] = unsafe.Pointer(&w.singles[batch.Grad])
 	}
-	kernel.Float64.Update[t.Hyper.Rule.Code](&w.streams, &w.doubleArgs, t.padded)
+	t.doubleKernel(&w.streams, &w.doubleArgs, t.padded)
 	singles[batch.Grad] = nil
 	for role, narrowed := range singles {
 		positive := narrowed != nil &&

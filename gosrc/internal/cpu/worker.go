@@ -16,14 +16,15 @@ const tileLength = call.TileLength
 // worker is one thread's scratch memory. Kernel arguments live here too, which keeps them off the heap.
 type worker struct {
 	// A cache line of padding keeps each tile in its own L1 sets.
-	gathered [batch.Elementwise][tileLength + 8]uint64 // elements in their stored type
-	singles  call.Tiles
-	doubles  [batch.Elementwise][tileLength + 8]float64
-	sums     [call.SumLanes]float64
-	bands    [batch.Elementwise][]byte
-	job      job // the update that the worker met last
-	staged   job // one whose views are of the bands
-	table    *table
+	gathered     [batch.Elementwise][tileLength + 8]uint64 // elements in their stored type
+	singles      call.Tiles
+	doubles      [batch.Elementwise][tileLength + 8]float64
+	sums         [call.SumLanes]float64
+	bands        [batch.Elementwise][]byte
+	job          job // the update that the worker met last
+	staged       job // one whose views are of the bands
+	table        *table
+	interpreters *interpreters
 
 	kernels    *kernel.Set
 	flushing   bool
@@ -58,6 +59,10 @@ func (w *worker) release() {
 	w.job, w.loaded, w.streams = job{}, nil, call.Streams{}
 	if w.table != nil {
 		w.table.prepared = prepared{}
+	}
+	if w.interpreters != nil {
+		w.interpreters.single.release()
+		w.interpreters.double.release()
 	}
 	workers.Put(w)
 }

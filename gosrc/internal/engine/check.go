@@ -54,6 +54,9 @@ func (e Engine) checkParam(p *batch.Param) error {
 			return fmt.Errorf("%s %w", p.Name(role), err)
 		}
 	}
+	if of.Program != nil && p.Tensors[batch.Weight].Device != batch.CPU {
+		return errors.New("a program runs only on the CPU")
+	}
 	if of.Reduces {
 		return checkWhole(p)
 	}

@@ -35,7 +35,9 @@ type Kernel struct {
 	// Unroll is the number of vectors whose instructions a loop iteration interleaves: 1 or 2.
 	Unroll int
 	// Paired kernels hold two 16-bit elements in each lane, and so walk n/2 lanes.
-	Paired  bool
+	Paired bool
+	// Hints are far streams that the kernel only prefetches, for a later one.
+	Hints   []Stream
 	effects []*Node
 }
 

@@ -134,6 +134,25 @@ func avx2Kernels() *Set {
 	s.WeighRow = avx2WeighRow
 	s.NormaliseRow = avx2NormaliseRow
 	s.DescendRow = avx2DescendRow
+	s.Primitives[0] = avx2PrimitiveCopy
+	s.Primitives[1] = avx2PrimitiveAbs
+	s.Primitives[2] = avx2PrimitiveSign
+	s.Primitives[3] = avx2PrimitiveSqrt
+	s.Primitives[4] = avx2PrimitiveAdd
+	s.Primitives[5] = avx2PrimitiveMul
+	s.Primitives[6] = avx2PrimitiveDiv
+	s.Primitives[7] = avx2PrimitiveMax
+	s.Primitives[8] = avx2PrimitiveMin
+	s.Primitives[9] = avx2PrimitiveLess
+	s.Primitives[10] = avx2PrimitiveLessEqual
+	s.Primitives[11] = avx2PrimitiveEqual
+	s.Primitives[12] = avx2PrimitiveWhere
+	s.Primitives[13] = avx2PrimitiveAddProduct
+	s.Primitives[14] = avx2PrimitiveAddQuotient
+	s.Primitives[15] = avx2PrimitiveAddOverRoot
+	s.Primitives[16] = avx2PrimitiveBlend
+	s.Primitives[17] = avx2PrimitiveBlendProduct
+	s.Primitives[18] = avx2PrimitiveAddSquare
 	return s
 }
 
@@ -751,3 +770,98 @@ func avx2NormaliseRow(streams *call.Streams, args *call.Row, n int)
 //
 //go:noescape
 func avx2DescendRow(streams *call.Streams, args *call.Row, n int)
+
+// avx2PrimitiveCopy is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAbs is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveSign is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveSqrt is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAdd is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveMul is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveDiv is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveMax is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveMin is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveLess is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveLessEqual is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveEqual is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveWhere is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAddProduct is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAddQuotient is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAddOverRoot is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveBlend is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveBlendProduct is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2PrimitiveAddSquare is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)

@@ -134,6 +134,25 @@ func avx512Kernels() *Set {
 	s.WeighRow = avx512WeighRow
 	s.NormaliseRow = avx512NormaliseRow
 	s.DescendRow = avx512DescendRow
+	s.Primitives[0] = avx512PrimitiveCopy
+	s.Primitives[1] = avx512PrimitiveAbs
+	s.Primitives[2] = avx512PrimitiveSign
+	s.Primitives[3] = avx512PrimitiveSqrt
+	s.Primitives[4] = avx512PrimitiveAdd
+	s.Primitives[5] = avx512PrimitiveMul
+	s.Primitives[6] = avx512PrimitiveDiv
+	s.Primitives[7] = avx512PrimitiveMax
+	s.Primitives[8] = avx512PrimitiveMin
+	s.Primitives[9] = avx512PrimitiveLess
+	s.Primitives[10] = avx512PrimitiveLessEqual
+	s.Primitives[11] = avx512PrimitiveEqual
+	s.Primitives[12] = avx512PrimitiveWhere
+	s.Primitives[13] = avx512PrimitiveAddProduct
+	s.Primitives[14] = avx512PrimitiveAddQuotient
+	s.Primitives[15] = avx512PrimitiveAddOverRoot
+	s.Primitives[16] = avx512PrimitiveBlend
+	s.Primitives[17] = avx512PrimitiveBlendProduct
+	s.Primitives[18] = avx512PrimitiveAddSquare
 	return s
 }
 
@@ -751,3 +770,98 @@ func avx512NormaliseRow(streams *call.Streams, args *call.Row, n int)
 //
 //go:noescape
 func avx512DescendRow(streams *call.Streams, args *call.Row, n int)
+
+// avx512PrimitiveCopy is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAbs is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveSign is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveSqrt is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAdd is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveMul is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveDiv is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveMax is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveMin is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveLess is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveLessEqual is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveEqual is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveWhere is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAddProduct is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAddQuotient is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAddOverRoot is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveBlend is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveBlendProduct is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512PrimitiveAddSquare is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)

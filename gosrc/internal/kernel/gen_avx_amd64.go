@@ -134,6 +134,25 @@ func avxKernels() *Set {
 	s.WeighRow = avxWeighRow
 	s.NormaliseRow = avxNormaliseRow
 	s.DescendRow = avxDescendRow
+	s.Primitives[0] = avxPrimitiveCopy
+	s.Primitives[1] = avxPrimitiveAbs
+	s.Primitives[2] = avxPrimitiveSign
+	s.Primitives[3] = avxPrimitiveSqrt
+	s.Primitives[4] = avxPrimitiveAdd
+	s.Primitives[5] = avxPrimitiveMul
+	s.Primitives[6] = avxPrimitiveDiv
+	s.Primitives[7] = avxPrimitiveMax
+	s.Primitives[8] = avxPrimitiveMin
+	s.Primitives[9] = avxPrimitiveLess
+	s.Primitives[10] = avxPrimitiveLessEqual
+	s.Primitives[11] = avxPrimitiveEqual
+	s.Primitives[12] = avxPrimitiveWhere
+	s.Primitives[13] = avxPrimitiveAddProduct
+	s.Primitives[14] = avxPrimitiveAddQuotient
+	s.Primitives[15] = avxPrimitiveAddOverRoot
+	s.Primitives[16] = avxPrimitiveBlend
+	s.Primitives[17] = avxPrimitiveBlendProduct
+	s.Primitives[18] = avxPrimitiveAddSquare
 	return s
 }
 
@@ -751,3 +770,98 @@ func avxNormaliseRow(streams *call.Streams, args *call.Row, n int)
 //
 //go:noescape
 func avxDescendRow(streams *call.Streams, args *call.Row, n int)
+
+// avxPrimitiveCopy is a step of a program.
+//
+//go:noescape
+func avxPrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAbs is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveSign is a step of a program.
+//
+//go:noescape
+func avxPrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveSqrt is a step of a program.
+//
+//go:noescape
+func avxPrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAdd is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveMul is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveDiv is a step of a program.
+//
+//go:noescape
+func avxPrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveMax is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveMin is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveLess is a step of a program.
+//
+//go:noescape
+func avxPrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveLessEqual is a step of a program.
+//
+//go:noescape
+func avxPrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveEqual is a step of a program.
+//
+//go:noescape
+func avxPrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveWhere is a step of a program.
+//
+//go:noescape
+func avxPrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAddProduct is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAddQuotient is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAddOverRoot is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveBlend is a step of a program.
+//
+//go:noescape
+func avxPrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveBlendProduct is a step of a program.
+//
+//go:noescape
+func avxPrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxPrimitiveAddSquare is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)

@@ -134,6 +134,25 @@ func neonKernels() *Set {
 	s.WeighRow = neonWeighRow
 	s.NormaliseRow = neonNormaliseRow
 	s.DescendRow = neonDescendRow
+	s.Primitives[0] = neonPrimitiveCopy
+	s.Primitives[1] = neonPrimitiveAbs
+	s.Primitives[2] = neonPrimitiveSign
+	s.Primitives[3] = neonPrimitiveSqrt
+	s.Primitives[4] = neonPrimitiveAdd
+	s.Primitives[5] = neonPrimitiveMul
+	s.Primitives[6] = neonPrimitiveDiv
+	s.Primitives[7] = neonPrimitiveMax
+	s.Primitives[8] = neonPrimitiveMin
+	s.Primitives[9] = neonPrimitiveLess
+	s.Primitives[10] = neonPrimitiveLessEqual
+	s.Primitives[11] = neonPrimitiveEqual
+	s.Primitives[12] = neonPrimitiveWhere
+	s.Primitives[13] = neonPrimitiveAddProduct
+	s.Primitives[14] = neonPrimitiveAddQuotient
+	s.Primitives[15] = neonPrimitiveAddOverRoot
+	s.Primitives[16] = neonPrimitiveBlend
+	s.Primitives[17] = neonPrimitiveBlendProduct
+	s.Primitives[18] = neonPrimitiveAddSquare
 	return s
 }
 
@@ -751,3 +770,98 @@ func neonNormaliseRow(streams *call.Streams, args *call.Row, n int)
 //
 //go:noescape
 func neonDescendRow(streams *call.Streams, args *call.Row, n int)
+
+// neonPrimitiveCopy is a step of a program.
+//
+//go:noescape
+func neonPrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAbs is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveSign is a step of a program.
+//
+//go:noescape
+func neonPrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveSqrt is a step of a program.
+//
+//go:noescape
+func neonPrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAdd is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveMul is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveDiv is a step of a program.
+//
+//go:noescape
+func neonPrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveMax is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveMin is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveLess is a step of a program.
+//
+//go:noescape
+func neonPrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveLessEqual is a step of a program.
+//
+//go:noescape
+func neonPrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveEqual is a step of a program.
+//
+//go:noescape
+func neonPrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveWhere is a step of a program.
+//
+//go:noescape
+func neonPrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAddProduct is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAddQuotient is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAddOverRoot is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveBlend is a step of a program.
+//
+//go:noescape
+func neonPrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveBlendProduct is a step of a program.
+//
+//go:noescape
+func neonPrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonPrimitiveAddSquare is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)

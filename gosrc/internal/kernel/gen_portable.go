@@ -136,6 +136,25 @@ func portableKernels() *Set {
 	s.WeighRow = portableWeighRow
 	s.NormaliseRow = portableNormaliseRow
 	s.DescendRow = portableDescendRow
+	s.Primitives[0] = portablePrimitiveCopy
+	s.Primitives[1] = portablePrimitiveAbs
+	s.Primitives[2] = portablePrimitiveSign
+	s.Primitives[3] = portablePrimitiveSqrt
+	s.Primitives[4] = portablePrimitiveAdd
+	s.Primitives[5] = portablePrimitiveMul
+	s.Primitives[6] = portablePrimitiveDiv
+	s.Primitives[7] = portablePrimitiveMax
+	s.Primitives[8] = portablePrimitiveMin
+	s.Primitives[9] = portablePrimitiveLess
+	s.Primitives[10] = portablePrimitiveLessEqual
+	s.Primitives[11] = portablePrimitiveEqual
+	s.Primitives[12] = portablePrimitiveWhere
+	s.Primitives[13] = portablePrimitiveAddProduct
+	s.Primitives[14] = portablePrimitiveAddQuotient
+	s.Primitives[15] = portablePrimitiveAddOverRoot
+	s.Primitives[16] = portablePrimitiveBlend
+	s.Primitives[17] = portablePrimitiveBlendProduct
+	s.Primitives[18] = portablePrimitiveAddSquare
 	return s
 }
 
@@ -8333,6 +8352,427 @@ func portableDescendRow(streams *call.Streams, args *call.Row, n int) {
 	}
 }
 
+// portablePrimitiveCopy is a step of a program.
+func portablePrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		*at[float32](s0, i) = float32(v4)
+	}
+}
+
+// portablePrimitiveAbs is a step of a program.
+func portablePrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := float32(math.Abs(float64(v4)))
+		*at[float32](s0, i) = float32(v5)
+	}
+}
+
+// portablePrimitiveSign is a step of a program.
+func portablePrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := float32(math.Float32frombits(0x0))
+		v6 := float32(math.Float32frombits(0x3f800000))
+		v7 := float32(math.Float32frombits(0x0))
+		v8 := pick(v5 < v4, v6, v7)
+		v9 := float32(math.Float32frombits(0x0))
+		v10 := float32(math.Float32frombits(0x3f800000))
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := pick(v4 < v9, v10, v11)
+		v13 := v8 - v12
+		*at[float32](s0, i) = float32(v13)
+	}
+}
+
+// portablePrimitiveSqrt is a step of a program.
+func portablePrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := float32(math.Sqrt(float64(v4)))
+		*at[float32](s0, i) = float32(v5)
+	}
+}
+
+// portablePrimitiveAdd is a step of a program.
+func portablePrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := v4 + v9
+		*at[float32](s0, i) = float32(v10)
+	}
+}
+
+// portablePrimitiveMul is a step of a program.
+func portablePrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := float32(v4 * v9)
+		*at[float32](s0, i) = float32(v10)
+	}
+}
+
+// portablePrimitiveDiv is a step of a program.
+func portablePrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := float32(v4 / v9)
+		*at[float32](s0, i) = float32(v10)
+	}
+}
+
+// portablePrimitiveMax is a step of a program.
+func portablePrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := pick(v4 > v9, v4, v9)
+		v11 := pick(v4 != v4, v4, v10)
+		*at[float32](s0, i) = float32(v11)
+	}
+}
+
+// portablePrimitiveMin is a step of a program.
+func portablePrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := pick(v4 < v9, v4, v9)
+		v11 := pick(v4 != v4, v4, v10)
+		*at[float32](s0, i) = float32(v11)
+	}
+}
+
+// portablePrimitiveLess is a step of a program.
+func portablePrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := float32(math.Float32frombits(0x3f800000))
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := pick(v4 < v9, v10, v11)
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portablePrimitiveLessEqual is a step of a program.
+func portablePrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := float32(math.Float32frombits(0x3f800000))
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := pick(v4 <= v9, v10, v11)
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portablePrimitiveEqual is a step of a program.
+func portablePrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := float32(math.Float32frombits(0x3f800000))
+		v11 := float32(math.Float32frombits(0x0))
+		v12 := pick(v4 == v9, v10, v11)
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portablePrimitiveWhere is a step of a program.
+func portablePrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float32](s3, i)
+		v12 := float32(v10 * v11)
+		v14 := v12 + v13
+		v15 := float32(math.Float32frombits(0x0))
+		v16 := pick(v4 == v15, v14, v9)
+		*at[float32](s0, i) = float32(v16)
+	}
+}
+
+// portablePrimitiveAddProduct is a step of a program.
+func portablePrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float32](s3, i)
+		v12 := float32(v10 * v11)
+		v14 := v12 + v13
+		v16 := float32(v4 * v9)
+		v17 := float32(v16 * v15)
+		v18 := v17 + v14
+		*at[float32](s0, i) = float32(v18)
+	}
+}
+
+// portablePrimitiveAddQuotient is a step of a program.
+func portablePrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float32](s3, i)
+		v12 := float32(v10 * v11)
+		v14 := v12 + v13
+		v16 := float32(v4 / v9)
+		v17 := float32(v16 * v15)
+		v18 := v17 + v14
+		*at[float32](s0, i) = float32(v18)
+	}
+}
+
+// portablePrimitiveAddOverRoot is a step of a program.
+func portablePrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	v16 := args.RootScale
+	v17 := args.RootShift
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float32](s2, i)
+		v7 := float32(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float32](s3, i)
+		v12 := float32(v10 * v11)
+		v14 := v12 + v13
+		v18 := float32(math.Sqrt(float64(v9)))
+		v19 := float32(v18 * v16)
+		v20 := v19 + v17
+		v21 := float32(v4 / v20)
+		v22 := float32(v21 * v15)
+		v23 := v22 + v14
+		*at[float32](s0, i) = float32(v23)
+	}
+}
+
+// portablePrimitiveBlend is a step of a program.
+func portablePrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v4 := args.Scale[1]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v3 := *at[float32](s2, i)
+		v5 := float32(v3 * v4)
+		v6 := v2 + v5
+		*at[float32](s0, i) = float32(v6)
+	}
+}
+
+// portablePrimitiveBlendProduct is a step of a program.
+func portablePrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v4 := args.Scale[1]
+	v7 := args.Scale[2]
+	v9 := args.Factor
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v2 := float32(v0 * v1)
+		v3 := *at[float32](s2, i)
+		v5 := float32(v3 * v4)
+		v6 := *at[float32](s3, i)
+		v8 := float32(v6 * v7)
+		v10 := float32(v2 * v5)
+		v11 := float32(v10 * v9)
+		v12 := v11 + v8
+		*at[float32](s0, i) = float32(v12)
+	}
+}
+
+// portablePrimitiveAddSquare is a step of a program.
+func portablePrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := float32(v0 * v0)
+		v3 := v2 + v1
+		*at[float32](s0, i) = float32(v3)
+	}
+}
+
 func float64Kernels() *Float64Updates {
 	s := new(Float64Updates)
 	s.Update[0] = float64Adam
@@ -8361,6 +8801,25 @@ func float64Kernels() *Float64Updates {
 	s.Update[55] = float64AdamWithCopy
 	s.Update[56] = float64LionBySignBit
 	s.Update[63] = float64Touch
+	s.Primitives[0] = float64PrimitiveCopy
+	s.Primitives[1] = float64PrimitiveAbs
+	s.Primitives[2] = float64PrimitiveSign
+	s.Primitives[3] = float64PrimitiveSqrt
+	s.Primitives[4] = float64PrimitiveAdd
+	s.Primitives[5] = float64PrimitiveMul
+	s.Primitives[6] = float64PrimitiveDiv
+	s.Primitives[7] = float64PrimitiveMax
+	s.Primitives[8] = float64PrimitiveMin
+	s.Primitives[9] = float64PrimitiveLess
+	s.Primitives[10] = float64PrimitiveLessEqual
+	s.Primitives[11] = float64PrimitiveEqual
+	s.Primitives[12] = float64PrimitiveWhere
+	s.Primitives[13] = float64PrimitiveAddProduct
+	s.Primitives[14] = float64PrimitiveAddQuotient
+	s.Primitives[15] = float64PrimitiveAddOverRoot
+	s.Primitives[16] = float64PrimitiveBlend
+	s.Primitives[17] = float64PrimitiveBlendProduct
+	s.Primitives[18] = float64PrimitiveAddSquare
 	return s
 }
 
@@ -9351,5 +9810,426 @@ func float64Touch(streams *call.Streams, args *call.Update[float64], n int) {
 		*at[float64](s2, i) = float64(v5)
 		*at[float64](s3, i) = float64(v6)
 		*at[float64](s0, i) = float64(v7)
+	}
+}
+
+// float64PrimitiveCopy is a step of a program.
+func float64PrimitiveCopy(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		*at[float64](s0, i) = float64(v4)
+	}
+}
+
+// float64PrimitiveAbs is a step of a program.
+func float64PrimitiveAbs(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := float64(math.Abs(float64(v4)))
+		*at[float64](s0, i) = float64(v5)
+	}
+}
+
+// float64PrimitiveSign is a step of a program.
+func float64PrimitiveSign(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := float64(math.Float32frombits(0x0))
+		v6 := float64(math.Float32frombits(0x3f800000))
+		v7 := float64(math.Float32frombits(0x0))
+		v8 := pick(v5 < v4, v6, v7)
+		v9 := float64(math.Float32frombits(0x0))
+		v10 := float64(math.Float32frombits(0x3f800000))
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := pick(v4 < v9, v10, v11)
+		v13 := v8 - v12
+		*at[float64](s0, i) = float64(v13)
+	}
+}
+
+// float64PrimitiveSqrt is a step of a program.
+func float64PrimitiveSqrt(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := float64(math.Sqrt(float64(v4)))
+		*at[float64](s0, i) = float64(v5)
+	}
+}
+
+// float64PrimitiveAdd is a step of a program.
+func float64PrimitiveAdd(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := v4 + v9
+		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// float64PrimitiveMul is a step of a program.
+func float64PrimitiveMul(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := float64(v4 * v9)
+		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// float64PrimitiveDiv is a step of a program.
+func float64PrimitiveDiv(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := float64(v4 / v9)
+		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// float64PrimitiveMax is a step of a program.
+func float64PrimitiveMax(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := pick(v4 > v9, v4, v9)
+		v11 := pick(v4 != v4, v4, v10)
+		*at[float64](s0, i) = float64(v11)
+	}
+}
+
+// float64PrimitiveMin is a step of a program.
+func float64PrimitiveMin(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := pick(v4 < v9, v4, v9)
+		v11 := pick(v4 != v4, v4, v10)
+		*at[float64](s0, i) = float64(v11)
+	}
+}
+
+// float64PrimitiveLess is a step of a program.
+func float64PrimitiveLess(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := float64(math.Float32frombits(0x3f800000))
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := pick(v4 < v9, v10, v11)
+		*at[float64](s0, i) = float64(v12)
+	}
+}
+
+// float64PrimitiveLessEqual is a step of a program.
+func float64PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := float64(math.Float32frombits(0x3f800000))
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := pick(v4 <= v9, v10, v11)
+		*at[float64](s0, i) = float64(v12)
+	}
+}
+
+// float64PrimitiveEqual is a step of a program.
+func float64PrimitiveEqual(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := float64(math.Float32frombits(0x3f800000))
+		v11 := float64(math.Float32frombits(0x0))
+		v12 := pick(v4 == v9, v10, v11)
+		*at[float64](s0, i) = float64(v12)
+	}
+}
+
+// float64PrimitiveWhere is a step of a program.
+func float64PrimitiveWhere(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float64](s3, i)
+		v12 := float64(v10 * v11)
+		v14 := v12 + v13
+		v15 := float64(math.Float32frombits(0x0))
+		v16 := pick(v4 == v15, v14, v9)
+		*at[float64](s0, i) = float64(v16)
+	}
+}
+
+// float64PrimitiveAddProduct is a step of a program.
+func float64PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float64](s3, i)
+		v12 := float64(v10 * v11)
+		v14 := v12 + v13
+		v16 := float64(v4 * v9)
+		v17 := float64(v16 * v15)
+		v18 := v17 + v14
+		*at[float64](s0, i) = float64(v18)
+	}
+}
+
+// float64PrimitiveAddQuotient is a step of a program.
+func float64PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float64](s3, i)
+		v12 := float64(v10 * v11)
+		v14 := v12 + v13
+		v16 := float64(v4 / v9)
+		v17 := float64(v16 * v15)
+		v18 := v17 + v14
+		*at[float64](s0, i) = float64(v18)
+	}
+}
+
+// float64PrimitiveAddOverRoot is a step of a program.
+func float64PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v3 := args.Shift[0]
+	v6 := args.Scale[1]
+	v8 := args.Shift[1]
+	v11 := args.Scale[2]
+	v13 := args.Shift[2]
+	v15 := args.Factor
+	v16 := args.RootScale
+	v17 := args.RootShift
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s2, i)
+		v7 := float64(v5 * v6)
+		v9 := v7 + v8
+		v10 := *at[float64](s3, i)
+		v12 := float64(v10 * v11)
+		v14 := v12 + v13
+		v18 := float64(math.Sqrt(float64(v9)))
+		v19 := float64(v18 * v16)
+		v20 := v19 + v17
+		v21 := float64(v4 / v20)
+		v22 := float64(v21 * v15)
+		v23 := v22 + v14
+		*at[float64](s0, i) = float64(v23)
+	}
+}
+
+// float64PrimitiveBlend is a step of a program.
+func float64PrimitiveBlend(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Scale[0]
+	v4 := args.Scale[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v3 := *at[float64](s2, i)
+		v5 := float64(v3 * v4)
+		v6 := v2 + v5
+		*at[float64](s0, i) = float64(v6)
+	}
+}
+
+// float64PrimitiveBlendProduct is a step of a program.
+func float64PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Scale[0]
+	v4 := args.Scale[1]
+	v7 := args.Scale[2]
+	v9 := args.Factor
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v2 := float64(v0 * v1)
+		v3 := *at[float64](s2, i)
+		v5 := float64(v3 * v4)
+		v6 := *at[float64](s3, i)
+		v8 := float64(v6 * v7)
+		v10 := float64(v2 * v5)
+		v11 := float64(v10 * v9)
+		v12 := v11 + v8
+		*at[float64](s0, i) = float64(v12)
+	}
+}
+
+// float64PrimitiveAddSquare is a step of a program.
+func float64PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := float64(v0 * v0)
+		v3 := v2 + v1
+		*at[float64](s0, i) = float64(v3)
 	}
 }

@@ -134,6 +134,25 @@ func sse2Kernels() *Set {
 	s.WeighRow = sse2WeighRow
 	s.NormaliseRow = sse2NormaliseRow
 	s.DescendRow = sse2DescendRow
+	s.Primitives[0] = sse2PrimitiveCopy
+	s.Primitives[1] = sse2PrimitiveAbs
+	s.Primitives[2] = sse2PrimitiveSign
+	s.Primitives[3] = sse2PrimitiveSqrt
+	s.Primitives[4] = sse2PrimitiveAdd
+	s.Primitives[5] = sse2PrimitiveMul
+	s.Primitives[6] = sse2PrimitiveDiv
+	s.Primitives[7] = sse2PrimitiveMax
+	s.Primitives[8] = sse2PrimitiveMin
+	s.Primitives[9] = sse2PrimitiveLess
+	s.Primitives[10] = sse2PrimitiveLessEqual
+	s.Primitives[11] = sse2PrimitiveEqual
+	s.Primitives[12] = sse2PrimitiveWhere
+	s.Primitives[13] = sse2PrimitiveAddProduct
+	s.Primitives[14] = sse2PrimitiveAddQuotient
+	s.Primitives[15] = sse2PrimitiveAddOverRoot
+	s.Primitives[16] = sse2PrimitiveBlend
+	s.Primitives[17] = sse2PrimitiveBlendProduct
+	s.Primitives[18] = sse2PrimitiveAddSquare
 	return s
 }
 
@@ -751,3 +770,98 @@ func sse2NormaliseRow(streams *call.Streams, args *call.Row, n int)
 //
 //go:noescape
 func sse2DescendRow(streams *call.Streams, args *call.Row, n int)
+
+// sse2PrimitiveCopy is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAbs is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAbs(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveSign is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveSign(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveSqrt is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveSqrt(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAdd is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAdd(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveMul is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMul(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveDiv is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveDiv(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveMax is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMax(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveMin is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMin(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveLess is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveLess(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveLessEqual is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveEqual is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveEqual(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveWhere is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveWhere(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAddProduct is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAddQuotient is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAddOverRoot is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveBlend is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveBlend(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveBlendProduct is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2PrimitiveAddSquare is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)

@@ -6,6 +6,7 @@ import (
 
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/kernel/call"
+	"goptim/gosrc/internal/program"
 	"goptim/gosrc/internal/rng"
 	"goptim/gosrc/internal/rule"
 )
@@ -18,6 +19,9 @@ type (
 	// Codec converts or reduces n elements.
 	Codec = func(streams *call.Streams, noise *rng.Noise, n int)
 )
+
+// Primitives are the loops that programs run on, in the arithmetic of T.
+type Primitives[T float32 | float64] [program.PrimitiveCount]func(streams *call.Streams, args *call.Operands[T], n int)
 
 // Codecs convert between float32 and one format. Those that the format has no use for are nil.
 type Codecs struct {
@@ -41,6 +45,7 @@ type Set struct {
 	Row    [rule.MaxCodes]Update
 	Codecs [stateTypes]Codecs
 	Samplers
+	Primitives Primitives[float32]
 
 	MeasureRow, WeighRow, NormaliseRow, DescendRow RowKernel
 }
@@ -55,7 +60,8 @@ func (s *Set) Fused(r *rule.Rule, m rule.Mix) Update {
 
 // Float64Updates are the rules in float64 arithmetic, by code.
 type Float64Updates struct {
-	Update [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int)
+	Update     [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int)
+	Primitives Primitives[float64]
 }
 
 // Float64 serves every instruction set, and takes any n.

@@ -1,7 +1,10 @@
 // Package rule says what the declaration of an update rule holds. The declarations are in package rules.
 package rule
 
-import "goptim/gosrc/internal/dtype"
+import (
+	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/program"
+)
 
 // The limits of a declaration. The first two are part of the C ABI.
 const (
@@ -27,13 +30,15 @@ type Rule struct {
 	Lazy    bool // it is sound to step only the rows that have a gradient
 	Private bool // absent from the C header and the Go API
 	Partial bool // it is only the element-wise pass of a step, whose other passes are the caller's
-	Reduces bool // it takes sums over the whole tensor, so its passes are written by hand and it has no kernel
+	Reduces bool // it takes sums over the whole tensor, so it has no kernel: its passes are a Program's, or written by hand
 
 	// Output, if set, is what errors call the tensor in the weight's place, which is written but never read.
 	Output string
 	// Fused lists the mixes that get a kernel of their own, besides Float32. Any other goes through the codecs.
 	Fused   []Mix
 	Formula Formula
+	// Program, if set, is the arithmetic of a rule that was recorded at run time, which has no kernel.
+	Program *program.Program
 
 	// Advance, if set, moves on the Values that count a group's iterations. Whoever holds them calls it once after
 	// each iteration that was not skipped.

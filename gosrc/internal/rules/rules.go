@@ -14,7 +14,7 @@ var byCode [rule.MaxCodes]*rule.Rule
 // register adds a declaration. A faulty one stops the generator, and so never reaches a user.
 func register(r rule.Rule) *rule.Rule {
 	switch {
-	case byCode[r.Code] != nil || Named(r.Name) != nil:
+	case byCode[r.Code] != nil || Named(r.Name) != nil || r.Code == ProgramCode:
 		panic(fmt.Sprintf("rule %s: its name or its code %d is taken", r.Name, r.Code))
 	case len(r.Values) > rule.MaxValues || len(r.Slots) > rule.MaxSlots || len(r.Scalars) > rule.MaxScalars:
 		panic(fmt.Sprintf("rule %s has too many values, slots or scalars", r.Name))

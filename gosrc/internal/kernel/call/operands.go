@@ -1,0 +1,16 @@
+package call
+
+// The streams of a program's primitive: its result, which may be one of its operands, then those, and then Hints
+// arrays that it only prefetches. Requests in a burst between the loops would leave the arithmetic waiting.
+const (
+	Out   = 0
+	In0   = 1
+	Hint0 = In0 + 3
+	Hints = 2
+)
+
+// Operands holds the scalars of a primitive, which reads each operand as x*Scale + Shift.
+type Operands[T float32 | float64] struct {
+	Scale, Shift                 [3]T
+	Factor, RootScale, RootShift T
+}

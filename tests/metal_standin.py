@@ -72,6 +72,7 @@ class StandIn:
                 "fill": lambda out: [out],
             }.items():
                 patch.setattr(_library, name, self._as_on_a_mac(getattr(_library, name), tensors_of))
-            patch.setattr(_library, "unready", lambda rows, _: list(range(len(rows))))
+            patch.setattr(_library, "are_plain", lambda _: False)
+            patch.setattr(_library, "sort", lambda rows, *_: [(at, _library.ODD, row) for at, row in enumerate(rows)])
             yield "cpu"
         assert not self._runtime.standin_take_violations()

@@ -16,15 +16,15 @@ import pytest
 import torch
 
 import goptim
-from goptim._cli.optimizers import ready, rule_of
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS, ready, rule_of
 from goptim._runtime import library as _library
 from goptim._step import torch_path as _fallback
 
 # The table that drives the shared tests: each class that steps dense gradients element by element, with each of its
 # examples. A new class joins it by itself.
-ELEMENTWISE = [name for name, cls in OPTIMIZERS.items() if not cls._dense_error and rule_of(cls, {}).element_wise]
-VARIANTS = [(name, options) for name in ELEMENTWISE for options in OPTIMIZERS[name]._examples]
+_DENSE = {name: cls for name, cls in OPTIMIZERS.items() if not cls._family.dense_error}
+ELEMENTWISE = [name for name, cls in _DENSE.items() if rule_of(cls, {}).element_wise]
+VARIANTS = [(name, options) for name in ELEMENTWISE for options in OPTIMIZERS[name]._family.examples]
 PACKAGES = {"Lion": "lion_pytorch", "AdamWScheduleFree": "schedulefree"}  # the references that torch lacks
 
 RULES = ("AdamW", "Adam", "Adamax")  # those with Adam's options and state, for tests that name them
@@ -64,7 +64,7 @@ def counting():
 
     def counted_kernel(sections, *arguments, **options):
         norm = kernel_step(sections, *arguments, **options)
-        if norm is None or math.isfinite(norm.value):
+        if norm is None or (isinstance(norm, _library.Norm) and math.isfinite(norm.value)):
             count.rows += sum(len(section.rows) for section in sections)
         return norm
 

@@ -2,58 +2,79 @@
 
 from ._cli.run import start_if_asked
 
-start_if_asked()  # before the slow import of torch
+start_if_asked()
 
 # ruff: noqa: E402
-from . import functional, random
-from ._optim.adadelta import Adadelta
-from ._optim.adafactor import Adafactor
-from ._optim.adagrad import Adagrad
-from ._optim.adam import Adam, AdamW, CPUAdam
-from ._optim.adamax import Adamax
-from ._optim.asgd import ASGD
-from ._optim.backward import step_in_backward
-from ._optim.explain import explain
-from ._optim.lion import Lion
-from ._optim.muon import Muon
-from ._optim.nadam import NAdam
-from ._optim.radam import RAdam
-from ._optim.rmsprop import RMSprop
-from ._optim.rprop import Rprop
-from ._optim.schedule_free import AdamWScheduleFree
-from ._optim.sgd import SGD
-from ._optim.sparse_adam import SparseAdam
-from ._patch.allocator import reuse_memory
-from ._patch.clipping import clip_grad_norm_
-from ._patch.handle import patch
-from ._runtime.info import info
-from ._version import __version__
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ASGD",
-    "SGD",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "AdamWScheduleFree",
-    "Adamax",
-    "CPUAdam",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "SparseAdam",
-    "__version__",
-    "clip_grad_norm_",
-    "explain",
-    "functional",
-    "info",
-    "patch",
-    "random",
-    "reuse_memory",
-    "step_in_backward",
-]
+from . import _runtime as _runtime  # it notes this process, to know a fork by
+from ._version import __version__ as __version__
+
+# Each name's module is imported when the name is first used. So `run` defines no optimizer that a program could see.
+_MODULES = {
+    "ASGD": "_optim.asgd",
+    "SGD": "_optim.sgd",
+    "Adadelta": "_optim.adadelta",
+    "Adafactor": "_optim.adafactor",
+    "Adagrad": "_optim.adagrad",
+    "Adam": "_optim.adam",
+    "AdamW": "_optim.adam",
+    "AdamWScheduleFree": "_optim.schedule_free",
+    "Adamax": "_optim.adamax",
+    "CPUAdam": "_optim.adam",
+    "Lion": "_optim.lion",
+    "Muon": "_optim.muon",
+    "NAdam": "_optim.nadam",
+    "RAdam": "_optim.radam",
+    "RMSprop": "_optim.rmsprop",
+    "Rprop": "_optim.rprop",
+    "SparseAdam": "_optim.sparse_adam",
+    "clip_grad_norm_": "_patch.clipping",
+    "explain": "_optim.explain",
+    "functional": "functional",
+    "info": "_runtime.info",
+    "patch": "_patch.handle",
+    "random": "random",
+    "reuse_memory": "_patch.allocator",
+    "step_in_backward": "_optim.backward",
+}
+
+if TYPE_CHECKING:
+    from . import functional as functional
+    from . import random as random
+    from ._optim.adadelta import Adadelta as Adadelta
+    from ._optim.adafactor import Adafactor as Adafactor
+    from ._optim.adagrad import Adagrad as Adagrad
+    from ._optim.adam import Adam as Adam
+    from ._optim.adam import AdamW as AdamW
+    from ._optim.adam import CPUAdam as CPUAdam
+    from ._optim.adamax import Adamax as Adamax
+    from ._optim.asgd import ASGD as ASGD
+    from ._optim.backward import step_in_backward as step_in_backward
+    from ._optim.explain import explain as explain
+    from ._optim.lion import Lion as Lion
+    from ._optim.muon import Muon as Muon
+    from ._optim.nadam import NAdam as NAdam
+    from ._optim.radam import RAdam as RAdam
+    from ._optim.rmsprop import RMSprop as RMSprop
+    from ._optim.rprop import Rprop as Rprop
+    from ._optim.schedule_free import AdamWScheduleFree as AdamWScheduleFree
+    from ._optim.sgd import SGD as SGD
+    from ._optim.sparse_adam import SparseAdam as SparseAdam
+    from ._patch.allocator import reuse_memory as reuse_memory
+    from ._patch.clipping import clip_grad_norm_ as clip_grad_norm_
+    from ._patch.handle import patch as patch
+    from ._runtime.info import info as info
+else:
+    __all__ = [*_MODULES, "__version__"]
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        globals()[name] = module if _MODULES[name] == name else getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

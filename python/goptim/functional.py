@@ -14,25 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._optim.adam import Adam
-from ._optim.adamax import Adamax
-from ._optim.hazards import FLOAT16_MOMENTS
+from ._rules import torchs
 from ._runtime.library import Row
-from ._runtime.rules import COMPENSATION, COUNTER, RULES
+from ._runtime.rules import COMPENSATION, COUNTER
 from ._runtime.tensors import NARROW_DTYPES, refuse_tracing
 from ._runtime.torch_private import increment_versions, outside_graph
 from ._state.compensation import is_compensated
-from ._state.settings import (
-    Family,
-    Settings,
-    TorchBatch,
-    checked_max_grad_norm,
-    checked_rounding,
-    checked_seed,
-    unscaling_factor,
-)
+from ._state.floats import FLOAT16_MOMENTS
+from ._state.options import DEFAULTS, overridden, unscaling_factor
+from ._state.settings import Family, Run, Settings, TorchBatch
 from ._step import clip
-from ._step.step import Caller, Run, advance, torch_path_warning
+from ._step.step import Call, Caller, advance, torch_path_warning
 
 __all__ = ["adam_step", "adamax_step", "adamax_update"]
 
@@ -57,7 +49,7 @@ def adam_step(
     bias_correction: bool = True,
     div_scale: float | Tensor | None = None,
     max_grad_norm: float | None = None,
-    rounding: str = "nearest",
+    rounding: str = "auto",
     compensations: Iterable[Tensor | None] | None = None,
     seed: int = 0,
 ) -> Tensor | None:
@@ -71,10 +63,12 @@ def adam_step(
         raise ValueError("max_exp_avg_sqs was given, but amsgrad is False")
     group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
     group |= dict(decoupled_weight_decay=decoupled_weight_decay, amsgrad=amsgrad)
-    settings = Settings(Adam, Adam._rule(group), group, None, bias_correction, rounding)
+    settings = _settings(
+        torchs.Adam(), group, bias_correction=bias_correction, max_grad_norm=max_grad_norm, rounding=rounding, seed=seed
+    )
     state: dict[str, Any] = dict(step=steps, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs, compensation=compensations)
     state["max_exp_avg_sq"] = maxima if amsgrad else None
-    return _step_lists(settings, params, grads, state, div_scale, max_grad_norm, seed)
+    return _step_lists(settings, params, grads, state, div_scale)
 
 
 def adamax_step(
@@ -92,15 +86,22 @@ def adamax_step(
     bias_correction: bool = True,
     div_scale: float | Tensor | None = None,
     max_grad_norm: float | None = None,
-    rounding: str = "nearest",
+    rounding: str = "auto",
     compensations: Iterable[Tensor | None] | None = None,
     seed: int = 0,
 ) -> Tensor | None:
     """One step of `goptim.Adamax`, in place. The keywords and the result are those of `adam_step`."""
     group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
     state: dict[str, Any] = dict(step=steps, exp_avg=exp_avgs, exp_inf=exp_infs, compensation=compensations)
-    settings = Settings(Adamax, Adamax._rule(group), group, None, bias_correction, rounding)
-    return _step_lists(settings, params, grads, state, div_scale, max_grad_norm, seed)
+    settings = _settings(
+        torchs.Adamax(),
+        group,
+        bias_correction=bias_correction,
+        max_grad_norm=max_grad_norm,
+        rounding=rounding,
+        seed=seed,
+    )
+    return _step_lists(settings, params, grads, state, div_scale)
 
 
 def adamax_update(
@@ -113,6 +114,8 @@ def adamax_update(
     betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
     eps: float = 1e-8,
     out: Tensor | None = None,
+    rounding: str = "auto",
+    seed: int = 0,
 ) -> Tensor:
     """Advances Adamax's moments, and returns the tensor to subtract from the weights.
 
@@ -133,23 +136,26 @@ def adamax_update(
     if out is None:
         out = torch.empty_like(grad)
     group = dict(lr=lr, betas=betas, eps=eps, weight_decay=0)
-    settings = Settings(_AdamaxUpdate, RULES["adamax_update"], group)
-    _step_lists(settings, [out], [grad], dict(step=[step], exp_avg=[exp_avg], exp_inf=[exp_inf]), None, None, 0)
+    settings = _settings(_AdamaxUpdate(), group, rounding=rounding, seed=seed)
+    _step_lists(settings, [out], [grad], dict(step=[step], exp_avg=[exp_avg], exp_inf=[exp_inf]), None)
     return out
 
 
-class _AdamaxUpdate(Family):
+class _AdamaxUpdate(torchs.Adamax):
     """Its weight is an output, which no kernel reads."""
 
-    _sparse_error = Adamax._sparse_error
+    name = "adamax_update"
 
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
+    def torch_step(self, batch: TorchBatch) -> None:
         for out in batch.params:
             out.zero_()
-        Adamax._torch_step(batch)
+        super().torch_step(batch)
         for out in batch.params:
             out.neg_()
+
+
+def _settings(family: Family, group: dict[str, Any], **options: Any) -> Settings:
+    return Settings(family, family.rule(group), group, overridden(DEFAULTS, options))
 
 
 def _name_of(position: int) -> str:
@@ -167,19 +173,17 @@ def _step_lists(
     grads: Iterable[Tensor | None],
     state: dict[str, Any],
     div_scale: float | Tensor | None,
-    max_grad_norm: float | None,
-    seed: int,
 ) -> Tensor | None:
     refuse_tracing("goptim.functional")
-    checked_rounding(settings.rounding)
-    settings.check_numbers()
+    if refusal := settings.bad_number():
+        raise refusal.raised()
     if settings.group["lr"] < 0:
         raise ValueError(f"Invalid learning rate: lr is {settings.group['lr']}")
-    grad_scale, seed, rows = unscaling_factor(div_scale), checked_seed(seed), _rows(settings, params, grads, state)
+    call = Call(unscaling_factor(div_scale), settings.options.seed, settings.options.max_grad_norm)
+    rows = _rows(settings, params, grads, state)
     owned = [tensor for row in rows for tensor in (row.state or {}).values()]
     counters = [(row, (row.state or {})[COUNTER]) for row in rows]
-    caller = Caller(None, _name_of, _warn_of_torch_path)
-    norm = advance([Run(settings, rows)], caller, grad_scale, seed, checked_max_grad_norm(max_grad_norm))
+    norm = advance([Run(settings, rows)], Caller(None, _name_of, on_torch_path=_warn_of_torch_path), call)
     if norm is None or math.isfinite(norm.value):
         increment_versions(owned)  # the caller's moments may be in an autograd graph
         for row, counter in counters:
@@ -203,7 +207,7 @@ def _hand_back_counter(row: Row, given: Tensor) -> None:
 
 def _rows(settings: Settings, params: Iterable[Tensor], grads: Iterable[Any], state: dict[str, Any]) -> list[Row]:
     given = dict(param=params, grad=grads) | {key: tensors for key, tensors in state.items() if tensors is not None}
-    if COMPENSATION in given and settings.rounding != "compensated":
+    if COMPENSATION in given and settings.options.rounding != "compensated":
         raise ValueError('compensations was given, but rounding is not "compensated"')
     columns = {}
     for key, tensors in given.items():

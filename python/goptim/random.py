@@ -24,7 +24,7 @@ from ._runtime import library as _library
 from ._runtime import metal as _metal
 from ._runtime.tensors import PLAIN_TYPES, refuse_tracing
 from ._runtime.torch_private import is_transform_wrapper, outside_graph, outside_transforms
-from ._state.settings import checked_seed
+from ._state.options import checked
 
 __all__ = ["exponential", "normal", "stable", "uniform"]
 
@@ -204,7 +204,7 @@ def _key(seed: int | None, generator: torch.Generator | None) -> int:
         seed = int(word.random_(-(2**63), None, generator=generator))
     elif generator is not None:
         raise ValueError("pass seed or generator, not both")
-    return checked_seed(seed)
+    return int(checked("seed", seed))
 
 
 def _is_writable(out: Tensor) -> bool:

@@ -16,7 +16,7 @@ from goptim._bench.cases import CASES, DEFAULT_CASES, scaling
 from goptim._bench.results import Result
 from goptim._bench.workload import IdleWorkload, Workload
 from goptim._cli import check as _check
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
 from goptim._step import route as _route
@@ -128,8 +128,8 @@ def test_check_fails_when_an_instruction_set_differs_within_rounding(only_adamw,
 
 
 def test_check_fails_when_a_kernel_departs_from_the_torch_operator_form(only_adamw, monkeypatch, capsys):
-    values = goptim.AdamW._values
-    monkeypatch.setattr(goptim.AdamW, "_values", staticmethod(lambda group: values(group) | {"eps": 0.11}))
+    values = goptim.AdamW._family.values
+    monkeypatch.setattr(goptim.AdamW._family, "values", lambda group: values(group) | {"eps": 0.11})
     assert main(["check"]) == 1
     assert "weight after step 1" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ import torch
 from simulated import TYPE, Simulator
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from goptim._step.offload import ring
 from goptim._step.offload.link import Link, accelerator
 from support import assert_same, native, params_of, set_grads

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from goptim._step.offload.chunks import boxes
 from support import assert_same, native, params_of
 
@@ -48,7 +48,7 @@ def test_every_rule(gpu, rule, mode):
     dtype, options = MODES[mode]
     accepted = inspect.signature(getattr(goptim, rule)).parameters
     variant = {name: value for name, value in VARIANTS.items() if name in accepted}
-    if options.get("state_dtype") == torch.int8 and not OPTIMIZERS[rule]._rule(variant).int8:
+    if options.get("state_dtype") == torch.int8 and not OPTIMIZERS[rule]._family.rule(variant).int8:
         options = options | {"state_dtype": torch.bfloat16}
     assert_mode_has_the_same_bits(gpu, rule, dtype, variant | options)
 

@@ -62,13 +62,16 @@ def test_max_grad_norm(gpu, dtype):
     offloaded.max_grad_norm = 2.0
     for optimizer in (offloaded, oracle):
         queue_grads(gpu, params_of(optimizer), 0)
-    with native(), mock.patch.object(offload, "step", wraps=offload.step) as step:
+    with (
+        native(),
+        mock.patch.object(offload.Offload, "write", autospec=True, side_effect=offload.Offload.write) as step,
+    ):
         offloaded.step()
     norm = torch.cat([param.grad.double().flatten() for param in params_of(oracle)]).norm()
-    factor = step.call_args.args[1]
+    factor = step.call_args.args[1].grad_scale
     assert_close(offloaded.grad_norm, norm)
     assert factor == pytest.approx(2 / norm.item(), rel=2e-6)
-    oracle._advance(oracle._everything(), factor)
+    oracle._advance(None, factor)
     assert_same_bits(offloaded, oracle)
 
 

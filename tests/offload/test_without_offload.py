@@ -11,7 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
+from goptim._optim import base
 from goptim._step import torch_path
 from support import assert_close, assert_same, counting, parameter, params_of
 
@@ -32,6 +33,11 @@ class Operators(TorchDispatchMode):
         if func.namespace == "aten" and not is_host_read:
             self.names.append(func.overloadpacket.__name__)
         return func(*args, **kwargs or {})
+
+
+def launched(names):
+    """Rounding takes a view of each tensor, which launches nothing."""
+    return [name for name in names if name != "as_strided"]
 
 
 def operators_of_a_step(count, dtype, device="meta", div_scale=None, rule=goptim.AdamW, **options):
@@ -55,9 +61,11 @@ def operators_of_a_step(count, dtype, device="meta", div_scale=None, rule=goptim
     ],
     ids=str,
 )
-def test_the_operators_do_not_grow_with_the_parameters(dtype, options, batching):
-    few, many = (operators_of_a_step(count, dtype, **options, **{batching: True}) for count in (2, 12))
-    assert few == many
+@pytest.mark.parametrize("rounding", ["nearest", "auto"])
+def test_the_operators_do_not_grow_with_the_parameters(dtype, options, batching, rounding):
+    few, many = (operators_of_a_step(n, dtype, rounding=rounding, **options, **{batching: True}) for n in (2, 12))
+    assert launched(few) == launched(many)
+    assert few == many or rounding == "auto"
     assert ("_fused_adamw_" in many) == (batching == "fused")
 
 
@@ -66,7 +74,7 @@ def test_nor_do_those_of_other_rules(name):
     """Torch's own foreach code for ASGD and Rprop has some operators for each parameter."""
     options = {"momentum": 0.9} if name == "SGD" else {}
     few, many = (operators_of_a_step(n, torch.bfloat16, rule=OPTIMIZERS[name], foreach=True, **options) for n in (2, 6))
-    assert few == many
+    assert launched(few) == launched(many)
 
 
 def test_each_dtype_is_one_batch_in_any_dense_layout():
@@ -74,18 +82,18 @@ def test_each_dtype_is_one_batch_in_any_dense_layout():
     weights[2:] = [weight.permute(2, 0, 3, 1) for weight in weights[2:]]
     optimizer = goptim.AdamW([parameter(weight, 1) for weight in weights], fused=True)
     optimizer.step()
-    with mock.patch.object(torch_path, "check", side_effect=AssertionError), Operators() as operators:
+    with mock.patch.object(torch_path, "_fault", side_effect=AssertionError), Operators() as operators:
         optimizer.step()
     assert operators.names == ["_foreach_add_", "_fused_adamw_"] * 2
 
 
 def test_with_narrow_moments_only_the_views_grow():
     few, many = (operators_of_a_step(count, torch.float16, fused=True, state_dtype=torch.float16) for count in (2, 12))
-    assert [name for name in few if name != "as_strided"] == [name for name in many if name != "as_strided"]
+    assert launched(few) == launched(many)
 
 
 def test_fused_bfloat16_is_torchs_own_two_operators():
-    names = operators_of_a_step(5, torch.bfloat16, fused=True, state_dtype=torch.bfloat16)
+    names = operators_of_a_step(5, torch.bfloat16, fused=True, state_dtype=torch.bfloat16, rounding="nearest")
     assert names == ["_foreach_add_", "_fused_adamw_"]
 
 
@@ -96,7 +104,7 @@ def test_chunks_bound_the_temporaries():
 
 @pytest.mark.parametrize("device", ["cuda", "xpu"])
 def test_other_accelerators_keep_fused(device):
-    with FakeTensorMode(), mock.patch.object(goptim.AdamW, "_refuse_capture"):
+    with FakeTensorMode(), mock.patch.object(base, "check_graph_capture"):
         assert operators_of_a_step(3, torch.float32, device, fused=True) == ["_foreach_add_", "_fused_adamw_"]
 
 
@@ -253,7 +261,7 @@ def test_the_quick_way_to_torchs_path_drops_no_check(damage, message):
     params = [parameter(torch.empty(3, device="meta"), 1) for _ in range(2)]
     optimizer = goptim.AdamW(params)
     optimizer.step()
-    with mock.patch.object(torch_path, "check", side_effect=AssertionError):
+    with mock.patch.object(torch_path, "_fault", side_effect=AssertionError):
         optimizer.step()
     damage(optimizer.state[params[1]])
     with pytest.raises(RuntimeError, match=f"parameter 1: {message}"):

@@ -28,7 +28,7 @@ OUR_OPTIONS = {
     "state_dtype": None,
     "bias_correction": True,
     "max_grad_norm": None,
-    "rounding": "nearest",
+    "rounding": "auto",
     "seed": 0,
     "offload": False,
     "lazy": False,

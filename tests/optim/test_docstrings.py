@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from goptim import functional
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 
 MODULES = {functional, *(sys.modules[cls.__module__] for cls in OPTIMIZERS.values())}
 WITH_EXAMPLES = [module for module in sorted(MODULES, key=str) if ">>>" in inspect.getsource(module)]

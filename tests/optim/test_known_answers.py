@@ -36,7 +36,7 @@ def test_every_length_leaves_the_sentinels_around_it(rule, dtype, device):
     weights, grads = (torch.where(inside, 1, 7).to(dtype) for _ in range(2))
     firsts, seconds = (torch.where(inside, 0, 7).to(wide) for _ in range(2))
     params = [parameter(weights[n, 3 : 3 + n], grads[n, 3 : 3 + n]) for n in range(258)]
-    optimizer = make(rule, params)
+    optimizer = make(rule, params, rounding="nearest")
     for n, param in enumerate(params):
         moments = {"exp_avg": firsts[n, 3 : 3 + n], second: seconds[n, 3 : 3 + n]}
         optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
@@ -54,7 +54,7 @@ def test_every_length_leaves_the_sentinels_around_it(rule, dtype, device):
 @pytest.mark.parametrize("rule", RULES)
 def test_shapes(rule, dtype, shape, device, kernel):
     weight = ones(shape, dtype=dtype, device=device)
-    optimizer = make(rule, [weight])
+    optimizer = make(rule, [weight], rounding="nearest")
     optimizer.step()
     assert_all(weight, AFTER_ONE_STEP[dtype])
     assert optimizer.state[weight]["step"] == 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import assert_same, clones, parameter, params_of, random_params, refused, snapshot, through_disk, train
 
 

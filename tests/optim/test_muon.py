@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import goptim
-from goptim._optim import muon
+from goptim._rules import muon
 from support import (
     Subclass,
     assert_close,

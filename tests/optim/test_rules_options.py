@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import (
     ELEMENTWISE,
     FLOATS,
@@ -67,11 +67,13 @@ def narrowed_grads(params, seed, dtype):
 @every_variant
 def test_a_16_bit_step_is_the_float32_step_rounded(rule, options, dtype, kernel):
     state_dtype = dtype if dtype in state_dtypes(rule, options) else None
-    narrow = build(rule, random_params(dtype, shapes=[(300,)]), state_dtype=state_dtype, **options)
+    narrow = build(rule, random_params(dtype, shapes=[(300,)]), state_dtype=state_dtype, rounding="nearest", **options)
     (weight,) = params_of(narrow)
     train(narrow, 1)  # which rounds the state's first values too
     for seed in (1, 2):
-        wide = build(rule, [parameter(weight.detach().float())], state_dtype=torch.float32, **options)
+        wide = build(
+            rule, [parameter(weight.detach().float())], state_dtype=torch.float32, rounding="nearest", **options
+        )
         wide.load_state_dict(narrow.state_dict())
         for optimizer in (narrow, wide):
             narrowed_grads(params_of(optimizer), seed, dtype)

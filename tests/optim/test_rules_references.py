@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import (
     ELEMENTWISE,
     PACKAGES,
@@ -118,7 +118,7 @@ def test_a_16_bit_checkpoint_of_the_reference_loads_widened(rule, options, kerne
 @pytest.mark.parametrize(
     ("rule", "options", "steps"),
     [
-        *((rule, OPTIMIZERS[rule]._examples[-1], 200) for rule in ELEMENTWISE),
+        *((rule, OPTIMIZERS[rule]._family.examples[-1], 200) for rule in ELEMENTWISE),
         *(pytest.param(*variant, 2000, marks=pytest.mark.integration) for variant in VARIANTS),
     ],
     ids=str,
@@ -179,11 +179,12 @@ def test_any_number_that_turns_nan_stops_the_whole_step(rule, options):
     with native():
         train(optimizer, 1)
     group = optimizer.param_groups[1]
-    declared = {value.name for value in optimizer._rule(group).values if not value.flag}
+    declared = {value.name for value in optimizer._family.rule(group).values if not value.flag}
+    pairs = {key for key, _, _ in optimizer._family.pairs}
     # Adagrad reads its first sum from the constructor alone.
-    for key in (declared | optimizer._pairs.keys()) & group.keys() - {"initial_accumulator_value"}:
+    for key in (declared | pairs) & group.keys() - {"initial_accumulator_value"}:
         good = group[key]
-        group[key] = (good[0], math.nan) if key in optimizer._pairs else math.nan
+        group[key] = (good[0], math.nan) if key in pairs else math.nan
         with refused(optimizer, ValueError, "(?i) is nan, but must be"):
             train(optimizer, 1)
         group[key] = good

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import goptim
-from goptim._optim import standin
-from goptim._optim.base import OPTIMIZERS
-from goptim._patch import tally
+from goptim._cli.optimizers import OPTIMIZERS
+from goptim._patch import guests, tally
 from goptim._runtime import library
 from support import (
     Subclass,
@@ -230,7 +229,6 @@ def with_a_subclass_last(params):
 
 TORCHS_STEPS = {
     "its own _init_group": OwnInitGroup,
-    "the key 'bias_correction'": lambda params: torch.optim.Adam([{"params": params, "bias_correction": False}]),
     "a subclass that goptim does not know": with_a_subclass_last,
     "differentiable": lambda params: torch.optim.Adam([p.detach() for p in params], differentiable=True),
 }
@@ -248,6 +246,15 @@ def test_what_no_kernel_takes_is_torchs_own_step(reason):
     assert len(routes) == len(patched.param_groups[0]["params"])
     assert all(route.backend == "torch" and reason in route.reason for route in routes)
     assert [(reason in entry.reason, count) for entry, count in tally.counts.items()] == [(True, 2)]
+
+
+def test_a_key_that_names_an_option_of_ours_means_nothing():
+    keys = {"bias_correction": False, "state_dtype": torch.int8, "max_grad_norm": 1e-3, "rounding": "up"}
+    patched, plain = twins(lambda params: torch.optim.Adam([{"params": params, **keys}]))
+    with goptim.patch(), native():
+        train(patched, 2)
+    train(plain, 2)
+    assert_follows(patched, plain)
 
 
 def test_a_value_that_goptim_refuses_is_torchs_to_judge():
@@ -382,6 +389,6 @@ def test_an_unhashable_subclass_still_steps():
 def test_a_frozen_first_weight_does_not_slow_the_way_to_torchs_step():
     params = random_params(device="meta")
     params[0].requires_grad_(False)
-    with goptim.patch(), mock.patch.object(standin, "of") as stood_in:
+    with goptim.patch(), mock.patch.object(guests, "groups") as stood_in:
         torch.optim.AdamW(params).step()
     assert not stood_in.called

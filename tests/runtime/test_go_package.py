@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from goptim._runtime.rules import RULES
 from support import native, parameter, require_tool
 
@@ -19,10 +19,10 @@ COMPARED = {name for name, rule in RULES.items() if not rule.private} - NOT_COMP
 def runs_in_python():
     """Yields each run as the Go program reads it, with the weights that it ends with."""
     for cls in OPTIMIZERS.values():
-        for options in cls._examples:
+        for options in cls._family.examples:
             weight = parameter(torch.randn(6, 7))
             optimizer = cls([weight], **options, max_grad_norm=6.0)
-            settings = optimizer._settings(optimizer.param_groups[0])
+            settings = optimizer._groups().settings(optimizer.param_groups[0])
             rule, given = settings.rule, settings.values()
             if rule.name not in COMPARED:
                 continue

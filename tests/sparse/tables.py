@@ -4,11 +4,11 @@ import inspect
 
 import torch
 
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import parameter
 
 LAZY = [name for name, rule in OPTIMIZERS.items() if "lazy" in inspect.signature(rule).parameters]
-LAZY_EXAMPLES = [(name, example) for name in LAZY for example in OPTIMIZERS[name]._examples]
+LAZY_EXAMPLES = [(name, example) for name in LAZY for example in OPTIMIZERS[name]._family.examples]
 
 
 def sparse(rows, values, shape):

@@ -11,7 +11,7 @@ from tables import LAZY, LAZY_EXAMPLES, as_tensors, lookups, sparse, table, trai
 from torch import nn
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import NARROW, Subclass, assert_close, assert_same, counting, native, parameter, refused, snapshot
 
 by_torch = pytest.mark.filterwarnings("ignore:goptim steps")
@@ -58,7 +58,7 @@ def test_every_rule_steps_its_rows_with_weight_decay(name, example):
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])
 def test_narrow_tables_and_state_round_as_dense_ones(name, dtype, rounding, state_dtype):
-    if state_dtype == torch.int8 and not OPTIMIZERS[name]._rule({}).int8:
+    if state_dtype == torch.int8 and not OPTIMIZERS[name]._family.rule({}).int8:
         state_dtype = torch.float16
     options = dict(lr=1e-3, lazy=True, rounding=rounding, state_dtype=state_dtype, seed=5)
     optimizer = OPTIMIZERS[name]([table((40, 256), dtype)], **options)
@@ -195,6 +195,7 @@ def test_the_norm_counts_a_row_after_its_repeats_are_summed(name, options):
 def test_torchs_path_steps_the_same_rows(name, example, dtype):
     """A subclass stands in for another device: neither takes a kernel."""
     options = example | {"lr": 0.1, "max_grad_norm": 2} | ({"lazy": True, "weight_decay": 0.25} if name in LAZY else {})
+    options["rounding"] = "nearest"
     weight, other = table(dtype=dtype), table(dtype=dtype).detach().as_subclass(Subclass).requires_grad_()
     with native(rows=3):
         ours = train(OPTIMIZERS[name]([weight], **options), 3)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import goptim
-from goptim._optim.base import OPTIMIZERS
+from goptim._cli.optimizers import OPTIMIZERS
 from support import assert_same, clones, params_of, random_params, refused, snapshot, through_disk, train
 
 pytestmark = pytest.mark.filterwarnings("error:.*checkpoint")
@@ -75,7 +75,7 @@ def test_residuals_do_not_return_after_a_step_without_them(kernel):
     unbroken = trained(rounding="compensated")
     unbroken.rounding = "nearest"
     train(unbroken, 1, first=2)
-    resumed = twin_of(unbroken)
+    resumed = twin_of(unbroken, rounding="nearest")
     resumed.load_state_dict(through_disk(unbroken.state_dict()))
     for optimizer in (unbroken, resumed):
         optimizer.rounding = "compensated"

@@ -1,4 +1,4 @@
-"""`rounding="stochastic"`: unbiased, and keyed by seed, position, step and element alone."""
+"""`rounding="stochastic"`: unbiased, and keyed by the seed, the step, the element and its numbers alone."""
 
 import itertools
 import math
@@ -39,10 +39,10 @@ def test_weights_and_moments_are_unbiased(rule, dtype, start, lr, device, kernel
         assert_unbiased(narrow.state[weight][key], wide.state[master][key])
 
 
-def coin_flips(dtype, seed=0, position=0, step=0):
+def coin_flips(dtype, seed=0, step=0):
     """For the weight and each moment, which elements rounded up in a step whose results lie halfway."""
     half = torch.finfo(dtype).eps / 2
-    params = [parameter(torch.ones(1)) for _ in range(position)] + [parameter(torch.ones(COUNT, dtype=dtype), 1)]
+    params = [parameter(torch.ones(COUNT, dtype=dtype), 1)]
     options = {"lr": half / 2, "betas": (half / 2, half / 2), "bias_correction": False, "eps": 0}
     optimizer = goptim.Adam([{"params": p} for p in params], rounding="stochastic", seed=seed, **options)
     moments = {key: torch.zeros(COUNT, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
@@ -53,7 +53,7 @@ def coin_flips(dtype, seed=0, position=0, step=0):
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 def test_noise_is_independent_across_keys_operands_and_neighbours(dtype, kernel):
-    keys = [{}, {"seed": 1}, {"seed": 2**32}, {"seed": -1}, {"position": 1}, {"step": 1}, {"step": 2}]
+    keys = [{}, {"seed": 1}, {"seed": 2**32}, {"seed": -1}, {"step": 1}, {"step": 2}]
     flips = [flip for key in keys for flip in coin_flips(dtype, **key)]
     flips += [flips[0].roll(lag) for lag in (1, 2, 3, 16, 128, 1024)]
     assert all(abs(flip.mean() - 0.5) < 0.01 for flip in flips)

@@ -7,7 +7,7 @@ import torch
 
 import goptim
 from goptim._runtime import library
-from goptim._step import route
+from goptim._step import sort
 from support import Subclass, assert_close, native, parameter, random_params, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:goptim steps")
@@ -23,7 +23,7 @@ def test_only_the_odd_parameter_is_routed(options, odd):
     plain = random_params(torch.bfloat16, shapes=[(5,), (5000,)])
     optimizer = goptim.AdamW([plain[0], parameter(odd.clone()), plain[1]], **options)
     train(optimizer, 1)
-    with spy(route, "route") as routed:
+    with spy(sort, "route") as routed:
         train(optimizer, 1)
     assert [call.args[0].position for call in routed.call_args_list] == [1]
 

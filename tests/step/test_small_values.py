@@ -80,7 +80,9 @@ def test_a_float16_second_moment_that_overflows_stops_its_weight(kernel):
 def test_subnormal_float16_moments_round_first_down_and_second_up(stepped_in, kernel):
     spacing = 2.0**-24
     weight = parameter(torch.ones(3), torch.tensor([19 * spacing, -19 * spacing, (1100 * spacing) ** 0.5]))
-    saved, optimizer = (goptim.Adam([weight], state_dtype=dtype) for dtype in (stepped_in, torch.float16))
+    saved, optimizer = (
+        goptim.Adam([weight], state_dtype=dtype, rounding="nearest") for dtype in (stepped_in, torch.float16)
+    )
     saved.step()
     optimizer.load_state_dict(saved.state_dict())
     assert optimizer.state[weight]["exp_avg"][:2].tolist() == [spacing, -spacing]  # from 1.9 spacings

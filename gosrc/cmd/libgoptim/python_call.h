@@ -24,14 +24,12 @@ int finish(reading *r, int status);
 int read_threads(PyObject *pair, void *result);
 
 /* The fields of a library.Row. */
-enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS, INDICES };
+enum { POSITION, WEIGHT, GRAD, STATE, FIRST, FLAGS, INDICES, WHOLE_SIZE, ROW_FIELDS };
 
-static inline int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_Size(row) > STATE; }
+static inline int is_row(PyObject *row) { return PyTuple_Check(row) && PyTuple_Size(row) == ROW_FIELDS; }
 
-/* The functions of python_collect.c and python_step.c. */
+/* The functions of python_collect.c, python_sort.c and python_step.c. */
 PyObject *collect_rows(PyObject *module, PyObject *args);
 PyObject *apply_rows(PyObject *module, PyObject *args);
-PyObject *unready_rows(PyObject *module, PyObject *args);
-
-/* The function of python_device.c. */
-PyObject *kinds_of_rows(PyObject *module, PyObject *args);
+PyObject *sort_rows(PyObject *module, PyObject *args);
+PyObject *are_plain(PyObject *module, PyObject *tensors);

@@ -3,6 +3,7 @@
 /* Turns the rows and sections of library.py into a goptim_call. */
 #include "python_call.h"
 
+#include <math.h>
 #include <stddef.h>
 #include <stdlib.h>
 
@@ -31,12 +32,13 @@ typedef struct section {
     long places[STATE_FIELDS];
     Py_ssize_t field_count, row_count;
     PyObject *rows;
+    long long count;
 } section;
 
 static int read_section(PyObject *tuple, section *s) {
     PyObject *values, *fields;
-    if (!PyArg_ParseTuple(tuple, "iiO!O!O!", &s->settings.rule, &s->settings.rounding, &PyList_Type, &values,
-                          &PyTuple_Type, &fields, &PyList_Type, &s->rows))
+    if (!PyArg_ParseTuple(tuple, "iiO!O!O!L", &s->settings.rule, &s->settings.rounding, &PyList_Type, &values,
+                          &PyTuple_Type, &fields, &PyList_Type, &s->rows, &s->count))
         return PYTHON_ERROR;
     s->settings.size = sizeof s->settings;
     s->settings.values = s->values;
@@ -45,7 +47,8 @@ static int read_section(PyObject *tuple, section *s) {
     s->row_count = PyList_Size(s->rows);
     if (s->settings.value_count > MAX_VALUES || s->field_count > STATE_FIELDS) return fail("a rule is too large");
     for (int i = 0; i < s->settings.value_count; i++) {
-        s->values[i] = PyFloat_AsDouble(PyList_GetItem(values, i));
+        PyObject *value = PyList_GetItem(values, i);
+        s->values[i] = PyNumber_Check(value) ? PyFloat_AsDouble(value) : NAN; /* which no range allows */
         if (s->values[i] == -1 && PyErr_Occurred()) return PYTHON_ERROR;
     }
     for (Py_ssize_t i = 0; i < s->field_count; i++) {
@@ -58,18 +61,15 @@ static int read_section(PyObject *tuple, section *s) {
 }
 
 static int read_row(reading *r, PyObject *row, Py_ssize_t index, const section *s, goptim_update *u, PyObject *weights) {
-    if (!row || !is_row(row)) return fail("a row must be a tuple of a position, a weight, a gradient and state");
+    if (!row || !is_row(row)) return fail("a row must be a library.Row");
     PyObject *weight = PyTuple_GetItem(row, WEIGHT), *state = PyTuple_GetItem(row, STATE);
-    *u = (goptim_update){.size = sizeof *u, .settings = &s->settings};
-    u->position = (uint32_t)PyLong_AsUnsignedLongMask(PyTuple_GetItem(row, POSITION));
+    /* Every position is 0: replicas that list their parameters in another order must draw the same noise. */
+    *u = (goptim_update){.size = sizeof *u, .settings = &s->settings, .step = s->count};
     u->weight = add(r, weight, index);
     u->grad = add(r, PyTuple_GetItem(row, GRAD), index);
-    if (PyTuple_Size(row) > FLAGS) {
-        u->first = PyLong_AsLongLong(PyTuple_GetItem(row, FIRST));
-        u->flags = (uint32_t)PyLong_AsLong(PyTuple_GetItem(row, FLAGS));
-    }
-    if (PyTuple_Size(row) > INDICES && PyTuple_GetItem(row, INDICES) != Py_None)
-        u->indices = add(r, PyTuple_GetItem(row, INDICES), index);
+    u->first = PyLong_AsLongLong(PyTuple_GetItem(row, FIRST));
+    u->flags = (uint32_t)PyLong_AsLong(PyTuple_GetItem(row, FLAGS));
+    if (PyTuple_GetItem(row, INDICES) != Py_None) u->indices = add(r, PyTuple_GetItem(row, INDICES), index);
     const goptim_tensor **fields = (const goptim_tensor **)((char *)u + offsetof(goptim_update, compensation));
     Py_ssize_t left = state == Py_None ? 0 : PyDict_Size(state);
     for (Py_ssize_t i = 0; i < s->field_count && left > 0; i++) {
@@ -87,7 +87,7 @@ static int read_rows(reading *r, const section *sections, Py_ssize_t count, gopt
     for (const section *s = sections; s < sections + count; s++)
         for (Py_ssize_t i = 0; i < s->row_count; i++, index++)
             if (read_row(r, PyList_GetItem(s->rows, i), index, s, &updates[index], weights)) return PYTHON_ERROR;
-    return read_all(r);
+    return read_tensors_with_metal(r->sources, r->tensors, r->count, &r->error.index);
 }
 
 static int called(PyObject *result) {
@@ -95,15 +95,17 @@ static int called(PyObject *result) {
     return result ? GOPTIM_OK : PYTHON_ERROR;
 }
 
-/* Gives the first dict of each pair the items of the second. */
+/* Makes each library.Commit. */
 static int commit(PyObject *commits) {
     int status = GOPTIM_OK;
     for (Py_ssize_t i = 0; status == GOPTIM_OK && i < PySequence_Size(commits); i++) {
-        PyObject *pair = PySequence_GetItem(commits, i), *stored, *state;
-        if (!pair || !PyArg_ParseTuple(pair, "OO", &stored, &state) ||
-            called(PyObject_CallMethod(stored, "clear", NULL)) || called(PyObject_CallMethod(stored, "update", "(O)", state)))
+        PyObject *change = PySequence_GetItem(commits, i), *target, *items;
+        int replaces;
+        if (!change || !PyArg_ParseTuple(change, "OOp", &target, &items, &replaces) ||
+            (replaces && called(PyObject_CallMethod(target, "clear", NULL))) ||
+            (PyDict_CheckExact(target) ? PyDict_Update(target, items) : called(PyObject_CallMethod(target, "update", "(O)", items))))
             status = PYTHON_ERROR;
-        Py_XDECREF(pair);
+        Py_XDECREF(change);
     }
     return status;
 }
@@ -138,16 +140,17 @@ static int is_brief(const goptim_call *call) {
     return 1;
 }
 
-/* apply(sections, (grad_scale, seed, max_norm, other_squares, check_only), threads, commits, written, on_written)
- * -> (norm, wide) or None. It commits and calls on_written itself, so that no signal handler can run in between. */
+/* apply(sections, (grad_scale, seed, max_norm, check_only), threads, commits, written, on_written)
+ * -> (status, index, message) if it wrote nothing, and otherwise (norm, wide) or None.
+ * It commits and calls on_written itself, so that no signal handler can run in between. */
 PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *listed, *commits, *written, *on_written;
     goptim_call call = {.size = sizeof call};
     unsigned long long seed;
     goptim_threads threads;
     int check_only;
-    if (!PyArg_ParseTuple(args, "O!(dKddp)O&OOO", &PyList_Type, &listed, &call.grad_scale, &seed, &call.max_norm,
-                          &call.other_squares, &check_only, read_threads, &threads, &commits, &written, &on_written))
+    if (!PyArg_ParseTuple(args, "O!(dKdp)O&OOO", &PyList_Type, &listed, &call.grad_scale, &seed, &call.max_norm,
+                          &check_only, read_threads, &threads, &commits, &written, &on_written))
         return NULL;
     call.seed = seed;
     call.flags = check_only ? GOPTIM_CHECK_ONLY : 0;
@@ -188,6 +191,8 @@ PyObject *apply_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_XDECREF(weights);
     free(updates);
     free(sections);
-    if (!finish(&r, status)) return NULL;
+    int refused = status == GOPTIM_BAD_TENSOR || status == GOPTIM_BAD_VALUE || status == NEEDS_PYTHON;
+    if (!finish(&r, refused ? GOPTIM_OK : status)) return NULL;
+    if (refused) return Py_BuildValue("(iLy)", status, (long long)r.error.index, r.error.message);
     return call.max_norm > 0 ? Py_BuildValue("(dN)", call.norm, PyBool_FromLong(wide)) : Py_NewRef(Py_None);
 }

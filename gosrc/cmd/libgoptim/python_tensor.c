@@ -7,6 +7,7 @@
 #include "python_tensor.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef void **handle;
 typedef int32_t (*get_int32)(handle, int32_t *);
@@ -15,7 +16,7 @@ typedef int32_t (*get_array)(handle, int64_t **);
 typedef int32_t (*get_pointer)(handle, void **);
 typedef int32_t (*get_constant)(void);
 
-enum { DTYPES = GOPTIM_INT64 + 1, LINE = 64, IMPL_LINES = 4 };
+enum { DTYPES = GOPTIM_INT64 + 1, LINE = 64, IMPL_LINES = 4, STORAGE_LINES = 2 };
 
 /* The words of a TensorImpl that point to its storage, its gradient's owner and its version. They serve only to
  * prefetch, so were one something else, that would only be wasted. */
@@ -34,7 +35,7 @@ static struct {
     get_int64 dim, numel, storage_offset, storage_size;
     get_array sizes, strides;
     get_pointer data_ptr;
-    int32_t dtypes[DTYPES], strided, cpu;
+    int32_t dtypes[DTYPES], strided, cpu, mps, meta;
     PyObject *tensor_type, *parameter_type;
     Py_ssize_t impl_offset;     /* in the Python object */
     Py_ssize_t negative_offset; /* in the TensorImpl */
@@ -72,6 +73,8 @@ PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     torch.data_ptr = (get_pointer)find(address_of, "get_data_ptr");
     torch.strided = constant(address_of, "layout_strided");
     torch.cpu = constant(address_of, "device_type_cpu");
+    torch.mps = constant(address_of, "device_type_mps");
+    torch.meta = constant(address_of, "device_type_meta");
     for (int i = 0; i < DTYPES; i++) torch.dtypes[i] = constant(address_of, dtypes[i].constant);
     if (PyErr_Occurred()) return NULL;
     torch.tensor_type = Py_NewRef(tensor_type);
@@ -146,12 +149,13 @@ int outline_of(PyObject *object, outline *tensor) {
         torch.sizes(&impl, &tensor->sizes) || torch.strides(&impl, &tensor->strides) ||
         torch.numel(&impl, &tensor->count) || torch.storage_size(&impl, &bytes) || torch.storage_offset(&impl, &offset))
         return 0;
-    tensor->on_cpu = tensor->device_type == torch.cpu;
+    int32_t type = tensor->device_type;
+    tensor->place = type == torch.cpu ? ON_CPU : type == torch.mps ? ON_METAL : type == torch.meta ? ON_META : AWAY;
     tensor->room = bytes / dtypes[tensor->dtype].size - offset;
     return 1;
 }
 
-void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
+static void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) {
         __builtin_prefetch(objects[i]);
         __builtin_prefetch((char *)objects[i] + torch.impl_offset);
@@ -159,6 +163,14 @@ void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) {
         char *impl = impl_of(objects[i]);
         for (int line = 0; impl && line < IMPL_LINES; line++) __builtin_prefetch(impl + line * LINE);
+    }
+}
+
+void prefetch_storages(PyObject **objects, Py_ssize_t count) {
+    prefetch_tensors(objects, count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char **words = impl_of(objects[i]);
+        for (int line = 0; words && line < STORAGE_LINES; line++) __builtin_prefetch(words[STORAGE_WORD] + line * LINE);
     }
 }
 
@@ -183,19 +195,46 @@ int64_t plain_count(PyObject *plain) {
     return torch.numel(&impl, &count) ? -1 : count;
 }
 
-int plain_equals(PyObject *plain, int64_t value) {
-    void *impl = impl_of(plain), *data;
-    int64_t bytes, offset;
-    if (dtype_of(impl) != GOPTIM_INT64 || plain_count(plain) != 1 || torch.data_ptr(&impl, &data) ||
-        torch.storage_size(&impl, &bytes) || torch.storage_offset(&impl, &offset))
-        return 0;
-    return data && (offset + 1) * (int64_t)sizeof value <= bytes && *(int64_t *)data == value;
+int64_t plain_rank(PyObject *plain) {
+    void *impl = impl_of(plain);
+    int64_t rank;
+    return torch.dim(&impl, &rank) ? -1 : rank;
 }
 
-static int read_torch(source *from, goptim_tensor *tensor) {
+int plain_has_values(PyObject *plain) {
+    void *impl = impl_of(plain), *data;
+    int32_t device;
+    if (torch.data_ptr(&impl, &data)) return 0;
+    return data || plain_count(plain) == 0 || (!torch.device_type(&impl, &device) && device == torch.meta);
+}
+
+/* Copies out the one element of a plain tensor on the CPU, if it has one and its storage holds it. */
+static int read_number(PyObject *plain, void *number, int64_t size) {
+    void *impl = impl_of(plain), *data;
+    int64_t bytes, offset;
+    if (plain_count(plain) != 1 || torch.data_ptr(&impl, &data) || torch.storage_size(&impl, &bytes) ||
+        torch.storage_offset(&impl, &offset) || !data || offset >= bytes / size)
+        return 0;
+    memcpy(number, data, size);
+    return 1;
+}
+
+int plain_equals(PyObject *plain, int64_t value) {
+    int64_t number;
+    return plain_dtype(plain) == GOPTIM_INT64 && read_number(plain, &number, sizeof number) && number == value;
+}
+
+int plain_can_count(PyObject *plain) {
+    float count;
+    return read_number(plain, &count, sizeof count) && count < 0x1p24f;
+}
+
+static int read_torch(source *from, goptim_tensor *tensor, int with_metal) {
     void *impl = from->impl;
-    tensor->dtype = dtype_of(impl);
-    if (tensor->dtype == NOT_PLAIN) return NEEDS_PYTHON;
+    int32_t device;
+    if (torch.device_type(&impl, &device) || !(device == torch.cpu || (with_metal && device == torch.mps)) ||
+        (tensor->dtype = dtype_anywhere(impl)) == NOT_PLAIN)
+        return NEEDS_PYTHON;
 
     int64_t rank, *sizes, *strides;
     void *data;
@@ -209,8 +248,9 @@ static int read_torch(source *from, goptim_tensor *tensor) {
         room[i] = sizes[i];
         room[rank + i] = strides[i];
     }
+    /* On mps, `data` is the id<MTLBuffer> plus the offset, so the same subtraction gives the buffer. */
     tensor->storage = data ? (void *)((uintptr_t)data - tensor->offset * dtypes[tensor->dtype].size) : NULL;
-    tensor->device = GOPTIM_CPU;
+    tensor->device = device == torch.cpu ? GOPTIM_CPU : GOPTIM_METAL;
     if (rank == 0) __builtin_prefetch(data); /* a step counter, which the checks read next */
     return GOPTIM_OK;
 }
@@ -222,7 +262,7 @@ static int locate(source *from) {
 
 /* After a forward and a backward pass, none of this is in the cache: the Python object, its TensorImpl, or
  * its StorageImpl. Each is requested some tensors before it is read. */
-int read_tensors(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index) {
+static int read_each(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index, int with_metal) {
     enum { STORAGE_AHEAD = 4, IMPL_AHEAD = 8, OBJECT_AHEAD = 16 };
     for (Py_ssize_t i = -OBJECT_AHEAD; i < count; i++) {
         int status = GOPTIM_OK;
@@ -230,16 +270,24 @@ int read_tensors(source *sources, goptim_tensor *tensors, Py_ssize_t count, int6
         if (at < count) __builtin_prefetch((char *)sources[at].object + torch.impl_offset);
         if ((at = i + STORAGE_AHEAD) >= 0 && at < count && sources[at].impl) {
             char *storage = ((char **)sources[at].impl)[STORAGE_WORD];
-            for (int line = 0; line < 2; line++) __builtin_prefetch(storage + line * LINE);
+            for (int line = 0; line < STORAGE_LINES; line++) __builtin_prefetch(storage + line * LINE);
         }
         if ((at = i + IMPL_AHEAD) >= 0 && at < count && (status = locate(&sources[at])) == GOPTIM_OK)
             for (int line = 0; line < IMPL_LINES; line++) __builtin_prefetch((char *)sources[at].impl + line * LINE);
         if (status == GOPTIM_OK && (at = i) >= 0)
-            status = (sources[i].impl ? read_torch : read_description)(&sources[i], &tensors[i]);
+            status = sources[i].impl ? read_torch(&sources[i], &tensors[i], with_metal) : read_description(&sources[i], &tensors[i]);
         if (status != GOPTIM_OK) {
             *index = sources[at].index;
             return status;
         }
     }
     return GOPTIM_OK;
+}
+
+int read_tensors(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index) {
+    return read_each(sources, tensors, count, index, 0);
+}
+
+int read_tensors_with_metal(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index) {
+    return read_each(sources, tensors, count, index, 1);
 }

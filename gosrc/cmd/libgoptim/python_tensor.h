@@ -28,13 +28,14 @@ enum { NOT_PLAIN = -1 };
 /* The goptim_dtype of a strided CPU tensor of torch's own classes, or NOT_PLAIN. */
 int plain_dtype(PyObject *object);
 
-/* Requests the memory that describes these tensors, and with the second also their gradients and versions. */
-void prefetch_tensors(PyObject **objects, Py_ssize_t count);
+/* Requests the memory that describes these tensors and their storages, or their gradients and versions. */
+void prefetch_storages(PyObject **objects, Py_ssize_t count);
 void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count);
 
 /* A strided tensor of torch's own classes, on any device. The arrays are torch's, and last while the GIL is held. */
 typedef struct outline {
-    int dtype, on_cpu;
+    int dtype;
+    enum { ON_CPU, ON_METAL, ON_META, AWAY } place; /* AWAY: on a device with memory of its own */
     int32_t device_type, device_index;
     int64_t rank, *sizes, *strides;
     int64_t count, room; /* its elements, and how many its storage holds from the first on */
@@ -46,10 +47,20 @@ int outline_of(PyObject *object, outline *tensor);
 /* Whether a plain tensor was made in inference mode. */
 int plain_is_inference(PyObject *plain);
 
-/* The number of elements of a plain tensor, and whether it is this one int64. */
+/* Whether a plain tensor's values are in memory, as those of a lazy zero or of a freed storage are not. */
+int plain_has_values(PyObject *plain);
+
+/* Whether a plain float32 on the CPU is one number that adding 1 still changes. */
+int plain_can_count(PyObject *plain);
+
+/* The number of elements and of dimensions of a plain tensor, and whether it is this one int64. */
 int64_t plain_count(PyObject *plain);
+int64_t plain_rank(PyObject *plain);
 int plain_equals(PyObject *plain, int64_t value);
 
 /* Describes each source's object. Returns GOPTIM_OK, or NEEDS_PYTHON or PYTHON_ERROR with the index at fault.
  * The caller sets `allocated` to NULL before, and frees it after. */
 int read_tensors(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index);
+
+/* The same, but it also takes mps tensors, for a caller that has waited for torch's queue. */
+int read_tensors_with_metal(source *sources, goptim_tensor *tensors, Py_ssize_t count, int64_t *index);

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import random
+from .._cli.optimizers import OPTIMIZERS
 from .._optim.adam import AdamW
-from .._optim.base import OPTIMIZERS
 from .._optim.explain import explain
 from .._runtime import library as _library
 from .._runtime.rules import RULES
@@ -95,7 +95,7 @@ def bytes_only() -> Contestant:
         optimizer = AdamW(workload.params(FLOAT32), **HYPER)
         resume(optimizer, workload.moments(torch.float32))
         (group,) = optimizer.param_groups
-        settings = optimizer._settings(group)._replace(rule=RULES["touch"])
+        settings = optimizer._groups().settings(group)._replace(rule=RULES["touch"])
         rows = _library.collect(group["params"], optimizer.state, 0)
         return functools.partial(_library.step, [settings.section(rows)])
 

@@ -6,15 +6,24 @@ from typing import Any, TypeVar
 
 import torch
 
+import goptim
+
 from .._optim.base import NativeOptimizer
 from .._runtime.rules import Rule
+
+OPTIMIZERS: dict[str, type[NativeOptimizer]] = {
+    name: member
+    for name, member in inspect.getmembers(goptim, inspect.isclass)
+    if issubclass(member, NativeOptimizer) and hasattr(member, "_family") and member._family.name == name
+}
+"""The public classes by name, less those that only give a rule another constructor. The tests take their lists here."""
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
 
 def rule_of(optimizer_class: type[NativeOptimizer], keywords: Mapping[str, Any]) -> Rule:
     defaults = {name: parameter.default for name, parameter in inspect.signature(optimizer_class).parameters.items()}
-    return optimizer_class._rule(defaults | dict(keywords))
+    return optimizer_class._family.rule(defaults | dict(keywords))
 
 
 def ready(optimizer: AnyOptimizer) -> AnyOptimizer:

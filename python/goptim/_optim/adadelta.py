@@ -1,15 +1,12 @@
 """Adadelta."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adadelta import adadelta
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -36,8 +33,7 @@ class Adadelta(NativeOptimizer, torch.optim.Adadelta):
         tensor([0.9968, 0.9968])
     """
 
-    _sparse_error = "Adadelta does not support sparse gradients"
-    _examples = ({}, {"rho": 0.5, "weight_decay": 0.125, "maximize": True})
+    _family = torchs.Adadelta()
 
     def __init__(
         self,
@@ -51,31 +47,10 @@ class Adadelta(NativeOptimizer, torch.optim.Adadelta):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(options)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.Adadelta.__init__(self, params, lr, rho, eps, weight_decay, **flags)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["adadelta"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        adadelta(
-            batch.params,
-            batch.grads,
-            state["square_avg"],
-            state["acc_delta"],
-            state["step"],
-            has_complex=batch.has_complex(),
-            **batch.keywords("lr", "rho", "eps", "weight_decay", "capturable", "differentiable"),
-        )

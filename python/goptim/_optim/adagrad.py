@@ -1,16 +1,14 @@
 """Adagrad."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import COUNTER, RULES, Rule
+from .._rules import torchs
+from .._runtime.rules import COUNTER
 from .._state import slots
-from .._state.settings import Group, Settings, Sparse, TorchBatch
 from .base import NativeOptimizer
 
 
@@ -37,8 +35,7 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         tensor([0.9000, 0.9000])
     """
 
-    _sparse_error = "weight_decay option is not compatible with sparse gradients"
-    _examples = ({}, {"lr_decay": 0.25, "initial_accumulator_value": 0.5, "weight_decay": 0.125, "maximize": True})
+    _family = torchs.Adagrad()
 
     def __init__(
         self,
@@ -53,20 +50,15 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
+        self._set_options(options)
         flags: dict[str, Any] = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         # Torch's constructor would make each sum in its weight's dtype, so it checks the options with no weights.
         numbers = (lr, lr_decay, weight_decay, initial_accumulator_value, eps)
         torch.optim.Adagrad.__init__(self, [{"params": []}], *numbers, **flags)
         torch.optim.Optimizer.__init__(self, params, self.defaults)
-        for _, _, param, settings in self._named():
+        for param, settings in self._groups().each():
             self._warn_of_hazards(param, settings)
             self.state[param] = slots.conformed({}, param, settings)
 
@@ -75,31 +67,3 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         for state in self.state.values():
             for key in state.keys() - {COUNTER}:
                 state[key].share_memory_()
-
-    def _settings(self, group: Group) -> Settings:
-        # Torch starts every sum from the constructor's value, whatever its group says.
-        start = self.defaults["initial_accumulator_value"]
-        if group.get("initial_accumulator_value") != start:
-            group = group | {"initial_accumulator_value": start}
-        return super()._settings(group)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["adagrad"]
-
-    @staticmethod
-    def _sparse(group: Mapping[str, Any]) -> Sparse:
-        return Sparse.REFUSED if group["weight_decay"] != 0 else Sparse.ROWS
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        adagrad(
-            batch.params,
-            batch.grads,
-            state["sum"],
-            state["step"],
-            fused=batch.fused,
-            has_complex=batch.has_complex(),
-            **batch.keywords("lr", "lr_decay", "weight_decay", "eps", "differentiable"),
-        )

@@ -1,15 +1,12 @@
 """Adam, AdamW, and Adam with DeepSpeed's constructor."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 Betas = tuple[float | Tensor, float | Tensor]
@@ -20,35 +17,7 @@ def _float_betas(betas: Betas) -> Any:
     return tuple(beta if isinstance(beta, Tensor) else float(beta) for beta in betas)
 
 
-class _AdamFamily(NativeOptimizer):
-    _sparse_error = "Adam does not support sparse gradients, please consider SparseAdam instead"
-    _examples = ({}, {"amsgrad": True, "maximize": True})
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["amsgrad" if group.get("amsgrad") else "adam"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        beta1, beta2 = batch.group["betas"]
-        flags = ("amsgrad", "capturable", "differentiable", "decoupled_weight_decay")
-        adam(
-            batch.params,
-            batch.grads,
-            state["exp_avg"],
-            state["exp_avg_sq"],
-            state.get("max_exp_avg_sq", []),
-            state["step"],
-            beta1=beta1,
-            beta2=beta2,
-            fused=batch.fused,
-            has_complex=batch.has_complex(),
-            **batch.keywords("lr", "eps", "weight_decay", *flags),
-        )
-
-
-class AdamW(_AdamFamily, torch.optim.AdamW):
+class AdamW(NativeOptimizer, torch.optim.AdamW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `torch.optim.AdamW`.
 
     With gradient g at step t::
@@ -63,7 +32,8 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         state_dtype: of the moments: float32, bfloat16, float16, or int8 for block-quantised.
             None means float32, or float64 for float64 weights.
         bias_correction: whether to divide the moments by `1 - beta**t`.
-        rounding: of 16-bit weights and moments: "nearest", "stochastic" or "compensated".
+        rounding: of 16-bit weights and moments: "stochastic", "compensated" or "nearest". "auto" is stochastic,
+            except where the step must be torch's exactly, and adds nothing to the state.
         max_grad_norm: clips the gradients' global L2 norm inside the step, and leaves that norm in `grad_norm`.
         seed: of stochastic rounding.
         lazy: whether a sparse gradient steps only its rows, rather than being refused.
@@ -79,6 +49,8 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         tensor([0.9000, 0.9000])
     """
 
+    _family = torchs.AdamW()
+
     def __init__(
         self,
         params: ParamsT,
@@ -93,29 +65,23 @@ class AdamW(_AdamFamily, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        state_dtype: torch.dtype | None = None,
-        bias_correction: bool = True,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(
-            state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload, lazy=lazy
-        )
+        self._set_options(options)
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         torch.optim.AdamW.__init__(
             self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, maximize=maximize, **flags
         )
 
 
-class Adam(_AdamFamily, torch.optim.Adam):
+class Adam(NativeOptimizer, torch.optim.Adam):
     """Adam (Kingma and Ba, 2015), as `torch.optim.Adam`.
 
     It is `AdamW`, with the same further options, except that weight decay is added to the gradient
     (`g = g + weight_decay * w`) unless `decoupled_weight_decay` is set.
     """
+
+    _family = torchs.Adam()
 
     def __init__(
         self,
@@ -132,17 +98,9 @@ class Adam(_AdamFamily, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        state_dtype: torch.dtype | None = None,
-        bias_correction: bool = True,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(
-            state_dtype, max_grad_norm, rounding, seed, bias_correction=bias_correction, offload=offload, lazy=lazy
-        )
+        self._set_options(options)
         flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         flags |= dict(maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
         torch.optim.Adam.__init__(self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, **flags)

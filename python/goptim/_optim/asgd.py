@@ -1,15 +1,12 @@
 """ASGD."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.asgd import asgd
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -35,8 +32,7 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         tensor([0.9000, 0.9000])
     """
 
-    _sparse_error = "ASGD does not support sparse gradients"
-    _examples = ({}, {"t0": 1, "lambd": 0.25, "weight_decay": 0.125, "maximize": True})
+    _family = torchs.ASGD()
 
     def __init__(
         self,
@@ -50,36 +46,10 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        *,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(options)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.ASGD.__init__(self, params, lr, lambd, alpha, t0, weight_decay, **flags)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["asgd"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        keywords = batch.keywords("lr", "lambd", "alpha", "t0", "weight_decay", "capturable", "differentiable")
-        if not keywords["capturable"]:
-            keywords["foreach"] = False  # that form wants eta and mu beside the weight, and they are on the CPU
-        asgd(
-            batch.params,
-            batch.grads,
-            state["ax"],
-            state["mu"],
-            state["eta"],
-            state["step"],
-            has_complex=batch.has_complex(),
-            **keywords,
-        )

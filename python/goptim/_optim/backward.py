@@ -90,6 +90,7 @@ class BackwardSteps:
             param.__dict__.pop(_TETHER, None)
         if self._optimizer._in_backward is self:
             self._optimizer._in_backward = None
+            self._optimizer._end_iteration()
             self._optimizer._step_supports_amp_scaling = self._scales_itself
 
     @contextlib.contextmanager
@@ -138,7 +139,7 @@ class BackwardSteps:
                 )
 
     def _check_options(self) -> None:
-        if self._optimizer.max_grad_norm:
+        if self._optimizer._options().max_grad_norm:
             raise ValueError("step_in_backward cannot work with max_grad_norm, which needs every gradient at once")
         if self._optimizer.defaults.get("differentiable"):
             raise ValueError("step_in_backward cannot work with differentiable=True")
@@ -193,7 +194,7 @@ class BackwardSteps:
     def _step(self, param: Tensor) -> None:
         backward, places, accumulating = self._round()
         if self._pauses or accumulating:
-            self._optimizer._start_backward_pass()  # a step() that takes these gradients is another iteration
+            self._optimizer._end_iteration()  # a step() that takes these gradients is another iteration
             return
         if param not in places:
             return
@@ -206,8 +207,8 @@ class BackwardSteps:
                 "checkpoint shared weights with use_reentrant=False"
             )
         if not backward.stepped:
-            self._optimizer._start_backward_pass()
-        self._optimizer._advance([(group, position, [param])], 1.0)
+            self._optimizer._end_iteration()
+        self._optimizer._advance([(group, position, [param])])
         param.grad = None
         backward.stepped.add(param)
         self._stepped_twice |= param in self._stepped

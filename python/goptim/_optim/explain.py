@@ -2,15 +2,19 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
+from .._patch import guests
 from .._runtime import library
-from .._state import int8
-from .._step.route import Way, Work, route
-from . import advice, standin
+from .._runtime.library import Row
+from .._state import formats
+from .._step.groups import names
+from .._step.route import Way, Work
+from .._step.sort import Lot, sort
+from . import advice
 from .base import NativeOptimizer
 from .wrappers import inside_anything
 
@@ -74,57 +78,44 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
         if not isinstance(optimizer, NativeOptimizer):
             _add_patched(optimizer, routes)
             continue
-        for name, work in _works(optimizer):
-            routes.append(Route(name, *_backend(work)))
-            for note in advice.notes(work.param, work.settings):
-                routes._notes.setdefault(note, []).append(name)
+        named = names(optimizer)
+        for lot in sort(optimizer._groups().expected_runs()):
+            for row in lot.rows:
+                routes.append(Route(named[row.position], *_backend(lot, row)))
+                for note in advice.notes(row.weight, lot.settings, lot.route):
+                    routes._notes.setdefault(note, []).append(named[row.position])
     return routes
 
 
-def _works(optimizer: NativeOptimizer) -> Iterator[tuple[str, Work]]:
-    for position, name, param, settings in optimizer._named():
-        grad = param if param.grad is None else param.grad
-        yield name, Work(position, param, grad, optimizer.state.get(param, {}), settings)
-
-
 def _add_patched(optimizer: torch.optim.Optimizer, routes: Routes) -> None:
-    """Under `patch`, the kernels take a whole step or none of it."""
-    base = standin.patched_class(optimizer)
+    base, named = guests.patched_class(optimizer), names(optimizer)
     assert base is not None
-    reason = standin.obstacle(optimizer, base)
-    records = []
-    for name, work in () if reason else _works(standin.of(optimizer, base)):
-        records.append(Route(name, *_backend(work)))
-        steps = work.param.requires_grad or work.param.grad is not None
-        if steps and records[-1].backend in _DESTINATIONS:
-            reason = f"parameter {name}: {records[-1].reason}"
-            break
+    reason, lots = guests.obstacle(optimizer, base), []
+    if not reason:
+        lots = sort(guests.groups(optimizer, base).expected_runs())
+        if left := guests.left_to_torch([lot for lot in lots if any(map(_will_step, lot.rows))]):
+            reason = f"parameter {named[left[0]]}: {left[1]}"
     if reason:
-        records = [Route(name, "torch", reason) for name in _names(optimizer)]
-    elif inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
+        routes.extend(Route(name, "torch", reason) for name in named)
+        return
+    routes.extend(Route(named[row.position], *_backend(lot, row)) for lot in lots for row in lot.rows)
+    if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
         note = f"{type(optimizer).__name__} has a step of its own. The kernels run only where that calls torch's."
-        routes._notes.setdefault(note, []).extend(record.name for record in records)
-    routes.extend(records)
+        routes._notes.setdefault(note, []).extend(named)
 
 
-def _names(optimizer: torch.optim.Optimizer) -> list[str]:
-    names: list[str] = []
-    for group in optimizer.param_groups:
-        names += group.get("param_names") or map(str, range(len(names), len(names) + len(group["params"])))
-    return names
+def _will_step(row: Row) -> bool:
+    return bool(row.weight.requires_grad or row.weight.grad is not None)
 
 
-@torch.no_grad()
-def _backend(work: Work) -> tuple[str, str]:
-    param, settings = work.param, work.settings
-    way, reason = route(work)
-    if way not in (Way.KERNEL, Way.OFFLOAD):
+def _backend(lot: Lot, row: Row) -> tuple[str, str]:
+    (way, reason, _), settings = lot.route, lot.settings
+    if way in (Way.TORCH, Way.REFUSED):
         return way.name.lower(), reason
-    if param.is_mps:
+    if row.weight.is_mps:
         return "metal", ""
-    stored = work.written().values() if settings.state_dtype is None else [param]
-    if torch.float64 in (settings.state_dtype, *(tensor.dtype.to_real() for tensor in (work.grad, *stored))):
+    state_dtype = settings.options.state_dtype
+    stored = Work.of(row, settings).written().values() if state_dtype is None else [row.weight]
+    if torch.float64 in (state_dtype, *(tensor.dtype.to_real() for tensor in (row.grad, *stored))):
         return "portable", "float64 arithmetic has one kernel for every CPU"
-    if settings.state_dtype == torch.int8 and param.numel() >= int8.SMALLEST_TENSOR and int8.splits_blocks(param):
-        return library.isa(), f"float32 moments: int8 needs shards of whole rows, each a multiple of {int8.BLOCK} long"
-    return library.isa(), ""
+    return library.isa(), formats.chosen(settings).why_not_taken(row.weight)

@@ -1,15 +1,12 @@
 """NAdam."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.nadam import nadam
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -35,12 +32,7 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         tensor([0.8944, 0.8944])
     """
 
-    _sparse_error = "NAdam does not support sparse gradients"
-    _examples = (
-        {},
-        {"weight_decay": 0.125, "momentum_decay": 0.5, "maximize": True},
-        {"weight_decay": 0.125, "decoupled_weight_decay": True},
-    )
+    _family = torchs.NAdam()
 
     def __init__(
         self,
@@ -56,39 +48,12 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
+        self._set_options(options)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.NAdam.__init__(
             self, params, lr, betas, eps, weight_decay, momentum_decay, decoupled_weight_decay, **flags
-        )
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["nadam"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        beta1, beta2 = batch.group["betas"]
-        flags = ("decoupled_weight_decay", "capturable", "differentiable")
-        nadam(
-            batch.params,
-            batch.grads,
-            state["exp_avg"],
-            state["exp_avg_sq"],
-            state["mu_product"],
-            state["step"],
-            beta1=beta1,
-            beta2=beta2,
-            has_complex=batch.has_complex(),
-            **batch.keywords("lr", "eps", "weight_decay", "momentum_decay", *flags),
         )

@@ -1,15 +1,12 @@
 """RAdam."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.optim.radam import radam
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -36,8 +33,7 @@ class RAdam(NativeOptimizer, torch.optim.RAdam):
         tensor([0.9000, 0.9000])
     """
 
-    _sparse_error = "RAdam does not support sparse gradients"
-    _examples = ({}, {"weight_decay": 0.125, "maximize": True}, {"weight_decay": 0.125, "decoupled_weight_decay": True})
+    _family = torchs.RAdam()
 
     def __init__(
         self,
@@ -52,35 +48,10 @@ class RAdam(NativeOptimizer, torch.optim.RAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
+        self._set_options(options)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.RAdam.__init__(self, params, lr, betas, eps, weight_decay, decoupled_weight_decay, **flags)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["radam"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        beta1, beta2 = batch.group["betas"]
-        radam(
-            batch.params,
-            batch.grads,
-            state["exp_avg"],
-            state["exp_avg_sq"],
-            state["step"],
-            beta1=beta1,
-            beta2=beta2,
-            has_complex=batch.has_complex(),
-            **batch.keywords("lr", "eps", "weight_decay", "decoupled_weight_decay", "capturable", "differentiable"),
-        )

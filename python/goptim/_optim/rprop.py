@@ -1,15 +1,12 @@
 """Rprop."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.optim.rprop import rprop
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -39,12 +36,7 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         tensor([0.9000, 0.9000])
     """
 
-    _sparse_error = "Rprop does not support sparse gradients"
-    _pairs: ClassVar[Mapping[str, tuple[str, str]]] = {
-        "etas": ("eta_minus", "eta_plus"),
-        "step_sizes": ("step_size_min", "step_size_max"),
-    }
-    _examples = ({}, {"etas": (0.25, 1.5), "step_sizes": (0.002, 0.02), "maximize": True})
+    _family = torchs.Rprop()
 
     def __init__(
         self,
@@ -57,37 +49,10 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload)
+        self._set_options(options)
         flags: dict[str, Any] = dict(
             foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
         )
         torch.optim.Rprop.__init__(self, params, lr, etas, step_sizes, **flags)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["rprop"]
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        state = batch.state
-        shrink, grow = batch.group["etas"]
-        smallest, largest = batch.group["step_sizes"]
-        rprop(
-            batch.params,
-            batch.grads,
-            state["prev"],
-            state["step_size"],
-            state["step"],
-            etaminus=shrink,
-            etaplus=grow,
-            step_size_min=smallest,
-            step_size_max=largest,
-            has_complex=batch.has_complex(),
-            **batch.keywords("capturable", "differentiable"),
-        )

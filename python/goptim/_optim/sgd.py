@@ -1,15 +1,12 @@
 """Gradient descent, with or without momentum."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.optim.sgd import sgd
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import Sparse, TorchBatch
+from .._rules import torchs
 from .base import NativeOptimizer
 
 
@@ -22,7 +19,8 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         b = momentum * b + (1 - dampening) * g    # the first step sets b = g
         w = w - lr * (g + momentum * b if nesterov else b)
 
-    With no momentum it keeps no b, and `w = w - lr * g`. Its state gains a `step` if it rounds stochastically.
+    With no momentum it keeps no b, and `w = w - lr * g`.
+    Its state gains a `step` if it is asked for noise: by a `rounding` other than "auto" or "nearest", or by int8.
 
     Example:
         >>> import goptim, torch
@@ -35,8 +33,7 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         tensor([0.7100, 0.7100])
     """
 
-    _sparse_error = "add(sparse, dense) is not supported. Use add(dense, sparse) instead."  # from its weight decay
-    _examples = ({}, {"momentum": 0.9, "dampening": 0.2}, {"momentum": 0.8, "nesterov": True, "maximize": True})
+    _family = torchs.SGD()
 
     def __init__(
         self,
@@ -51,36 +48,8 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
-        offload: bool = False,
-        lazy: bool = False,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed, offload=offload, lazy=lazy)
+        self._set_options(options)
         flags: dict[str, Any] = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
         torch.optim.SGD.__init__(self, params, lr, momentum, dampening, weight_decay, nesterov, **flags)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["sgd_momentum" if group["momentum"] != 0 else "sgd"]
-
-    @staticmethod
-    def _sparse(group: Mapping[str, Any]) -> Sparse:
-        if group["weight_decay"] != 0:
-            return Sparse.REFUSED
-        return Sparse.EVERY_ROW if group["momentum"] != 0 else Sparse.ROWS
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        buffers: list[Any] = batch.state.get("momentum_buffer") or [None] * len(batch.params)
-        sgd(
-            batch.params,
-            batch.grads,
-            buffers,
-            # A new buffer holds zeros, so with no dampening it becomes the first gradient.
-            dampening=0 if batch.fresh else batch.group["dampening"],
-            fused=batch.fused,
-            **batch.keywords("lr", "momentum", "weight_decay", "nesterov"),
-        )

@@ -1,15 +1,12 @@
 """SparseAdam."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._runtime.rules import RULES, Rule
-from .._state.settings import Sparse, TorchBatch
+from .._rules import sparse_adam
 from .base import NativeOptimizer
 
 
@@ -34,9 +31,7 @@ class SparseAdam(NativeOptimizer, torch.optim.SparseAdam):
         tensor([0.9000, 1.0000, 0.9000])
     """
 
-    _dense_error = "SparseAdam does not support dense gradients, please consider Adam instead"
-    _counter_is_int = True
-    _examples = ({}, {"maximize": True})
+    _family = sparse_adam.SparseAdam()
 
     def __init__(
         self,
@@ -45,32 +40,7 @@ class SparseAdam(NativeOptimizer, torch.optim.SparseAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        *,
-        state_dtype: torch.dtype | None = None,
-        max_grad_norm: float | None = None,
-        rounding: str = "nearest",
-        seed: int = 0,
+        **options: Any,
     ) -> None:
-        self._set_options(state_dtype, max_grad_norm, rounding, seed)
+        self._set_options(options)
         torch.optim.SparseAdam.__init__(self, params, lr, betas, eps, maximize)
-
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        return RULES["sparse_adam"]
-
-    @staticmethod
-    def _sparse(group: Mapping[str, Any]) -> Sparse:
-        return Sparse.ROWS
-
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
-        """The tensors hold the rows that step, which torch's own function cannot take."""
-        group, state = batch.group, batch.state
-        beta1, beta2 = map(float, group["betas"])
-        columns = (batch.params, batch.grads, state["exp_avg"], state["exp_avg_sq"], state["step"])
-        for weight, grad, exp_avg, exp_avg_sq, counter in zip(*columns, strict=True):
-            step = int(counter.add_(1))
-            exp_avg.lerp_(-grad if group.get("maximize") else grad, 1 - beta1)
-            exp_avg_sq.lerp_(grad.square(), 1 - beta2)
-            step_size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-            weight.addcdiv_(exp_avg, exp_avg_sq.sqrt().add_(group["eps"]), value=-step_size)

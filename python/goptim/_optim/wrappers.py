@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
-from . import standin
+from .._patch import guests
 from .base import NativeOptimizer
 
 
@@ -34,7 +34,7 @@ def _held(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
         return
     seen.add(id(wrapper))
     inner = _innermost(wrapper)
-    if isinstance(inner, NativeOptimizer) or (isinstance(inner, Optimizer) and standin.patched_class(inner)):
+    if isinstance(inner, NativeOptimizer) or (isinstance(inner, Optimizer) and guests.patched_class(inner)):
         yield inner
         return
     for attribute in getattr(inner, "__dict__", {}).values():

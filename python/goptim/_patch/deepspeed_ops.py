@@ -9,10 +9,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._runtime import library
+from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER, RULES
-from .._runtime.tensors import PLAIN_TYPES, materialised
-from . import tally
+from .._runtime.tensors import PLAIN_TYPES
+from .._state.options import Options
+from .._state.settings import Family, Run, Settings
+from .._step.sort import sort
+from .._step.step import Call, Caller
+from .._step.step import step as step_lots
+from . import guests, tally
+
+_FAMILY = Family()
 
 
 class Op:
@@ -66,24 +73,28 @@ class Op:
         rule, (weight, grad) = RULES[rule_name], tensors
         # The real ops take their numbers as float32, and ignore a negative decay.
         given = {**values, "weight_decay": max(values["weight_decay"], 0)}
-        numbers = [ctypes.c_float(float(given.get(value.name, value.default))).value for value in rule.values]
+        numbers = {one.name: ctypes.c_float(float(given.get(one.name, one.default))).value for one in rule.values}
+        options = Options(bias_correction=bool(numbers.get("bias_correction")), rounding="nearest")
         operands = {key: _operand(key, tensor, weight) for key, tensor in state.items()}
-        operands[COUNTER] = library.cpu_operand(torch.tensor(int(step) - 1, dtype=torch.int64, device="cpu"))
-        grads = _operand("grads", materialised(grad), weight)
-        row = library.Row(0, _operand("params", weight, weight), grads, operands)
-        library.step([library.Section(rule.code, 0, numbers, rule.fields, [row])], float(grad_scale))
+        operands[COUNTER] = torch.tensor(int(step) - 1, dtype=torch.int64, device="cpu")
+        row = Row(0, _operand("params", weight, weight), _operand("grads", grad, weight), operands)
+        lots = sort([Run(Settings(_FAMILY, rule, numbers, options, int(step), guest=True), [row])])
+        if left := guests.left_to_torch(lots):
+            raise RuntimeError(f"DeepSpeed's CPU optimizers cannot step these tensors: {left[1]}")
+        if isinstance(outcome := step_lots(lots, Caller(None, "tensor {}".format), Call(float(grad_scale))), Refusal):
+            raise outcome.raised()
         tally.record(f"DeepSpeed's cpu_{self.name}", tally.kernel_for(weight))
         return 0
 
 
-def _operand(name: str, tensor: Tensor, weight: Tensor) -> library.Operand:
+def _operand(name: str, tensor: Tensor, weight: Tensor) -> Tensor:
     if type(tensor) not in PLAIN_TYPES:
         tensor = tensor.as_subclass(Tensor)
     if not tensor.is_cpu:
         raise RuntimeError(f"{name} is on {tensor.device}, but DeepSpeed's CPU optimizers need it on the CPU")
     if tensor.shape != weight.shape and tensor.numel() == weight.numel():
         tensor = tensor.view(weight.shape)  # the real ops see only flat arrays
-    return library.cpu_operand(tensor)
+    return tensor
 
 
 class CPUAdam(Op):

@@ -9,37 +9,41 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._optim import standin
-from .._runtime import signals
-from .._runtime.torch_private import is_observed, is_under_dynamo, version_sum
-from .._state.settings import unscaling_factor
+from .._runtime import loader
+from .._runtime.library import Refusal
+from .._runtime.torch_private import is_observed, is_under_dynamo
+from .._state.options import unscaling_factor
 from .._step.scaler import unscale
-from . import tally
+from .._step.sort import sort
+from .._step.step import Call, Caller
+from .._step.step import step as step_lots
+from . import guests, tally
 
 Step = Callable[..., Any]
 
-# The optimizers whose last step ran on kernels, each with what the tally counts for it.
-_on_kernels: weakref.WeakKeyDictionary[Optimizer, tally.Entry] = weakref.WeakKeyDictionary()
+# The optimizers whose last step ran on kernels, each with the names of those kernels.
+_on_kernels: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 
 
 def innermost_step(original: Step) -> Step:
     """It runs inside torch's decorators, in place of `original`."""
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        base = None if is_under_dynamo() else standin.patched_class(self)
+        base = None if is_under_dynamo() else guests.patched_class(self)
         if base is None:
             return original(self, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        started = tally.begin_step(self)
         reason = _step_or_say_why_not(self, base)
         if reason:
             _on_kernels.pop(self, None)
-            tally.record(type(self).__name__, reason=reason)
             original(self)
-        else:
-            _count_kernel_step(self)
+            tally.end_step(started, reason=reason)
+        elif kernels := _kernels_of(self):
+            tally.end_step(started, kernels)
         return loss
 
     return step
@@ -50,11 +54,14 @@ def with_shortcut(decorated: Step) -> Step:
 
     @functools.wraps(decorated)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        base = None if closure is not None or is_under_dynamo() else standin.patched_class(self)
-        entry = None if base is None else _on_kernels.get(self)
-        if entry is None or base is None or _step_or_say_why_not(self, base):
+        base = None if closure is not None or is_under_dynamo() else guests.patched_class(self)
+        kernels = None if base is None else _on_kernels.get(self)
+        if base is None or kernels is None:
             return decorated(self, closure)
-        tally.counts[entry] += 1
+        started = tally.begin_step(self)
+        if _step_or_say_why_not(self, base):
+            return decorated(self, closure)
+        tally.end_step(started, kernels)
         return None
 
     return step
@@ -62,7 +69,7 @@ def with_shortcut(decorated: Step) -> Step:
 
 def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
     """With a reason, nothing has changed."""
-    reason = standin.obstacle(optimizer, base)
+    reason = loader.obstacle() or guests.obstacle(optimizer, base)
     if reason:
         return reason
     params: list[Tensor] = []
@@ -70,36 +77,32 @@ def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | N
         params += group["params"]
     # At once, since a step on a GPU is often bound by Python.
     trained = next((param for param in params if param.requires_grad), None)
-    if trained is not None and not (trained.is_cpu or trained.is_mps):
+    if trained is not None and not trained.is_cpu:
         return f"the weight is on {trained.device.type}"
     # GradScaler sets these two around the step of a fused=True optimizer.
     found_inf, loss_scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     if found_inf is not None and float(found_inf):
         return "GradScaler found an overflow"  # torch skips the update, but still creates the state
 
-    ours, versions = standin.of(optimizer, base), None
-    try:
-        versions = version_sum(params)
-        ours._advance(ours._everything(), unscaling_factor(loss_scale))
-    except Exception as error:
-        if versions is not None and version_sum(params) != versions:
-            raise  # a second step must not follow
-        if signals.raised_by_handler(error):
-            raise  # the program's own, such as a time limit
-        return str(error).partition("\n")[0] or type(error).__name__
+    groups = guests.groups(optimizer, base)
+    lots = sort(groups.runs(groups.everything()))
+    if left := guests.left_to_torch(lots):
+        return left[1]
+    outcome = step_lots(lots, Caller(optimizer.state, groups.name_of), Call(unscaling_factor(loss_scale)))
+    if isinstance(outcome, Refusal):
+        return str(outcome.raised(groups.name_of))
     if loss_scale is not None:
         unscale(params, loss_scale)
     return None
 
 
-def _count_kernel_step(optimizer: Optimizer) -> None:
+def _kernels_of(optimizer: Optimizer) -> str | None:
+    """None until it has stepped something."""
     if optimizer not in _on_kernels:
         params = (param for group in optimizer.param_groups for param in group["params"])
-        kernels = {tally.kernel_for(param) for param in params if param.grad is not None}
-        if not kernels:
-            return
-        _on_kernels[optimizer] = tally.Entry(type(optimizer).__name__, " and the ".join(sorted(kernels)), "")
-    tally.counts[_on_kernels[optimizer]] += 1
+        if kernels := {tally.kernel_for(param) for param in params if param.grad is not None}:
+            _on_kernels[optimizer] = " and the ".join(sorted(kernels))
+    return _on_kernels.get(optimizer)
 
 
 def lean_zero_grad(original: Callable[[Optimizer, bool], None]) -> Callable[[Optimizer, bool], None]:
@@ -107,7 +110,7 @@ def lean_zero_grad(original: Callable[[Optimizer, bool], None]) -> Callable[[Opt
 
     @functools.wraps(original)
     def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
-        if is_under_dynamo() or not set_to_none or type(self) not in standin.PATCHED or is_observed(self):
+        if is_under_dynamo() or not set_to_none or type(self) not in guests.PATCHED or is_observed(self):
             original(self, set_to_none)
             return
         for group in self.param_groups:

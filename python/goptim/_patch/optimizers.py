@@ -15,9 +15,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._optim import standin
-from .._optim.base import OPTIMIZERS, NativeOptimizer, lean
-from . import methods
+from .._step.lean import lean
+from . import guests, methods
 from .methods import Step
 
 _hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()  # by our lean wrappers
@@ -26,13 +25,13 @@ _hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary
 def install() -> Callable[[], None]:
     """Returns a function that undoes it."""
     undo = contextlib.ExitStack()
-    undo.callback(standin.PATCHED.clear)
+    undo.callback(guests.PATCHED.clear)
     cells = {}  # by identity, since AdamW inherits its step
-    for name, family in OPTIMIZERS.items():
-        base: Any = next((cls for cls in family.__mro__ if cls.__module__.startswith("torch.optim")), Optimizer)
-        cell = _innermost_cell(base.step) if base.__name__ == name else None
+    for family in guests.FAMILIES:
+        base: Any = _torch_class(family.name)
+        cell = None if base is None else _innermost_cell(base.step)
         if cell is not None:
-            standin.PATCHED[base] = family
+            guests.PATCHED[base] = family
             cells[id(cell)] = cell
             _make_lean(base, undo)
     for cell in cells.values():
@@ -41,6 +40,18 @@ def install() -> Callable[[], None]:
     undo.callback(setattr, Optimizer, "zero_grad", Optimizer.zero_grad)
     setattr(Optimizer, "zero_grad", methods.lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
     return undo.close
+
+
+def _torch_class(name: str) -> type[Optimizer] | None:
+    """Not by its public name, under which a program may have put another class."""
+    torchs = (cls for cls in _subclasses(Optimizer) if cls.__module__.startswith("torch.optim"))
+    return next((cls for cls in torchs if cls.__name__ == name), None)
+
+
+def _subclasses(cls: type[Optimizer]) -> Iterator[type[Optimizer]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _subclasses(subclass)
 
 
 def _innermost_cell(step: Step) -> CellType | None:
@@ -89,10 +100,7 @@ def _restore_hooked_steps(base: type[Optimizer]) -> None:
 
 def _own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
     """The class and those below it, wherever one defines a step."""
-    if inspect.isfunction(vars(cls).get("step")):
-        yield cls, cls.step
-    for subclass in cls.__subclasses__():
-        yield from _own_steps(subclass)
+    return ((one, one.step) for one in _subclasses(cls) if inspect.isfunction(vars(one).get("step")))
 
 
 def bystanders() -> Iterator[tuple[str, str]]:
@@ -100,9 +108,9 @@ def bystanders() -> Iterator[tuple[str, str]]:
     for cls, step in dict(_own_steps(Optimizer)).items():
         if not getattr(step, "hooked", False):
             continue
-        if issubclass(cls, NativeOptimizer):
+        if guests.is_goptims(cls):
             yield cls.__name__, "is goptim's own class: goptim.explain() shows its kernels"
-        elif not issubclass(cls, tuple(standin.PATCHED)):
+        elif not issubclass(cls, tuple(guests.PATCHED)):
             yield cls.__name__, "was left as it is: goptim has no kernel for its step"
         elif not inspect.unwrap(step).__module__.startswith("torch.optim"):
             yield cls.__name__, "was left as it is: its own step did not call torch's"

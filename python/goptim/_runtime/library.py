@@ -1,12 +1,13 @@
 """The calls of the native library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .errors import TensorError as TensorError
+from .errors import refusal
 from .loader import Runtime, loaded, runtime
 from .torch_private import increment_versions
 
@@ -20,7 +21,7 @@ DTYPE_CODES = {
     torch.int32: 6,
     torch.int64: 7,
 }
-ROUNDINGS = ("nearest", "stochastic", "compensated")  # in the order of goptim_rounding
+ROUNDINGS = ("nearest", "stochastic", "compensated", "cast", "unbiased")  # in the order of goptim_rounding
 CPU, METAL = 0, 1  # goptim_device
 FRESH, HOLD = 1, 2  # the flags of goptim_update
 
@@ -28,8 +29,16 @@ Operand = Tensor | tuple[Any, ...]
 """A plain CPU tensor, or what `describe` makes of a tensor."""
 
 
+class Commit(NamedTuple):
+    """A change to a dict, to be made if a step is taken."""
+
+    target: dict[str, Any]
+    items: dict[str, Any]
+    replaces: bool = False  # whether its other keys go
+
+
 class Row(NamedTuple):
-    """One parameter, or one piece of it. Any tuple that starts with the first four fields will do."""
+    """One parameter, or one piece of it."""
 
     position: int
     weight: Any
@@ -38,6 +47,10 @@ class Row(NamedTuple):
     first: int = 0  # the row-major index, in the whole tensor, of the first element here
     flags: int = 0
     indices: Any = None  # of a sparse gradient, whose values `grad` then holds
+    whole_size: int | None = None  # of a shard: the number of elements by which its state's format is chosen
+
+
+_BLANK_ROW = Row(0, None, None, None)
 
 
 class Section(NamedTuple):
@@ -46,18 +59,53 @@ class Section(NamedTuple):
     code: int  # goptim_rule
     rounding: int
     values: Sequence[Any]  # the hyperparameters, in the rule's order
-    fields: tuple[tuple[str, int], ...]  # the rule's
+    fields: tuple[tuple[str, int], ...]  # the keys of the state to read, each with its place
     rows: list[Row]
+    iteration: int = 0  # this step's number, for rows that have no counter
 
 
-class Expected(NamedTuple):
+class Entry(NamedTuple):
     """What a row's state must hold under a key, to be stepped as it stands."""
 
     key: str
-    dtypes: int  # a bit for each dtype code that may be there; 0 if anything or nothing may
-    small_dtypes: int = 0  # in place of `dtypes`, beside a weight with fewer than `small_below` elements
-    small_below: int = 0
+    dtypes: int  # a bit for each dtype code that may be there
+    flags: int = 0
     value: int = 0  # unless 0, the one int64 that the tensor must hold
+
+
+OPTIONAL = 1  # the key may be absent
+NUMBER = 2  # it has one element, and not one for each of the weight's
+COUNTS = 4  # a float32 must not be too large to count further
+FLAT = 8  # it has one dimension
+PYTHON_INT = 16  # it is no tensor
+IF_NARROW, IF_WIDE, IF_SMALL, IF_LARGE = 32, 64, 128, 256  # the entry applies only beside such a weight
+
+
+class Expected(NamedTuple):
+    entries: tuple[Entry, ...]
+    smallest: int  # a weight with fewer elements is small
+    offload: bool  # whether the state of a weight on a GPU is on the CPU
+    numbers_beside: bool  # whether the numbers of a weight on a GPU are beside it
+
+
+# The kinds of row. Any other is ready on another device, and stands for that device and the row's dtypes.
+ODD, HERE = 0, 2
+DESCRIBED = 1  # added to the kind of a row that is ready once it is described
+
+
+class Refusal(NamedTuple):
+    """Why a step wrote nothing."""
+
+    reason: str
+    position: int | None = None  # of the parameter at fault, if one is
+    error: type[Exception] = RuntimeError
+    remedy: str = ""  # for a reason in torch's words, which must stay as they are
+
+    def raised(self, name_of: Callable[[int], str] | None = None) -> Exception:
+        name = "" if self.position is None or name_of is None else f"{name_of(self.position)}: "
+        error = self.error(name + self.reason)
+        error.__cause__ = RuntimeError(self.remedy) if self.remedy else None
+        return error
 
 
 class Norm(NamedTuple):
@@ -99,26 +147,24 @@ def _threads(library: Runtime) -> tuple[int, int]:
 def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
     """A row for each parameter that has a gradient, with positions that count from `first`."""
     if type(params) is list and isinstance(states, dict):
-        collected: list[Row] = loaded().native.collect(params, states, first)  # a cast would build its type each time
-        return collected
-    state_of = states.get
-    rows = [(position, param, param.grad, state_of(param)) for position, param in enumerate(params, first)]
-    return cast(list[Row], [row for row in rows if row[2] is not None])
+        rows: list[Row] = loaded().native.collect(params, states, first, _BLANK_ROW)  # a cast would cost more
+        return rows
+    rows = [Row(position, param, param.grad, states.get(param)) for position, param in enumerate(params, first)]
+    return [row for row in rows if row.grad is not None]
 
 
-def unready(rows: list[Row], expected: tuple[Expected, ...]) -> list[int]:
-    """The indexes of the rows that are not plain strided CPU tensors with the expected state."""
-    indexes: list[int] = loaded().native.unready(rows, expected)
-    return indexes
+def sort(rows: list[Row], expected: Expected, describe: Callable[[Row], Row | None]) -> list[tuple[int, int, Row]]:
+    """The index, the kind and the plain form of each row that the CPU's kernels cannot take as it stands.
 
-
-def kinds(rows: list[Row], slots: tuple[str, ...], scalars: tuple[str, ...], *, beside_weight: bool) -> list[int]:
-    """For rows on any device, a number that stands for that device and the row's dtypes.
-
-    It is 0 unless the weight, the gradient and the slots are plain dense floats with one layout, and the state has
-    these keys alone. The scalars must be on the CPU, or else `beside_weight`.
+    `describe` is asked for the plain form of an odd row, such as the shards of its DTensors.
     """
-    return cast(list[int], loaded().native.kinds(rows, slots, scalars, beside_weight))
+    others: list[tuple[int, int, Row]] = loaded().native.sort(rows, expected, describe)
+    return others
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether all are floats that the CPU's kernels can read as they stand."""
+    return cast(bool, loaded().native.are_plain(tensors))
 
 
 def step(
@@ -127,30 +173,50 @@ def step(
     seed: int = 0,
     *,
     max_norm: float = 0.0,
-    other_squares: float = 0.0,
-    commits: Sequence[tuple[dict[str, Any], dict[str, Any]]] = (),
+    commits: Sequence[Commit] = (),
     written: Sequence[Tensor] = (),
-) -> Norm | None:
-    """Steps every row, or none. With a `max_norm` it first clips, by a norm that also counts `other_squares`.
+) -> Norm | Refusal | None:
+    """Steps every row, or none. With a `max_norm` it first clips.
 
-    The same call then puts each commit's second dict into its first, and increments the versions of the weights and
-    of `written`. No Python runs in between, and so no signal handler does.
+    The same call then makes the commits, and increments the versions of the weights and of `written`. No Python runs
+    in between, and so no signal handler does.
     """
     library = runtime()
-    call = (grad_scale, seed, max_norm, other_squares, False)
-    norm = library.native.apply(sections, call, _threads(library), commits, written, increment_versions)
-    return None if norm is None else Norm(*norm)
+    call = (grad_scale, seed, max_norm, False)
+    answer = library.native.apply(sections, call, _threads(library), commits, written, increment_versions)
+    if answer is None:
+        return None
+    return Norm(*answer) if len(answer) == len(Norm._fields) else _refusal(sections, *answer)
 
 
-def check(sections: list[Section], grad_scale: float = 1.0) -> None:
-    """Raises what `step` would, and writes nothing."""
+def step_or_raise(sections: list[Section], grad_scale: float = 1.0, seed: int = 0) -> None:
+    """For rows that were checked before, or whose caller has no other way to step them."""
+    outcome = step(sections, grad_scale, seed)
+    if isinstance(outcome, Refusal):
+        raise outcome.raised()
+
+
+def check(sections: list[Section], grad_scale: float = 1.0) -> Refusal | None:
+    """What `step` would refuse. It writes nothing."""
     library = runtime()
-    library.native.apply(sections, (grad_scale, 0, 0.0, 0.0, True), _threads(library), (), (), increment_versions)
+    answer = library.native.apply(sections, (grad_scale, 0, 0.0, True), _threads(library), (), (), increment_versions)
+    return None if answer is None else _refusal(sections, *answer)
+
+
+def _refusal(sections: list[Section], status: int, index: int, message: bytes) -> Refusal:
+    error = refusal(status, index, 0, message)
+    if not isinstance(error, TensorError):
+        return Refusal(str(error), error=type(error))
+    return Refusal(str(error), [row.position for section in sections for row in section.rows][index])
 
 
 def sum_squares(tensors: Sequence[Operand]) -> float:
     library = runtime()
     return cast(float, library.native.sum_squares(tuple(tensors), _threads(library)))
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    return cast(float, loaded().native.clip_factor(norm, max_norm))
 
 
 def fill(

@@ -17,14 +17,12 @@ from typing import NamedTuple
 
 import torch
 
-from . import limits
+from . import IMPORTING_PID, limits
 from .errors import refusal
 from .torch_private import EXTENSION_PATH, HAS_OPENMP, probe_layout
 
 _NAME = "goptim._native"
 _ABI_VERSION = 3
-
-_IMPORTING_PID = os.getpid()
 
 
 class Runtime(NamedTuple):
@@ -114,7 +112,7 @@ def _load(pid: int) -> Runtime | _Failure:
         advice = "install the package with `pip install .` or `pip install -e .`"
         return _Failure(ImportError, f"{_NAME} is not built: {advice}")
     # A fork keeps only the calling thread, so neither an inherited Go runtime nor an OpenMP team can run.
-    forked = pid != _IMPORTING_PID or _forked_before_import()
+    forked = pid != IMPORTING_PID or _forked_before_import()
     try:
         with _signals_blocked():
             native = _load_copy(spec.origin) if forked else importlib.import_module(_NAME)

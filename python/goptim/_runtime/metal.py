@@ -116,7 +116,8 @@ def _step(rule: Rule, rounding: str, operands: Sequence[Operand]) -> None:
         state[key] = library.cpu_operand(torch.ones((), dtype=torch.float32, device="cpu"))
     values = [0.1 if value.name == "lr" else value.default for value in rule.values]
     rows = [library.Row(0, weight, grad, state)]
-    library.step([library.Section(rule.code, library.ROUNDINGS.index(rounding), values, rule.fields, rows)], 0.5, 1)
+    section = library.Section(rule.code, library.ROUNDINGS.index(rounding), values, rule.fields, rows)
+    library.step_or_raise([section], 0.5, 1)
 
 
 def _fill(distribution: int, operands: Sequence[Operand]) -> None:

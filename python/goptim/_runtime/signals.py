@@ -3,10 +3,8 @@
 import _signal  # type: ignore[import-not-found]  # the public module makes an enum of each answer, 20 times slower
 import contextlib
 import ctypes
-import itertools
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,16 +41,6 @@ def held() -> Iterator[None]:
             with contextlib.ExitStack() as late:  # each runs, even if an earlier one raises
                 for number, frame in reversed(pending):
                     late.callback(handlers[number], number, frame)
-
-
-def raised_by_handler(error: BaseException) -> bool:
-    """Whether it came out of a signal handler, which is known by its argument: the frame that it interrupted."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for outer, inner in itertools.pairwise(frames):
-        for value in inner.f_locals.values():
-            if any(argument is outer for argument in (value if type(value) is tuple else (value,))):
-                return True
-    return False
 
 
 if sys.platform == "win32":

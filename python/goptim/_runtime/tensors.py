@@ -61,9 +61,13 @@ def outgrows_storage(tensor: Tensor) -> bool:
 
 
 def refuse_tracing(name: str) -> None:
-    """A tracer sees nothing of a native call, and would record a graph that leaves it out."""
     if is_tracing():
-        raise RuntimeError(f"{name} cannot be traced or exported: call it outside the graph, or use torch.compile")
+        raise RuntimeError(untraceable(name))
+
+
+def untraceable(name: str) -> str:
+    """A tracer sees nothing of a native call, and would record a graph that leaves it out."""
+    return f"{name} cannot be traced or exported: call it outside the graph, or use torch.compile"
 
 
 def zeroed(fresh: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.rules import COMPENSATION, COUNTER
 from . import int8, slots
-from .floats import State
+from .floats import State, StateError
 from .settings import Group, Settings
 
 _OPTIONS_ATTRIBUTE = "goptim_options"
@@ -81,9 +81,9 @@ def sealed(checkpoint: dict[str, Any], groups: list[Group], settings_of: Callabl
             if not state:
                 continue
             try:
-                states[key] = _Sealed(_loaded(state, param, settings.family._for_param(settings, param)))
-            except RuntimeError as error:
-                raise blamed(error, f"parameter {key}") from None
+                states[key] = _Sealed(_loaded(state, param, settings.family.for_param(settings, param)))
+            except StateError as error:
+                raise RuntimeError(f"parameter {key}: {error}") from None
     return checkpoint | {"state": states, "param_groups": saved_groups}
 
 
@@ -91,11 +91,6 @@ def unseal(states: dict[Any, Any]) -> None:
     for param, value in states.items():
         if isinstance(value, _Sealed):
             states[param] = value.state
-
-
-def blamed(error: RuntimeError, name: str) -> RuntimeError:
-    """Puts a parameter's name in front of an error that is about it. Torch's own kinds of error stay as they are."""
-    return RuntimeError(f"{name}: {error}") if type(error) is RuntimeError else error
 
 
 def _loaded(saved: State, param: Tensor, settings: Settings) -> State:

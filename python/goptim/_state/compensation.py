@@ -8,14 +8,17 @@ from .._runtime.tensors import NARROW_DTYPES, as_real, is_dtensor, zeroed
 from .floats import State, are_whole_within, beyond_repair
 from .settings import Settings
 
+_STORED_DTYPES = (torch.int16, torch.uint8)
+
 
 def is_compensated(param: Tensor, settings: Settings) -> bool:
-    return settings.rounding == "compensated" and param.dtype.to_real() in NARROW_DTYPES
+    return settings.options.rounding == "compensated" and param.dtype.to_real() in NARROW_DTYPES
 
 
 def conform(state: State, param: Tensor, settings: Settings) -> None:
     if not is_compensated(param, settings):
-        state.pop(COMPENSATION, None)
+        if getattr(state.get(COMPENSATION), "dtype", None) in _STORED_DTYPES:  # any other is the program's own
+            del state[COMPENSATION]
     elif state.get(COMPENSATION) is None:
         state[COMPENSATION] = _zeros(as_real(param.detach()))
     else:
@@ -27,7 +30,7 @@ def _as_integers(stored: object, param: Tensor) -> Tensor:
     """Undoes a cast, such as that of torch's loader. A 16-bit float keeps the leading bits, which are what matters."""
     if not isinstance(stored, Tensor):
         raise beyond_repair(f"{COMPENSATION} is a {type(stored).__name__}, not a tensor")
-    if stored.dtype in (torch.int16, torch.uint8):
+    if stored.dtype in _STORED_DTYPES:
         return stored
     in_pairs = stored.dim() == param.dim() + param.is_complex() + 1
     limits = torch.iinfo(torch.uint8 if in_pairs else torch.int16)

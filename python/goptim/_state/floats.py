@@ -1,19 +1,30 @@
 """The formats that keep a slot as floats, and what any format must offer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.library import Expected, dtype_bits
+from .._runtime.library import Entry, dtype_bits
 from .._runtime.rules import Slot
 from .._runtime.tensors import NARROW_DTYPES, as_real, local, zeroed
+from .settings import Settings
 
 State = dict[str, Any]
 
+FLOAT16_MOMENTS = (
+    "float16 moments are too coarse for small gradients, whose updates shrink (Adam's to about a third at 1e-4), and "
+    "they overflow for large ones: keep them in float32 or bfloat16"
+)
 
-def beyond_repair(problem: str) -> RuntimeError:
-    return RuntimeError(
+
+class StateError(RuntimeError):
+    """A parameter's state cannot be brought into form."""
+
+
+def beyond_repair(problem: str) -> StateError:
+    return StateError(
         f"{problem}. Load the checkpoint as goptim saved it, not through torch's optimizer or a cast, or delete this "
         "parameter's state to start it again"
     )
@@ -31,6 +42,12 @@ class Format:
     needs_kernel = False
     """Whether only the CPU's kernels can step it."""
 
+    block = 1
+    """How many elements are stored together. A piece of a tensor, or a row that steps alone, holds whole blocks."""
+
+    smallest = 0
+    """It takes no tensor with fewer elements."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
@@ -38,11 +55,34 @@ class Format:
         """If not, the parameter keeps the default format."""
         return True
 
+    def why_not_taken(self, param: Tensor) -> str:
+        """For `explain`: why a parameter that is large enough keeps the default format, if it does."""
+        return ""
+
     def rounds_at_random(self, rounding: str) -> bool:
         return self.dtype in NARROW_DTYPES and rounding != "nearest"
 
-    def expected(self, slot: Slot) -> tuple[Expected, ...]:
-        return (Expected(slot.name, dtype_bits(self.dtype)),)
+    def advice(self, param: Tensor, settings: Settings) -> Iterator[str]:
+        """For `explain`: what works, but what the manual advises against."""
+        if self.dtype == torch.bfloat16 and settings.options.rounding == "nearest":
+            yield 'bfloat16 moments rounded to nearest cannot decay slowly. Leave out rounding="nearest".'
+        if self.dtype == torch.float16:
+            yield "float16 moments underflow for small gradients and overflow for large ones. Prefer bfloat16 or int8."
+
+    def hazard(self, slot: Slot, settings: Settings) -> str | None:
+        """What can damage a run, and so gets a warning."""
+        return FLOAT16_MOMENTS if self.dtype == torch.float16 and slot.quantity == "second" else None
+
+    def expected(self, slot: Slot) -> tuple[Entry, ...]:
+        return (Entry(slot.name, dtype_bits(self.dtype)),)
+
+    def shard(self, state: State, slot: Slot) -> State:
+        """This rank's part of its keys, as the kernels take them."""
+        return {slot.name: local(state[slot.name])}
+
+    def piece(self, state: State, slot: Slot, first: int, stop: int) -> State:
+        """Views of its keys for a range of elements, which starts a block."""
+        return {slot.name: state[slot.name].view(-1)[first:stop]}
 
     def extra_keys(self, slot: Slot) -> tuple[str, ...]:
         """What it adds to the state beside the slot's own key."""

@@ -1,17 +1,22 @@
 """The format that keeps a moment as 8-bit codes, with a scale for each block. docs/memory.md describes the layout."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from .._runtime.library import Expected, dtype_bits
+from .._runtime.library import FLAT, IF_LARGE, IF_SMALL, NUMBER, Entry, dtype_bits
 from .._runtime.rules import Slot
 from .._runtime.tensors import is_dtensor, local, sharded_like, zeroed
-from .floats import Format, State, are_whole_within, beyond_repair, real_view
+from .floats import Format, State, StateError, are_whole_within, beyond_repair, real_view
+from .settings import Settings
 
 VERSION = 1
 VERSION_KEY = "quant_version"
 BLOCK = 128
 SMALLEST_TENSOR = 4096  # smaller ones stay float32
+
+_NEVER_FORGET = ("amsgrad", "adagrad")  # the rules with a second moment that can only grow
 
 _LEVEL_SHIFT = 20  # a level is the exponent and the top three mantissa bits of a float32
 _LARGEST_LEVEL = 0x7F700000
@@ -20,18 +25,49 @@ _LARGEST_FIRST = (127 + 60) << 23  # 2**60 is below the root of a second moment 
 
 class Int8Format(Format):
     needs_kernel = True
+    block = BLOCK
+    smallest = SMALLEST_TENSOR
 
     def takes(self, param: Tensor) -> bool:
-        return param.numel() >= SMALLEST_TENSOR and not splits_blocks(param)
+        return param.numel() >= SMALLEST_TENSOR and not _splits_blocks(param)
 
     def rounds_at_random(self, rounding: str) -> bool:
         return True
 
-    def expected(self, slot: Slot) -> tuple[Expected, ...]:
+    def why_not_taken(self, param: Tensor) -> str:
+        if param.numel() < SMALLEST_TENSOR or self.takes(param):
+            return ""
+        return f"float32 moments: int8 needs shards of whole rows, each a multiple of {BLOCK} long"
+
+    def advice(self, param: Tensor, settings: Settings) -> Iterator[str]:
+        if not param.is_contiguous():
+            yield "int8 moments are in row-major order, so a weight in another layout is copied twice in each step."
+        if settings.group.get("amsgrad"):
+            yield "with amsgrad, the maximum of an int8 moment runs high, so late updates are about a tenth smaller."
+
+    def hazard(self, slot: Slot, settings: Settings) -> str | None:
+        if settings.rule.name not in _NEVER_FORGET:
+            return None
         return (
-            Expected(slot.name, dtype_bits(torch.int8), dtype_bits(torch.float32), SMALLEST_TENSOR),
-            Expected(VERSION_KEY, dtype_bits(torch.int64), 0, SMALLEST_TENSOR, VERSION),
+            f"with {settings.rule.name} and state_dtype=torch.int8, one outlying gradient slows the 127 weights that "
+            "share its block for good, since the state never decays: use state_dtype=torch.bfloat16, or max_grad_norm"
         )
+
+    def expected(self, slot: Slot) -> tuple[Entry, ...]:
+        return (
+            Entry(slot.name, dtype_bits(torch.float32), IF_SMALL),
+            Entry(slot.name, dtype_bits(torch.int8), IF_LARGE),
+            Entry(slot.scale_key, dtype_bits(torch.float32), IF_LARGE | FLAT),
+            Entry(VERSION_KEY, dtype_bits(torch.int64), IF_LARGE | NUMBER, VERSION),
+        )
+
+    def shard(self, state: State, slot: Slot) -> State:
+        scales = state.get(slot.scale_key)
+        return super().shard(state, slot) | ({slot.scale_key: local(scales).view(-1)} if is_dtensor(scales) else {})
+
+    def piece(self, state: State, slot: Slot, first: int, stop: int) -> State:
+        scales = state[slot.scale_key][blocks(first) : blocks(stop)]
+        return {slot.name: state[slot.name].view(-1, 1)[first:stop], slot.scale_key: scales}
 
     def extra_keys(self, slot: Slot) -> tuple[str, ...]:
         return slot.scale_key, VERSION_KEY
@@ -41,7 +77,7 @@ class Int8Format(Format):
         if version is None or not isinstance(scales, Tensor):
             raise beyond_repair(f"{slot.name} is 8-bit, but its scales ({slot.scale_key}) or {VERSION_KEY} are missing")
         if int(version) != VERSION:
-            raise RuntimeError(
+            raise StateError(
                 f"{slot.name} has 8-bit layout version {int(version)}; this goptim reads version {VERSION}"
             )
         if getattr(version, "dtype", None) != torch.int64:
@@ -70,7 +106,7 @@ class Int8Format(Format):
         return _entries(slot, param, *encode(local(values), signed=slot.quantity != "second"))
 
 
-def splits_blocks(param: Tensor) -> bool:
+def _splits_blocks(param: Tensor) -> bool:
     """Whether some world size would put one block's elements on two ranks."""
     if not is_dtensor(param):
         return False

@@ -1,21 +1,24 @@
-"""The options of a parameter group, as one step reads them."""
+"""A rule's description, and a parameter group as one step reads it."""
 
 import enum
-import math
-import operator
+import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import library
-from .._runtime.library import ROUNDINGS
-from .._runtime.rules import Rule
-
-STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8)
+from .._runtime.library import Refusal, Row
+from .._runtime.rules import COMPENSATION, COUNTER, RULES, Rule
+from .options import DEFAULTS, NAMES, OF_WHOLE_OPTIMIZER, Options, overridden
 
 Group = dict[str, Any]
+
+_CODES = {name: code for code, name in enumerate(library.ROUNDINGS)}
+_ROUNDINGS = _CODES | {"auto": _CODES["stochastic"]}
+# Another class's moments must underflow as they do in its own code, or its steps would change in size.
+_GUEST_ROUNDINGS = {"nearest": _CODES["cast"], "stochastic": _CODES["unbiased"]}
 
 
 class TorchBatch(NamedTuple):
@@ -52,85 +55,125 @@ class Sparse(enum.Enum):
 
 
 class Family:
-    """What an optimizer class says about itself. All the rest comes from its rule's declaration in Go."""
+    """Describes an optimizer apart from any class, so that `patch` and `functional` can step it too.
 
-    _sparse_error: ClassVar[str] = ""
-    _dense_error: ClassVar[str] = ""
+    All that it does not say comes from its rule's declaration in Go.
+    """
+
+    name = ""
+    """That of the optimizer's class."""
+
+    lacks: tuple[str, ...] = ("bias_correction",)
+    """The options of goptim's that its class does not take."""
+
+    option_keys = NAMES
+    """The keys of a group that mean goptim's options. A rule may give one of those names a meaning of its own."""
+
+    sparse_error = ""
+    dense_error = ""
     """Torch's words for a gradient that it refuses. Most classes refuse no dense one."""
 
-    _counter_is_int: ClassVar[bool] = False
+    counter_is_int = False
     """Whether the state's `step` is a Python int rather than a tensor."""
 
-    _pairs: ClassVar[Mapping[str, tuple[str, str]]] = {"betas": ("beta1", "beta2")}
-    """The options that hold two of the rule's hyperparameters."""
+    pairs: tuple[tuple[str, str, str], ...] = (("betas", "beta1", "beta2"),)
+    """The keys of a group that hold two of the rule's hyperparameters."""
 
-    _complex_as_reals: ClassVar[bool] = True
+    complex_as_reals = True
     """Whether a complex weight steps as two real ones. If not, it takes torch's path, as complex numbers."""
 
-    _examples: ClassVar[tuple[dict[str, Any], ...]] = ({},)
+    examples: tuple[dict[str, Any], ...] = ({},)
     """Keywords that between them reach each of its rules and branches, for `check` and the tests."""
 
-    @staticmethod
-    def _rule(group: Mapping[str, Any]) -> Rule:
-        raise NotImplementedError
+    progress_keys: tuple[str, ...] = ()
+    """The keys of a group that each iteration moves on."""
 
-    @staticmethod
-    def _for_param(settings: "Settings", param: Tensor) -> "Settings":
-        """For a class whose rule or hyperparameters depend on the weight."""
-        return settings
+    def rule(self, group: Mapping[str, Any]) -> Rule:
+        return RULES[self.name.lower()]
 
-    @staticmethod
-    def _refusal(param: Tensor) -> str | None:
-        """Why the class cannot step this weight at all."""
-        return None
+    def hyperparameters(self, optimizer: torch.optim.Optimizer, group: Group) -> Group:
+        """The group as a step reads it, for a class that keeps some of its numbers elsewhere."""
+        return group
 
-    @staticmethod
-    def _direction(group: Mapping[str, Any], matrix: Tensor) -> tuple[Tensor, float]:
-        """For a partial rule: the direction and the size of the step, from what its kernel wrote."""
-        raise NotImplementedError
+    def progress(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """What `progress_keys` hold after the group's next iteration, whose steps see them as they were before it."""
+        return {}
 
-    @staticmethod
-    def _sparse(group: Mapping[str, Any]) -> Sparse:
-        """What torch's class does with a sparse gradient."""
-        return Sparse.REFUSED
-
-    @classmethod
-    def _values(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+    def values(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The hyperparameters, by the names that the rule gives them."""
         values = dict(group)
-        for key, (first, second) in cls._pairs.items():
+        for key, first, second in self.pairs:
             if key in group:
                 values[first], values[second] = group[key]
         return values
 
-    @staticmethod
-    def _torch_step(batch: TorchBatch) -> None:
+    def bad_value(self, group: Mapping[str, Any]) -> str | None:
+        """What is wrong with a hyperparameter that the rule does not declare."""
+        return None
+
+    def unusable(self, rule: Rule, options: Options) -> str | None:
+        """Why the rule cannot step with these options."""
+        if options.state_dtype == torch.int8 and not (rule.int8 or not rule.slots):
+            return f"{self.name} does not offer state_dtype=torch.int8: use bfloat16"
+        if not options.bias_correction and "bias_correction" in self.lacks:
+            return f"{self.name} has no bias correction to turn off"
+        if options.lazy and not rule.lazy:
+            return f"{self.name} cannot be lazy: its rule must step every row"
+        if options.offload and not rule.element_wise:
+            return f"{self.name} needs whole tensors, so it cannot work with offload=True"
+        return None
+
+    def for_param(self, settings: "Settings", param: Tensor) -> "Settings":
+        """For a rule or hyperparameters that depend on the weight. `split` must then tell such weights apart."""
+        return settings
+
+    def split(self, settings: "Settings", rows: list[Row]) -> list["Run"]:
+        """A group's rows, in order, in runs that share their settings."""
+        return [Run(settings, rows)]
+
+    def refusal(self, param: Tensor) -> str | None:
+        """Why it cannot step this weight at all."""
+        return None
+
+    def sparse(self, group: Mapping[str, Any]) -> Sparse:
+        """What torch's class does with a sparse gradient."""
+        return Sparse.REFUSED
+
+    def direction(self, group: Mapping[str, Any], matrix: Tensor) -> tuple[Tensor, float]:
+        """For a partial rule: the direction and the size of the step, from what its kernel wrote."""
+        raise NotImplementedError
+
+    def torch_step(self, batch: TorchBatch) -> None:
         """The same step in torch's operators, for the tensors that no kernel takes. It must fire no hooks."""
         raise NotImplementedError
 
 
 class Settings(NamedTuple):
-    family: type[Family]
+    family: Family
     rule: Rule
     group: Mapping[str, Any]  # torch's hyperparameters, any of which may be a tensor
-    state_dtype: torch.dtype | None = None
-    bias_correction: bool = True
-    rounding: str = "nearest"
+    options: Options = DEFAULTS
+    iteration: int = 1  # this step's number, which keys the rounding noise where the state has no counter
     moments_like_weight: bool = False  # what a state_dtype of None means
-    offload: bool = False
-    lazy: bool = False
+    guest: bool = False  # whether the state is another class's, so that only its rule's keys may be touched
 
     def values(self) -> dict[str, Any]:
-        values = self.family._values(self.group)
-        values["bias_correction"] = self.bias_correction
+        values = self.family.values(self.group)
+        if "bias_correction" in self.family.option_keys:
+            values["bias_correction"] = self.options.bias_correction
         return values
 
-    def section(self, rows: list[library.Row]) -> library.Section:
-        given, rule = self.values(), self.rule
+    def section(self, rows: list[Row]) -> library.Section:
+        given, rule, rounding = self.values(), self.rule, self.options.rounding
         values = [bool(given.get(value.name)) if value.flag else given[value.name] for value in rule.values]
-        return library.Section(rule.code, ROUNDINGS.index(self.rounding), values, rule.fields, rows)
+        code = (_GUEST_ROUNDINGS if self.guest else _ROUNDINGS)[rounding]
+        return library.Section(rule.code, code, values, self.fields(), rows, self.iteration)
 
-    def check_numbers(self) -> None:
+    def fields(self) -> tuple[tuple[str, int], ...]:
+        """The keys of the state that the kernels read, each with its place."""
+        return _fields(self.rule, self.options.state_dtype, self.options.rounding, self.guest)
+
+    def bad_number(self) -> Refusal | None:
         """The library's check of the hyperparameters, for steps that it sees only in part."""
         given = self.values()
         for value in self.rule.values:
@@ -138,18 +181,20 @@ class Settings(NamedTuple):
                 continue
             number = given[value.name]
             if not hasattr(number, "__float__"):
-                raise TypeError(f"{value.name} must be a number, not {number!r}")
+                return Refusal(f"{value.name} must be a number, not {number!r}", error=TypeError)
             if isinstance(number, Tensor) and (number.requires_grad or not number.is_cpu):
                 continue  # reading it would wait for the GPU, or break a captured graph
             if not value.allows(number):
-                raise ValueError(f"{value.name} is {float(number)}, but must be {value.want}")
+                return Refusal(f"{value.name} is {float(number)}, but must be {value.want}", error=ValueError)
+        reason = self.family.bad_value(self.group)
+        return None if reason is None else Refusal(reason, error=ValueError)
 
     def offloads(self, param: Tensor) -> bool:
         """Whether the parameter's state lives on the CPU, away from it. Apple's GPU shares the CPU's memory."""
-        return self.offload and not (param.is_cpu or param.is_mps or param.is_meta)
+        return self.options.offload and not (param.is_cpu or param.is_mps or param.is_meta)
 
     def sparse(self) -> Sparse:
-        return Sparse.ROWS if self.lazy else self.family._sparse(self.group)
+        return Sparse.ROWS if self.options.lazy else self.family.sparse(self.group)
 
     def needs_torch(self) -> str | None:
         """The option, if any, that only torch's path offers."""
@@ -158,55 +203,36 @@ class Settings(NamedTuple):
         return "capturable=True" if self.group.get("capturable") else None
 
 
-def checked_state_dtype(state_dtype: Any) -> torch.dtype | None:
-    if isinstance(state_dtype, str):  # as a configuration file gives it
-        named = getattr(torch, state_dtype.removeprefix("torch."), None)
-        state_dtype = named if isinstance(named, torch.dtype) else state_dtype
-    if state_dtype not in STATE_DTYPES:
-        raise ValueError(f"Invalid state_dtype: {state_dtype!r}. Use one of {', '.join(map(str, STATE_DTYPES))}")
-    dtype: torch.dtype | None = state_dtype
-    return dtype
+class Run(NamedTuple):
+    """Parameters that share their settings, each with its gradient and its state as they stand."""
+
+    settings: Settings
+    rows: list[Row]
 
 
-def checked_rounding(rounding: Any) -> str:
-    if rounding not in ROUNDINGS:
-        raise ValueError(f"Invalid rounding: {rounding!r}. Use one of {', '.join(map(repr, ROUNDINGS))}")
-    return str(rounding)
+def group_options(family: Family, rule: Rule, options: Options, group: Group) -> Options:
+    """An optimizer's options as one of its groups overrides them, or a ValueError."""
+    own = overridden(options, group, family.option_keys)
+    # ZeroRedundancyOptimizer, SAM and skorch copy their keywords into the groups, so equal values are allowed.
+    if own is not options and any(getattr(own, name) != getattr(options, name) for name in OF_WHOLE_OPTIMIZER):
+        raise ValueError(
+            f"{' and '.join(OF_WHOLE_OPTIMIZER)} apply to the whole optimizer, so a parameter group cannot set them "
+            "to other values than the optimizer's"
+        )
+    if own is not DEFAULTS and (reason := family.unusable(rule, own)):
+        raise ValueError(reason)
+    return own
 
 
-def checked_flag(name: str, flag: Any) -> bool:
-    if flag not in (True, False):
-        raise ValueError(f"Invalid {name}: {flag!r}. Use True or False")
-    return bool(flag)
+def may_add_counter(state_dtype: torch.dtype | None, rounding: str) -> bool:
+    """Whether a rule that counts no steps may keep a counter for the noise. By default it never does."""
+    return rounding in ("stochastic", "compensated") or state_dtype == torch.int8
 
 
-def checked_seed(seed: Any) -> int:
-    if type(seed) is int and 0 <= seed < 2**64:
-        return seed
-    try:
-        whole = int(seed) if isinstance(seed, float) and seed.is_integer() else operator.index(seed)
-    except TypeError:
-        raise ValueError(f"Invalid seed: {seed!r}. It must be an integer") from None
-    if not -(2**63) <= whole < 2**64:
-        raise ValueError(f"Invalid seed: {seed}. It must fit in 64 bits")
-    return whole % 2**64
-
-
-def checked_max_grad_norm(max_grad_norm: float | None) -> float | None:
-    if max_grad_norm is None or float(max_grad_norm) == 0:  # 0 means off in Hugging Face's Trainer
-        return None
-    if not float(max_grad_norm) > 0:
-        raise ValueError(f"Invalid max_grad_norm: {max_grad_norm}. It must be above 0, or 0 or None for no clipping")
-    return float(max_grad_norm)
-
-
-def unscaling_factor(div_scale: float | Tensor | None) -> float:
-    """What gradients are multiplied by."""
-    if div_scale is None:
-        return 1.0
-    divisor = float(div_scale)
-    if divisor == -1:
-        return 1.0
-    if not 0 < divisor < math.inf:
-        raise ValueError(f"Invalid div_scale: {divisor}. It must be finite and above 0, or None or -1 for no scaling")
-    return 1 / divisor
+@functools.cache
+def _fields(rule: Rule, state_dtype: torch.dtype | None, rounding: str, guest: bool) -> tuple[tuple[str, int], ...]:
+    keys = set(rule.keys)
+    if not guest:
+        keys.update(slot.scale_key for slot in rule.slots)
+        keys.update([COUNTER] * may_add_counter(state_dtype, rounding), [COMPENSATION] * (rounding == "compensated"))
+    return tuple(field for field in rule.fields if field[0] in keys)

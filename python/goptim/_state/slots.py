@@ -7,7 +7,7 @@ from .._runtime.rules import COUNTER, Slot
 from .._runtime.tensors import NARROW_DTYPES, as_real, zeroed
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
 from . import compensation, formats, int8
-from .floats import State, real_view
+from .floats import State, StateError, real_view
 from .settings import Settings
 
 _LAST_FLOAT32_COUNT = 2**24
@@ -31,19 +31,23 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
         state |= _new(param, settings)
     for key in rule.keys:
         if key not in state and not loading:
-            raise RuntimeError(
+            raise StateError(
                 f"its state has no {key!r}: is it from another optimizer, or from before an option such as amsgrad "
                 "was set?"
             )
-    _convert_slots(state, param, settings, loading)
-    compensation.conform(state, param, settings)
-    if not rule.counter and COUNTER not in state and _rounds_at_random(state, param, settings):
-        state[COUNTER] = 0  # it keys the noise, and frozen noise would stop most weights
-    for key in (COUNTER, *(scalar.name for scalar in rule.scalars)):
-        if key == COUNTER and key in state and settings.family._counter_is_int:
+    if not settings.guest:
+        _convert_slots(state, param, settings, loading)
+        compensation.conform(state, param, settings)
+        if not rule.counter and COUNTER not in state and _counts_for_noise(state, param, settings):
+            state[COUNTER] = 0
+    read = dict(settings.fields())
+    for key in read.keys() & {COUNTER, *(scalar.name for scalar in rule.scalars)}:
+        if key == COUNTER and key in state and settings.family.counter_is_int:
             state[key] = int(state[key])
         elif key in state:
             state[key] = _scalar(state[key], param, settings)
+    if COUNTER in read and not loading:
+        _widen_full_counter(state)
     return state
 
 
@@ -90,7 +94,7 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
         if stored is None and loading:
             continue
         if not isinstance(stored, Tensor):
-            raise RuntimeError(f"{slot.name} is a {type(stored).__name__}, not a tensor")
+            raise StateError(f"{slot.name} is a {type(stored).__name__}, not a tensor")
         if stored.is_sparse and loading:
             continue  # torch's sparse momentum, which the next gradient may keep so
         if stored.is_sparse:
@@ -99,7 +103,7 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
         wanted = held = formats.of(state[slot.name])
         held.mend(state, slot, loading=loading)
         too_narrow = slot.wide and held.dtype in NARROW_DTYPES and not loading
-        if takes_default or settings.state_dtype is not None or held.needs_kernel or too_narrow:
+        if takes_default or settings.options.state_dtype is not None or held.needs_kernel or too_narrow:
             wanted = formats.wanted(slot, param, settings)
         if wanted is not held:
             state |= wanted.encoded(held.decoded(state, slot), slot, param)
@@ -109,11 +113,13 @@ def _convert_slots(state: State, param: Tensor, settings: Settings, loading: boo
         state.pop(key, None)
 
 
-def _rounds_at_random(state: State, param: Tensor, settings: Settings) -> bool:
-    if settings.rounding == "stochastic" and param.dtype.to_real() in NARROW_DTYPES:
+def _counts_for_noise(state: State, param: Tensor, settings: Settings) -> bool:
+    """Noise that was asked for keeps its count in the state. The default's is the optimizer's, so it adds no key."""
+    rounding = "nearest" if settings.options.rounding == "auto" else settings.options.rounding
+    if rounding == "stochastic" and param.dtype.to_real() in NARROW_DTYPES:
         return True
     stored = (state.get(slot.name) for slot in settings.rule.slots)
-    return any(formats.of(tensor).rounds_at_random(settings.rounding) for tensor in stored if tensor is not None)
+    return any(formats.of(tensor).rounds_at_random(rounding) for tensor in stored if tensor is not None)
 
 
 def scalar_device(param: Tensor, settings: Settings) -> torch.device:
@@ -130,7 +136,7 @@ def _scalar(number: float | Tensor, param: Tensor, settings: Settings) -> Tensor
     return torch.tensor(float(number), dtype=torch.float64 if wide else torch.float32, device=device)
 
 
-def widen_full_counter(state: State) -> None:
+def _widen_full_counter(state: State) -> None:
     """A float32 counter on the CPU that can count no further becomes float64."""
     counter = state.get(COUNTER)
     if type(counter) is not Tensor or not counter.is_cpu or is_tracing():

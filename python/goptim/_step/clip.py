@@ -1,13 +1,12 @@
 """The global norm of the gradients, and the factor that clips them to a limit."""
 
-import contextlib
 import inspect
 import math
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,29 +45,34 @@ def _partitioner(params: Iterable[Tensor]) -> tuple[str, str] | None:
     return next((found for start, found in _PARTITIONERS.items() if any(c.startswith(start) for c in callers)), None)
 
 
-class Squares(NamedTuple):
-    total: float
-    wide: bool  # whether some gradient is float64
+class Squares:
+    """The sum of the squares of gradients of any kind, on any device. A DTensor's is the whole tensor's."""
 
+    def __init__(self) -> None:
+        self._whole = 0.0
+        self._sharded: defaultdict[tuple[Any, ...], float] = defaultdict(float)  # by how ranks must add them up
+        self._wide = False
 
-NO_SQUARES = Squares(0.0, False)
+    @torch.no_grad()
+    def add(self, grads: list[Tensor]) -> None:
+        self._wide |= any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
+        whole, sharded = [], defaultdict(list)
+        for grad in grads:
+            if is_dtensor(grad):
+                from torch.distributed.tensor import Partial, Replicate
 
+                complete = [Replicate() if placement.is_partial() else placement for placement in grad.placements]
+                sums = tuple(placement if placement.is_replicate() else Partial() for placement in complete)
+                sharded[grad.device_mesh, sums].append(local(grad.redistribute(placements=complete)))
+            else:
+                whole.append(grad)
+        self._whole += _local_sum(whole)
+        for key, shards in sharded.items():
+            self._sharded[key] += _local_sum(shards)
 
-def sum_squares(grads: Sequence[Tensor]) -> Squares:
-    """Of gradients of any kind, on any device. A DTensor's is the whole tensor's."""
-    with torch.no_grad():
-        total = _sum_squares(grads)
-    return Squares(total, any(grad.dtype in (torch.float64, torch.complex128) for grad in grads))
-
-
-def norm(grads: Sequence[Tensor], grad_scale: float) -> Norm:
-    squares = sum_squares(grads)
-    return Norm(math.sqrt(squares.total) * grad_scale, squares.wide)
-
-
-def scale(grad_scale: float, norm: Norm, max_norm: float) -> float:
-    """The scale that also clips, as the library computes it."""
-    return grad_scale * min(1.0, max_norm / (norm.value + 1e-6))
+    def norm(self, grad_scale: float) -> Norm:
+        total = self._whole + sum(_across_ranks(part, *key) for key, part in self._sharded.items())
+        return Norm(math.sqrt(total) * grad_scale, self._wide)
 
 
 def reported(norm: Norm) -> Tensor:
@@ -80,24 +84,6 @@ def warn_of_skip(norm: Norm, count: int) -> None:
     # Python shows each text once, so the count keeps later skips from going quiet.
     message = f"goptim skipped a step: the gradient norm is non-finite ({norm.value}). That makes {count} so far"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _sum_squares(grads: Sequence[Tensor]) -> float:
-    if grads and grads[0].is_cpu:
-        with contextlib.suppress(library.TensorError):
-            return library.sum_squares(grads)
-    whole = []
-    sharded: defaultdict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for grad in grads:
-        if is_dtensor(grad):
-            from torch.distributed.tensor import Partial, Replicate
-
-            complete = [Replicate() if placement.is_partial() else placement for placement in grad.placements]
-            sums = tuple(placement if placement.is_replicate() else Partial() for placement in complete)
-            sharded[grad.device_mesh, sums].append(local(grad.redistribute(placements=complete)))
-        else:
-            whole.append(grad)
-    return _local_sum(whole) + sum(_across_ranks(_local_sum(shards), *key) for key, shards in sharded.items())
 
 
 def _across_ranks(local_sum: float, mesh: Any, placements: tuple[Any, ...]) -> float:
@@ -115,7 +101,9 @@ def _norms(grads: list[Tensor]) -> Tensor:
     return torch.stack([torch.linalg.vector_norm(grad, dtype=dtype) for grad in grads])
 
 
-def _local_sum(grads: Sequence[Tensor]) -> float:
+def _local_sum(grads: list[Tensor]) -> float:
+    if grads and library.are_plain(grads):
+        return library.sum_squares(grads)
     native: list[library.Operand] = []
     others: defaultdict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)
     for grad in grads:

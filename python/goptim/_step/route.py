@@ -10,8 +10,17 @@ from torch import Tensor
 from .._runtime import library, metal
 from .._runtime.library import Operand, Row
 from .._runtime.rules import COMPENSATION
-from .._runtime.tensors import FLOAT_DTYPES, NARROW_DTYPES, PLAIN_TYPES, as_real, is_dtensor, local, materialised
-from .._runtime.torch_private import has_storage, is_locked_by_inference_mode
+from .._runtime.tensors import (
+    FLOAT_DTYPES,
+    NARROW_DTYPES,
+    PLAIN_TYPES,
+    as_real,
+    is_dtensor,
+    local,
+    materialised,
+    untraceable,
+)
+from .._runtime.torch_private import has_storage, is_locked_by_inference_mode, is_tracing
 from .._state import formats
 from .._state.compensation import as_residuals, is_compensated
 from .._state.floats import State
@@ -29,10 +38,32 @@ class Work:
     grad: Tensor
     state: State
     settings: Settings
+    exact: bool = False  # on torch's path: whether the step must be torch's exactly
+    kind: int = library.ODD  # as the sort found it
+    first: int = 0  # of a shard: the index that keys the noise of its first element
     fresh: bool = False  # whether the state was made for this step
     alike: bool = False  # on torch's path: whether its tensors are dense and in one order, so that it can be batched
-    first: int = 0  # offloaded: the index that keys the noise of its first element
-    kind: int = 0  # on torch's path: what `library.kinds` says of it, if that was asked
+
+    @classmethod
+    def of(cls, row: Row, settings: Settings, *, exact: bool = False) -> "Work":
+        return cls(row.position, row.weight, row.grad, row.state or {}, settings, exact)
+
+    def is_noisy(self) -> bool:
+        """Whether torch's path rounds some of it stochastically."""
+        return not self.exact and self.settings.options.rounding != "nearest" and self.has_16_bits()
+
+    def has_16_bits(self) -> bool:
+        """Whether the weight or some state has, once the state is conformed."""
+        param, settings = self.param, self.settings
+        if param.dtype.to_real() in NARROW_DTYPES:
+            return True
+        for slot in settings.rule.slots:
+            stored, slot_format = self.state.get(slot.name), formats.wanted(slot, param, settings)
+            if isinstance(stored, Tensor) and settings.options.state_dtype is None and not slot.wide:
+                slot_format = formats.of(stored)
+            if slot_format.dtype in NARROW_DTYPES:
+                return True
+        return False
 
     def written(self) -> dict[str, Tensor]:
         """The weight and the state that has an element for each of its own, by the name that errors use."""
@@ -42,9 +73,12 @@ class Work:
         return {"the weight": self.param} | state
 
 
-class Way(enum.Enum):
+class Way(enum.IntEnum):
+    """In the order in which a step takes them."""
+
     KERNEL = enum.auto()
     OFFLOAD = enum.auto()
+    STAGED = enum.auto()
     TORCH = enum.auto()
     REFUSED = enum.auto()
 
@@ -52,26 +86,29 @@ class Way(enum.Enum):
 class Route(NamedTuple):
     way: Way
     reason: str = ""  # why not a kernel
+    exact: str = ""  # why the step must be torch's exactly, and so rounds to nearest
 
 
 def route(work: Work) -> Route:
     """Where the parameter's next step runs. It changes nothing, and the state need not be made or converted yet."""
     param, settings = work.param, work.settings
-    refusal = sparse.refusal(param, work.grad, settings) or settings.family._refusal(param)
+    refusal = sparse.refusal(param, work.grad, settings) or settings.family.refusal(param)
     if refusal is not None:
         return Route(Way.REFUSED, refusal)
     if is_locked_by_inference_mode(local(param)):
         return Route(Way.REFUSED, "the weight is an inference tensor, which only inference mode may update: clone it")
     if settings.offloads(param):
-        reason = _obstacle_to_offload(work)
-        return Route(Way.REFUSED, f"offload=True cannot work here: {reason}") if reason else Route(Way.OFFLOAD)
-    reason = torch_reason(work)
-    if reason is None:
-        return Route(Way.KERNEL)
-    option = _option_that_needs_kernels(param, settings)
-    if option:
-        return Route(Way.REFUSED, f"{option} needs goptim's kernels, but it takes torch's path: {reason}")
-    return Route(Way.TORCH, reason)
+        if reason := _obstacle_to_offload(work):
+            return Route(Way.REFUSED, f"offload=True cannot work here: {reason}")
+        way = Way.OFFLOAD
+    elif reason := torch_reason(work):
+        exact = _why_exact(work)
+        if option := _option_that_needs_kernels(work, exact):
+            return Route(Way.REFUSED, f"{option} needs goptim's kernels, but it takes torch's path: {reason}")
+        return Route(Way.TORCH, reason, exact)
+    else:
+        way = Way.STAGED if settings.rule.partial else Way.KERNEL
+    return Route(Way.REFUSED, untraceable("goptim's step")) if is_tracing() else Route(way)
 
 
 def torch_reason(work: Work) -> str | None:
@@ -94,12 +131,12 @@ def torch_reason(work: Work) -> str | None:
             return f"{name} is a lazily negated or conjugated view"
     if param.dtype.to_real() not in FLOAT_DTYPES:
         return f"the weight is {param.dtype}"
-    if param.is_complex() and not settings.family._complex_as_reals:
+    if param.is_complex() and not settings.family.complex_as_reals:
         return "the weight is complex, and this rule does not step its two parts separately"
     if not settings.rule.element_wise and (param.is_mps or is_dtensor(param)):
         return "this rule is not element-wise, so its kernels need the whole weight on the CPU"
     if param.is_mps:
-        weight, *others = (_plain(materialised(local(tensor))) for tensor in tensors.values())
+        weight, *others = (as_residuals(as_real(materialised(local(tensor)))) for tensor in tensors.values())
         wanted = [formats.wanted(slot, param, settings).dtype for slot in settings.rule.slots]
         return metal.refusal(weight, others, wanted)
     return None
@@ -134,31 +171,40 @@ def unreadable(tensor: Tensor) -> str | None:
     return None
 
 
-def _option_that_needs_kernels(param: Tensor, settings: Settings) -> str | None:
+def _why_exact(work: Work) -> str:
+    if option := work.settings.needs_torch():
+        return option
+    link = ring.shared.link
+    for tensor in map(local, (work.grad, *work.written().values())):
+        if type(tensor) not in PLAIN_TYPES and not link.reaches(tensor):
+            return f"{type(tensor).__name__} is a subclass that goptim does not know"
+    weight = local(work.param)
+    if weight.layout != torch.strided:
+        return f"the weight has layout {weight.layout}"
+    captured = is_tracing() or (link.reaches(weight) and link.is_capturing(weight.device))
+    return "a graph is being captured" if captured else ""
+
+
+def _option_that_needs_kernels(work: Work, exact: str) -> str | None:
     """An option of ours that matters for this parameter, and that torch's path cannot honour."""
-    wanted = [formats.wanted(slot, param, settings) for slot in settings.rule.slots]
-    if any(slot_format.needs_kernel for slot_format in wanted):
-        return f"state_dtype={settings.state_dtype}"
-    dtypes = [param.dtype.to_real(), *(slot_format.dtype for slot_format in wanted)]
-    if settings.rounding != "nearest" and any(dtype in NARROW_DTYPES for dtype in dtypes):
-        return f"rounding={settings.rounding!r}"
+    param, settings, options = work.param, work.settings, work.settings.options
+    if any(formats.wanted(slot, param, settings).needs_kernel for slot in settings.rule.slots):
+        return f"state_dtype={options.state_dtype}"
+    asks_for_noise = options.rounding not in ("auto", "nearest")
+    if is_compensated(param, settings) or (exact and asks_for_noise and work.has_16_bits()):
+        return f"rounding={options.rounding!r}"
     return None
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    return as_residuals(as_real(tensor))
-
-
 def operand(tensor: Tensor) -> Operand:
-    real = _plain(local(tensor))
+    real = as_real(local(tensor))
     return metal.describe(real) if real.is_mps else library.cpu_operand(real)
 
 
 def row(work: Work) -> Row:
     """The row of a parameter that takes a kernel, once its state is conformed."""
-    rule = work.settings.rule
-    held = shards.with_flat_scales(work.state, rule) if is_dtensor(work.param) else work.state
-    state = {key: operand(held[key]) for key, _ in rule.fields if key in held}
+    held = formats.shards(work.state, work.settings)
+    state = {key: operand(held[key]) for key, _ in work.settings.fields() if key in held}
     indices, values = sparse.parts(local(work.grad))
     return Row(
         work.position,

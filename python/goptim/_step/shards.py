@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.library import Row
-from .._runtime.rules import COMPENSATION, Rule
+from .._runtime.rules import COMPENSATION
 from .._runtime.tensors import is_dtensor
 from .._runtime.torch_private import shard_of, sharding_of
-from .._state.compensation import as_residuals
-from .._state.floats import State
+from .._state import formats
 from .._state.settings import Settings
+
+_FLOAT32_SIZE = torch.float32.itemsize
 
 
 def placed_like(param: Tensor, grad: Tensor) -> Tensor:
@@ -87,38 +88,15 @@ def _first_index(sharding: Any) -> int:
     return first_row * math.prod(shape[1:])
 
 
-def with_flat_scales(state: State, rule: Rule) -> State:
-    """A copy of the state with this rank's block scales in one dimension, as the library takes them."""
-    keys = [slot.scale_key for slot in rule.slots if is_dtensor(state.get(slot.scale_key))]
-    return state | {key: shard_of(state[key]).view(-1) for key in keys}
-
-
-def local_rows(rows: Sequence[Row], indexes: Iterable[int], settings: Settings) -> dict[int, Row]:
-    """The rows of this rank's shards, by index, for each DTensor whose tensors are all sharded alike."""
-    if not settings.rule.element_wise:
-        return {}
-    sharded_keys = (*settings.rule.slot_names, COMPENSATION)
-    has_scales = settings.state_dtype == torch.int8
-    # State of another format than the options ask for is not ready, so the options say whether there is noise.
-    noisy = settings.rounding != "nearest" or has_scales
-    found = {}
-    for index in indexes:
-        position, param, grad, stored = rows[index][:4]
-        if not is_dtensor(param):
-            continue
-        state = dict(stored or ())
-        others = [grad]
-        for key in sharded_keys:
-            if key in state:
-                others.append(state[key])
-        if mismatch(param, others):
-            continue
-        for key in sharded_keys:
-            if key in state:
-                state[key] = shard_of(state[key])
-        if has_scales:
-            state = with_flat_scales(state, settings.rule)
-        if COMPENSATION in state:
-            state[COMPENSATION] = as_residuals(state[COMPENSATION])
-        found[index] = Row(position, shard_of(param), shard_of(grad), state, first_index(param) if noisy else 0)
-    return found
+def local_row(row: Row, settings: Settings) -> Row | None:
+    """The row of this rank's shards, if all of a DTensor's tensors are sharded alike."""
+    param, state = row.weight, row.state or {}
+    keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]
+    if not settings.rule.element_wise or mismatch(param, [row.grad, *map(state.__getitem__, keys)]):
+        return None
+    shard, held, chosen = shard_of(param), formats.shards(state, settings), formats.chosen(settings)
+    # Looking it up takes longer than the rest, and only noise needs it.
+    narrow = shard.itemsize < _FLOAT32_SIZE or any(held[key].itemsize < _FLOAT32_SIZE for key in keys)
+    first = first_index(param) if narrow else 0
+    whole_size = chosen.smallest * chosen.takes(param)
+    return Row(row.position, shard, shard_of(row.grad), held, first, 0, None, whole_size)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._runtime.library import Row
+from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER
 from .._runtime.tensors import PLAIN_TYPES, is_dtensor
 from .._runtime.torch_private import sparse_parts
-from .._state import formats, int8, slots
+from .._state import formats, slots
 from .._state.floats import State, real_view
 from .._state.settings import Settings, Sparse
 
@@ -19,11 +19,11 @@ _REMEDY = f" ({_LAZY})"
 def refusal(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
     """Why a parameter cannot step with a gradient of this layout. The weight stands in for one that is to come."""
     if grad.layout == torch.strided:
-        return (grad is not param and settings.family._dense_error) or None
+        return (grad is not param and settings.family.dense_error) or None
     sparse = settings.sparse()
     if sparse is Sparse.REFUSED:
-        offered = settings.rule.lazy and issubclass(settings.family, torch.optim.Optimizer)
-        return settings.family._sparse_error + _REMEDY * offered
+        offered = settings.rule.lazy and not settings.guest and "lazy" not in settings.family.lacks
+        return settings.family.sparse_error + _REMEDY * offered
     if not grad.is_sparse:
         return f"the gradient has layout {grad.layout}, but must be dense or torch.sparse_coo"
     if is_dtensor(param) or is_dtensor(grad):
@@ -32,30 +32,29 @@ def refusal(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
         return "offload=True cannot work here: the gradient is sparse"
     if grad.shape != param.shape:
         return f"the gradient has shape {list(grad.shape)}, but the weight has shape {list(param.shape)}"
-    if sparse is Sparse.EVERY_ROW and settings.state_dtype not in (None, param.dtype):
-        return f"state_dtype={settings.state_dtype} needs lazy=True: torch's sparse momentum has the weight's dtype"
+    if sparse is Sparse.EVERY_ROW and (state_dtype := settings.options.state_dtype) not in (None, param.dtype):
+        return f"state_dtype={state_dtype} needs lazy=True: torch's sparse momentum has the weight's dtype"
     if param.layout != torch.strided and not is_torchs_own(settings):
         return f"the weight has layout {param.layout}, but must be dense"
     return _split_block(param, grad, settings)
 
 
 def _split_block(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
-    if not any(formats.wanted(slot, param, settings).dtype == torch.int8 for slot in settings.rule.slots):
-        return None
-    width = real_view(param).shape[grad.sparse_dim() :].numel()
-    if width % int8.BLOCK == 0:
+    block = max((formats.wanted(slot, param, settings).block for slot in settings.rule.slots), default=1)
+    if block == 1 or (width := real_view(param).shape[grad.sparse_dim() :].numel()) % block == 0:
         return None
     return (
-        f"state_dtype=torch.int8 needs rows of a multiple of {int8.BLOCK} elements for a sparse gradient, "
-        f"not {width}: use bfloat16"
+        f"state_dtype={settings.options.state_dtype} needs rows of a multiple of {block} elements for a sparse "
+        f"gradient, not {width}: use bfloat16"
     )
 
 
-def raise_in_torchs_words(reason: str, settings: Settings) -> None:
-    """Raises a refusal that torch also makes with exactly its message, and any remedy as the cause."""
+def worded(reason: str, position: int, settings: Settings) -> Refusal:
+    """A refusal that torch also makes has exactly its message, and any remedy as the cause."""
     words = reason.removesuffix(_REMEDY)
-    if words and words in (settings.family._sparse_error, settings.family._dense_error):
-        raise RuntimeError(words) from (None if words == reason else RuntimeError(_LAZY))
+    if words and words in (settings.family.sparse_error, settings.family.dense_error):
+        return Refusal(words, remedy="" if words == reason else _LAZY)
+    return Refusal(reason, position)
 
 
 def torch_reason(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
@@ -69,7 +68,7 @@ def torch_reason(param: Tensor, grad: Tensor, settings: Settings) -> str | None:
 
 def is_torchs_own(settings: Settings) -> bool:
     """Whether torch's path hands the sparse gradient itself to torch, rather than the rows that it names."""
-    return settings.sparse() is Sparse.EVERY_ROW or not (settings.lazy or settings.rule.slots)
+    return settings.sparse() is Sparse.EVERY_ROW or not (settings.options.lazy or settings.rule.slots)
 
 
 def parts(grad: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -78,12 +77,12 @@ def parts(grad: Tensor) -> tuple[Tensor | None, Tensor]:
 
 
 def split_row(row: Row) -> Row | None:
-    """The row with its gradient's values and indices apart, if that is a plain sparse tensor on the CPU."""
-    position, param, grad, state = row[:4]
-    if type(grad) is not Tensor or not (grad.is_sparse and grad.is_cpu) or grad.shape != param.shape:
+    """The row with its sparse gradient's values and indices apart, if that is a plain tensor on the CPU."""
+    grad = row.grad
+    if type(grad) is not Tensor or not grad.is_cpu or grad.shape != row.weight.shape:
         return None
     indices, values = sparse_parts(grad)
-    return Row(position, param, values, state, indices=indices)
+    return Row(row.position, row.weight, values, row.state, indices=indices)
 
 
 def summed(grad: Tensor) -> Tensor:
@@ -104,18 +103,3 @@ def counted(state: State) -> State:
     taken = state[COUNTER]
     state[COUNTER] = taken + 1
     return state | {COUNTER: torch.scalar_tensor(taken, dtype=torch.int64, device=_CPU)}
-
-
-def counted_rows(rows: dict[int, Row], commits: list[tuple[State, State]]) -> dict[int, Row]:
-    """`counted` for those rows whose counter is an int. The counts go into `commits`, for after the step."""
-    later: dict[int, State] = {}  # by identity, so that a weight listed twice counts twice
-    taken = {}
-    for index, row in rows.items():
-        stored = row.state
-        if stored is None or type(stored.get(COUNTER)) is not int:
-            continue
-        if id(stored) not in later:
-            later[id(stored)] = dict(stored)
-            commits.append((stored, later[id(stored)]))
-        taken[index] = row._replace(state=counted(later[id(stored)]))
-    return taken

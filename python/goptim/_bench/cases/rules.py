@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._cli.optimizers import ready, rule_of
-from ..._optim.base import OPTIMIZERS, NativeOptimizer
+from ..._cli.optimizers import OPTIMIZERS, ready, rule_of
+from ..._optim.base import NativeOptimizer
 from .. import contestants as who
 from ..case import Bar, Case
 from ..contestants import FLOAT32, Contestant, Step

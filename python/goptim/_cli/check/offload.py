@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from ..._optim.base import OPTIMIZERS
 from ..._step.offload import ring
-from ..optimizers import ready, rule_of
+from ..optimizers import OPTIMIZERS, ready, rule_of
 from .compare import Check, MismatchError
 
 _STEPS = 3
@@ -26,7 +25,7 @@ def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
     for name, rule in OPTIMIZERS.items():
         if "offload" not in inspect.signature(rule).parameters:
             continue
-        for example in rule._examples:
+        for example in rule._family.examples:
             for dtype, options in _MODES:
                 keywords = example | options
                 if "state_dtype" in options and all(slot.wide for slot in rule_of(rule, example).slots):

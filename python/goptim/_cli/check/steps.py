@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ... import functional, random
-from ..._optim.base import OPTIMIZERS, NativeOptimizer
+from ..._optim.base import NativeOptimizer
 from ..._optim.explain import explain
 from ..._runtime.library import ROUNDINGS
 from ..._runtime.rules import Rule
 from ..._runtime.tensors import NARROW_DTYPES
 from ..._state import formats, int8
-from ..optimizers import ready, rule_of
+from ..optimizers import OPTIMIZERS, ready, rule_of
 from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 
 # Far from the defaults, so that within three steps every term counts. A slot may start as lr, so 16 bits hold it.
@@ -52,9 +52,9 @@ class _Unreadable(Tensor):
 def checks(device: str, backend: str) -> Iterator[tuple[str, Check]]:
     covered: set[Rule] = set()
     for optimizer_class in OPTIMIZERS.values():
-        if device != "cpu" and (optimizer_class._dense_error or not rule_of(optimizer_class, {}).element_wise):
+        if device != "cpu" and (optimizer_class._family.dense_error or not rule_of(optimizer_class, {}).element_wise):
             continue  # only the CPU's kernels take sparse gradients, or whole tensors
-        for example in optimizer_class._examples:
+        for example in optimizer_class._family.examples:
             keywords = _hyperparameters(optimizer_class) | example
             rule = rule_of(optimizer_class, keywords)
             label = f"{optimizer_class.__name__}({', '.join(f'{key}={value}' for key, value in example.items())})"
@@ -120,7 +120,7 @@ class _Reference:
         (param,) = group["params"]
         state, wanted = optimizer.state[param], self.optimizer.state[self.weight]
         rounding, narrow = self.mix.rounding, self.mix.weight in NARROW_DTYPES
-        settings = optimizer._settings(group)
+        settings = optimizer._groups().settings(group)
         if settings.rule.partial:
             self._require_same_move(f"weight {when}", param)
         else:
@@ -156,7 +156,7 @@ def _require_backend(optimizer: NativeOptimizer, backend: str) -> None:
 def _steps(
     optimizer_class: Any, keywords: dict[str, Any], mix: Mix, device: str, backend: str, compare: bool
 ) -> list[Tensor]:
-    sparse = bool(optimizer_class._dense_error)
+    sparse = bool(optimizer_class._family.dense_error)
 
     def normal(seed: int, dtype: torch.dtype) -> Tensor:
         rows, columns = mix.shape

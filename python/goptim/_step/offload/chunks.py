@@ -9,7 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._state.int8 import BLOCK
+from ..._runtime.rules import COMPENSATION
+from ..._runtime.tensors import is_expanded, local, outgrows_storage
+from ..._state.floats import State
+from ..._state.formats import BLOCK
+from ..._state.settings import Settings
+from . import ring as rings
 from .ring import Buffer, Ring
 
 _ALIGNMENT = 64  # bytes: a cache line
@@ -52,9 +57,20 @@ class Chunk:
 
 
 def piece_elements(pair: Pair, ring: Ring) -> int:
-    """The most elements that one chunk takes of this pair: whole blocks of 8-bit state."""
+    """The most elements that one chunk takes of this pair: whole blocks of state in any format."""
     room = ring.buffer_bytes - 2 * _ALIGNMENT
     return room // (pair.weight.element_size() + pair.grad.element_size()) // BLOCK * BLOCK
+
+
+def keys_to_flatten(weight: Tensor, grad: Tensor, state: State, settings: Settings) -> list[str]:
+    """The state of a tensor that is cut must be in row-major order, as its pieces are. Faulty state is left alone."""
+    if weight.numel() <= piece_elements(Pair(weight, grad), rings.shared):
+        return []
+    tensors = {key: state.get(key) for key in (*settings.rule.slot_names, COMPENSATION)}
+    strided = {key: local(one) for key, one in tensors.items() if isinstance(one, Tensor)}
+    return [
+        key for key, one in strided.items() if not (one.is_contiguous() or is_expanded(one) or outgrows_storage(one))
+    ]
 
 
 def plan(pairs: Sequence[Pair], ring: Ring) -> list[list[Chunk]]:

@@ -1,0 +1,87 @@
+"""Reads an optimizer's parameter groups for a step, whether its class is ours or not."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime import library
+from .._runtime.library import Commit, Row
+from .._state.options import Options
+from .._state.settings import Family, Group, Run, Settings, group_options
+
+Selection = Sequence[tuple[Group, int, Sequence[Tensor]]]
+"""Runs of parameters, each with its group and the position of its first parameter in the optimizer."""
+
+
+class Groups(NamedTuple):
+    """It is made for one use, since an optimizer may swap its groups, its state or its options at any time."""
+
+    optimizer: torch.optim.Optimizer
+    family: Family
+    options: Options
+    iteration: int = 1
+    moments_like_weight: bool = False
+    guest: bool = False  # the class is not ours, so no key of a group is an option of ours
+
+    def settings(self, group: Group) -> Settings:
+        optimizer, family, options, iteration, moments_like_weight, guest = self
+        group = family.hyperparameters(optimizer, group)
+        if family.progress_keys:
+            group = dict(group)  # the step moves the group on before its last write
+        rule = family.rule(group)
+        if not guest:
+            options = group_options(family, rule, options, group)
+        return Settings(family, rule, group, options, iteration, moments_like_weight, guest)
+
+    def everything(self) -> Selection:
+        selection, position = [], 0
+        for group in self.optimizer.param_groups:
+            selection.append((group, position, group["params"]))
+            position += len(group["params"])
+        return selection
+
+    def runs(self, selection: Selection) -> list[Run]:
+        """Of the parameters that have a gradient."""
+        runs = []
+        for group, first, params in selection:
+            runs += self.family.split(self.settings(group), library.collect(params, self.optimizer.state, first))
+        return runs
+
+    def expected_runs(self) -> list[Run]:
+        """Of every parameter. A weight stands in for a gradient that is yet to come."""
+        runs, states = [], self.optimizer.state
+        for group, first, params in self.everything():
+            grads = (param if param.grad is None else param.grad for param in params)
+            pairs = enumerate(zip(params, grads, strict=True), first)
+            rows = [Row(position, param, grad, states.get(param)) for position, (param, grad) in pairs]
+            runs += self.family.split(self.settings(group), rows)
+        return runs
+
+    def each(self) -> Iterator[tuple[Tensor, Settings]]:
+        for group in self.optimizer.param_groups:
+            settings = self.settings(group)
+            for param in group["params"]:
+                yield param, self.family.for_param(settings, param)
+
+    def progress(self) -> list[Commit]:
+        """How an iteration moves each group on."""
+        commits = []
+        for group in self.optimizer.param_groups if self.family.progress_keys else ():
+            if refusal := self.settings(group).bad_number():
+                raise refusal.raised()
+            commits.append(Commit(group, self.family.progress(group)))
+        return commits
+
+    def name_of(self, position: int) -> str:
+        return f"parameter {names(self.optimizer)[position]}"
+
+
+def names(optimizer: torch.optim.Optimizer) -> list[str]:
+    """Each parameter's name, or its position if it has none."""
+    found: list[str] = []
+    for group in optimizer.param_groups:
+        given = group.get("param_names", ())[: len(group["params"])]
+        found += [*given, *map(str, range(len(found) + len(given), len(found) + len(group["params"])))]
+    return found

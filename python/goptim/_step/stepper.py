@@ -1,0 +1,56 @@
+"""What every way of stepping offers: it is given rows, and then checks them, sums their squares, and writes."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._runtime.library import Refusal, Row
+from . import clip
+from .route import Work
+from .scaler import Scaler
+from .sort import Lot
+
+
+class Call(NamedTuple):
+    """What holds for all the rows of a step."""
+
+    grad_scale: float = 1.0
+    seed: int = 0
+    max_norm: float | None = None
+    scaler: Scaler | None = None  # only if every row takes torch's fused kernel
+
+
+class Stepper(abc.ABC):
+    def __init__(self) -> None:
+        self._given: list[Sequence[Row | Work]] = []
+        self._works: list[Work] = []
+
+    def add_ready(self, lot: Lot, plain: list[Row]) -> None:
+        self._given.append(lot.rows)
+        self._take_ready(lot, plain)
+
+    def add(self, work: Work) -> None:
+        """Takes a row that was odd, once its state is conformed."""
+        self._given.append([work])
+        self._take(work)
+
+    def _take_ready(self, lot: Lot, plain: list[Row]) -> None:
+        settings, exact, kind = lot.settings, bool(lot.route.exact), lot.kind
+        self._works += [
+            Work(row.position, row.weight, row.grad, row.state or {}, settings, exact, kind, row.first, alike=True)
+            for row in plain
+        ]
+
+    def _take(self, work: Work) -> None:
+        self._works.append(work)
+
+    @abc.abstractmethod
+    def check(self, call: Call) -> Refusal | None:
+        """Finds all that would stop `write` halfway."""
+
+    def sum_squares(self, squares: clip.Squares) -> None:
+        squares.add([row.grad for rows in self._given for row in rows])
+
+    @abc.abstractmethod
+    def write(self, call: Call) -> None:
+        """Steps the rows that `check` has passed."""

@@ -1,10 +1,5 @@
 """PyTorch optimizers whose step runs in Go, on CPU vector units and Apple Metal."""
 
-from ._cli.run import start_if_asked
-
-start_if_asked()
-
-# ruff: noqa: E402
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -34,10 +29,13 @@ _MODULES = {
     "explain": "_optim.explain",
     "functional": "functional",
     "info": "_runtime.info",
+    "load_ipython_extension": "_patch.program",
     "patch": "_patch.handle",
     "random": "random",
     "reuse_memory": "_patch.allocator",
     "step_in_backward": "_optim.backward",
+    "summary": "_patch.summary",
+    "unload_ipython_extension": "_patch.program",
 }
 
 if TYPE_CHECKING:
@@ -65,9 +63,10 @@ if TYPE_CHECKING:
     from ._patch.allocator import reuse_memory as reuse_memory
     from ._patch.clipping import clip_grad_norm_ as clip_grad_norm_
     from ._patch.handle import patch as patch
+    from ._patch.summary import summary as summary
     from ._runtime.info import info as info
 else:
-    __all__ = [*_MODULES, "__version__"]
+    __all__ = [*(name for name in _MODULES if "ipython" not in name), "__version__"]
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

@@ -1,4 +1,4 @@
-"""The command line: `python -m goptim info | check | bench | run`."""
+"""The command line: `goptim run | check | bench | info`, or the same after `python -m`."""
 
 import sys
 

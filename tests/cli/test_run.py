@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
@@ -13,19 +12,6 @@ import goptim
 
 RUN = ["-m", "goptim", "run"]
 NO_TORCH = "goptim: this process did not import torch\n"
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Writes program.py, and runs Python beside it."""
-
-    def run(source, *arguments, stdin="", **environment):
-        (tmp_path / "program.py").write_text(textwrap.dedent(source))
-        line, environment = [sys.executable, *arguments], os.environ | environment
-        done = subprocess.run(line, cwd=tmp_path, env=environment, input=stdin, capture_output=True, text=True)
-        return done.returncode, done.stdout, done.stderr
-
-    return run
 
 
 SURROUNDINGS = """
@@ -88,6 +74,9 @@ def test_a_signal_goes_straight_to_the_program(tmp_path):
         (RUN, "name a script"),
         ([*RUN, "-m"], "name a script"),
         ([*RUN, "--reuse", "program.py"], "unrecognized arguments: --reuse"),
+        ([*RUN, "--rounding", "up", "program.py"], "invalid choice: 'up'"),
+        (["-E", *RUN, "program.py"], "cannot work with python -E"),
+        ([*RUN, "python", "-I", "program.py"], "cannot work with python -E"),
     ],
 )
 def test_bad_arguments(python, arguments, message):
@@ -127,8 +116,7 @@ def test_the_summary_tells_what_ran_where(python):
 
         assert torch.get_num_threads() == 1
         torch.nn.utils.clip_grad_norm_(fit(torch.optim.AdamW, 3), 1.0)
-        fit(torch.optim.Adam, 2, seed=1)
-        fit(torch.optim.LBFGS, 1)
+        fit(type("Own", (torch.optim.SGD,), {"_init_group": lambda *_: False}), 2)
         if os.name == "posix":
             worker = multiprocessing.get_context("fork").Process(target=fit, args=(torch.optim.Adamax, 4))
             worker.start()
@@ -137,16 +125,36 @@ def test_the_summary_tells_what_ran_where(python):
     status, _, errors = python(source, *RUN, "--no-reuse-memory", "program.py")
     assert status == 0, errors
     isa = goptim.info().isa
-    assert [line for line in errors.splitlines() if line.startswith("goptim: ")] == [
-        f"goptim: AdamW ran 3 times on the {isa} kernel",
-        "goptim: clip_grad_norm_ ran once on the portable kernel",
-        "goptim: Adam ran 2 times on its original code: a group has the key 'seed', which goptim would take as an "
-        "option",
-        "goptim: LBFGS was left as it is: goptim has no kernel for its step",
-        "goptim: freed memory was not reused: --no-reuse-memory was given",
+    patterns = [
+        r"what +calls +time +share +state +where",
+        rf"torch.optim.AdamW +3 +[\d.]+ m?s +<?\d+% +28 B +{isa}",
+        r"__main__.Own +2 .* left alone: it has its own _init_group",
+        r"clipping +1 .* small-gradient loop",
+        r"Shares are of the .* from the first of these calls to the last.",
+        r"Freed memory was not reused: --no-reuse-memory was given.",
     ]
-    from_worker = re.findall(r"goptim \(process \d+\): (.* ran .*)", errors)
-    assert from_worker == [f"Adamax ran 4 times on the {isa} kernel"] * (os.name == "posix")
+    for line, pattern in zip(re.findall("^goptim: (.*)", errors, re.MULTILINE), patterns, strict=True):
+        assert re.fullmatch(pattern, line)
+    from_worker = re.findall(r"goptim \(process \d+\): (torch\S+) +(\d+) .* (\w+)", errors)
+    assert from_worker == [("torch.optim.Adamax", "4", isa)] * (os.name == "posix")
+
+
+def test_a_16_bit_program_learns_with_the_flag_and_saves_the_same_keys(python):
+    source = """
+        import torch
+        weight = torch.ones(10_000, dtype=torch.bfloat16, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=1e-3, momentum=1e-6)
+        weight.sum().backward()
+        for _ in range(100):
+            optimizer.step()
+        print(f"{weight.float().mean():.2f}", *optimizer.state[weight])
+    """
+    _, output, errors = python(source, *RUN, "program.py")
+    assert output == "1.00 momentum_buffer\n"
+    assert "100% of a sample of its 16-bit weights did not move" in errors
+    _, output, errors = python(source, *RUN, "--rounding", "stochastic", "program.py")
+    assert output == "0.90 momentum_buffer\n"
+    assert "16-bit" not in errors
 
 
 def test_the_patch_waits_for_a_deepspeed_that_imports_torch(python, tmp_path):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.integration
 
 RUN = ["-m", "goptim", "run"]
 LAUNCHED = Path(__file__).with_name("launched.py")
-ON_A_KERNEL = f"times on the {goptim.info().isa} kernel"
+ON_A_KERNEL = rf".* {goptim.info().isa}\n"  # the rest of a row of the summary
 
 
 def stderr_of(*arguments):
@@ -59,26 +59,27 @@ def under_run(tmp_path_factory):
 def test_a_framework_runs_and_resumes_on_the_kernels(under_run, name, optimizer, steps, tmp_path):
     weights, summary = under_run
     whole, resumed = weights[name]
-    assert f"goptim: {optimizer} ran {steps} {ON_A_KERNEL}\n" in summary
-    assert "original code" not in summary
+    assert re.search(rf"goptim: \S+\.{optimizer} +{steps} {ON_A_KERNEL}", summary)
+    assert "left alone" not in summary
     assert_same(resumed, whole)
     assert_trained_alike(whole, unedited.PROGRAMS[name](tmp_path)[0])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs gloo over loopback")
-def test_torchrun(tmp_path):
+@pytest.mark.parametrize("run_first", [True, False])
+def test_torchrun(tmp_path, run_first):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    summary = stderr_of(*torchrun, *RUN, LAUNCHED, tmp_path / "store")
-    assert sorted(re.findall(rf"goptim \(rank (\d)\): AdamW ran {STEPS} {ON_A_KERNEL}", summary)) == ["0", "1"]
+    summary = stderr_of(*(RUN + torchrun if run_first else torchrun + RUN), LAUNCHED, tmp_path / "store")
+    assert sorted(re.findall(rf"goptim \(rank (\d)\): torch.optim.AdamW +{STEPS} {ON_A_KERNEL}", summary)) == ["0", "1"]
 
 
 def test_accelerate_launch_and_a_spawned_worker():
     require_module("accelerate")
-    summary = stderr_of("-m", "accelerate.commands.launch", "--cpu", "--num_processes=1", *RUN, LAUNCHED, "spawn")
-    assert re.search(rf"goptim \(process \d+\): AdamW ran {STEPS} {ON_A_KERNEL}", summary)
-    assert "goptim: no optimizer stepped in this process" in summary
+    summary = stderr_of(*RUN, "accelerate", "launch", "--cpu", "--num_processes=1", LAUNCHED, "spawn")
+    assert re.search(rf"goptim \(process \d+\): torch.optim.AdamW +{STEPS} {ON_A_KERNEL}", summary)
+    assert "goptim: No optimizer stepped in this process" in summary
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs gloo over loopback")
@@ -130,4 +131,4 @@ def test_the_benchmark_of_whole_iterations(capfd, set_threads):
     (result,) = json.loads(capfd.readouterr().out)["cases"]
     assert [(row["contestant"], row["rounds"]) for row in result["timings"]] == [("goptim", 3), ("torch", 3)]
     assert (result["verdicts"][0]["bar"], result["verdicts"][0]["met"]) == ("ends on torch's weights", True)
-    assert f"AdamW ran 5 {ON_A_KERNEL}" in result["notes"]
+    assert any(re.fullmatch(f"torch.optim.AdamW +5 {ON_A_KERNEL}", f"{note}\n") for note in result["notes"])

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import goptim
-from support import Subclass, counting, parameter, random_params
+from goptim._cli.optimizers import OPTIMIZERS, ready
+from support import Subclass, counting, parameter, random_params, require_module
 
 
 def test_info(set_threads):
@@ -68,17 +69,46 @@ def test_explain_foretells_refusals():
 def test_explain_prints_a_table():
     named = [("a.long.name", parameter(torch.ones(1, device="meta")))]
     assert str(goptim.explain(goptim.Adam(named))).splitlines() == [
-        "1 parameter: 1 on torch's code",
-        "name         backend  reason",
-        "a.long.name  torch    the weight is on meta",
+        "1 parameter with 12 B of state: 1 on torch's code",
+        "name         state  backend  reason",
+        "a.long.name   12 B  torch    the weight is on meta",
     ]
 
 
-def test_explain_looks_inside_wrappers_and_refuses_other_optimizers():
+def test_explain_looks_inside_wrappers_and_refuses_what_holds_no_optimizer():
     optimizer = goptim.AdamW(random_params())
     assert goptim.explain(types.SimpleNamespace(optimizer=optimizer)) == goptim.explain(optimizer)
-    with pytest.raises(TypeError, match=r"torch\.optim"):
-        goptim.explain(torch.optim.AdamW(random_params()))
+    with pytest.raises(TypeError, match=r"expected an optimizer, but got torch.nn.modules.linear.Linear"):
+        goptim.explain(torch.nn.Linear(1, 1))
+
+
+def test_explain_takes_any_optimizer():
+    params = [parameter(torch.ones(1000), 1), parameter(torch.ones(10), 1)]
+    optimizers = [torch.optim.AdamW(params), require_module("lion_pytorch").Lion(params)]
+    for optimizer in optimizers:
+        optimizer.step()
+    routes = goptim.explain(types.SimpleNamespace(both=optimizers))
+    assert routes[1:3] == [
+        ("1", "torch", "goptim.patch() is not on"),
+        ("0", "torch", "goptim does not patch lion_pytorch.Lion"),
+    ]
+    assert routes.state_bytes == [8004, 84, 4000, 40]
+    assert "Its replacement is goptim.Lion(params, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.0)" in str(routes)
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"SparseAdam"}))
+@pytest.mark.parametrize("options", [{}, dict(state_dtype=torch.int8), dict(rounding="compensated")], ids=str)
+def test_explain_foretells_the_size_of_the_state(name, options):
+    params = [parameter(torch.ones(shape, dtype=torch.bfloat16), 1) for shape in ((128, 64), (3, 5))]
+    params.append(torch.ones(4, 4))  # frozen
+    if "state_dtype" in options and name not in ("Adam", "AdamW", "Adamax", "Lion"):
+        options = dict(state_dtype=torch.bfloat16)
+    optimizer = OPTIMIZERS[name](params, **options)
+    foretold = goptim.explain(optimizer).state_bytes
+    ready(optimizer).step()
+    states = [optimizer.state.get(param, {}).values() for param in params]
+    measured = [sum(value.nbytes for value in state if torch.is_tensor(value)) for state in states]
+    assert foretold == measured == goptim.explain(optimizer).state_bytes
 
 
 def test_explain_folds_a_long_table_and_keeps_every_record():
@@ -87,9 +117,9 @@ def test_explain_folds_a_long_table_and_keeps_every_record():
     routes, isa = goptim.explain(goptim.Adam(named)), goptim.info().isa
     assert [route.name for route in routes] == [name for name, _ in named]
     summary, _, usual, odd = str(routes).splitlines()
-    assert summary == f"301 parameters: 300 on the {isa} kernel, 1 on torch's code"
-    assert usual.split() == ["layer0", "and", "299", "more", isa]
-    assert odd.split(maxsplit=2) == ["odd", "torch", "the weight is on meta"]
+    assert summary == f"301 parameters with 3.6 kB of state: 300 on the {isa} kernel, 1 on torch's code"
+    assert usual.split() == ["layer0", "and", "299", "more", "3.6", "kB", isa]
+    assert odd.split(maxsplit=4) == ["odd", "12", "B", "torch", "the weight is on meta"]
 
 
 def test_explain_finds_optimizers_under_any_attribute():

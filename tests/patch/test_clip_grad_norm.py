@@ -26,7 +26,7 @@ def grads_of(params):
 
 
 def kernel_calls():
-    return sum(count for entry, count in tally.counts.items() if entry.what == "clip_grad_norm_" and entry.kernel)
+    return sum(count for entry, count in tally.counts.items() if entry.what == tally.CLIPPING and entry.kernel)
 
 
 def assert_as_torch(params, *arguments, on_kernel, **options):

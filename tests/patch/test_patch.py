@@ -155,8 +155,7 @@ def test_remove_restores_torch_once_every_handle_is_removed():
     with native(rows=0):
         train(optimizer, 1)
     assert dict(vars(torch.optim.Adamax)) == members
-    with pytest.raises(TypeError, match="expected a goptim optimizer"):
-        goptim.explain(optimizer)
+    assert goptim.explain(optimizer)[0] == ("0", "torch", "goptim.patch() is not on")
 
 
 @pytest.mark.parametrize("takes_kernel", [True, False])

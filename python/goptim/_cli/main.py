@@ -1,30 +1,36 @@
-"""Parses the command line, and calls the command."""
+"""Parses the command line, and calls the command. Each imports what it needs, since `run` must not wait for torch."""
 
 import argparse
 import dataclasses
 import sys
 from collections.abc import Sequence
 
-import torch
-
-from .._runtime.info import info
 from .._version import __version__
 from . import run
-from .check import check
+
+
+def _facts() -> dict[str, object]:
+    import torch
+
+    from .._runtime.info import info
+
+    return dataclasses.asdict(info()) | {"torch": torch.__version__}
 
 
 def _info(_: argparse.Namespace) -> int:
-    for name, value in (dataclasses.asdict(info()) | {"torch": torch.__version__}).items():
+    for name, value in _facts().items():
         print(f"{name:8} {value}")
     return 0
 
 
 def _check(_: argparse.Namespace) -> int:
+    from .check import check
+
     return 0 if check() else 1
 
 
 def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m goptim")
+    parser = argparse.ArgumentParser(prog="goptim")
     parser.add_argument("--version", action="version", version=f"goptim {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="show the version, the instruction set and the threads").set_defaults(run=_info)
@@ -43,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.start_if_named(arguments)
     options = _parser(arguments).parse_args(arguments)
     try:
-        info()  # a bad GOPTIM_ISA, or a library that was never built, shows here
+        _facts()  # a bad GOPTIM_ISA, or a library that was never built, shows here
         return int(options.run(options))
     except (ImportError, MemoryError, RuntimeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Finds the goptim optimizer inside another object."""
+"""Finds the optimizer inside another object."""
 
 from collections.abc import Iterator
 
@@ -20,8 +20,11 @@ def inside_framework(wrapper: object) -> NativeOptimizer:
 
 
 def inside_anything(wrapper: object) -> list[Optimizer]:
-    """The goptim or patched optimizers that an object holds, directly or through other optimizers."""
-    return list(dict.fromkeys(_held(wrapper, set()))) or [inside_framework(wrapper)]
+    """The innermost optimizers that an object holds, directly or through other optimizers."""
+    held = list(_held(wrapper, set()))
+    if not held:
+        raise TypeError(f"expected an optimizer, but got {type(wrapper).__module__}.{type(wrapper).__qualname__}")
+    return held
 
 
 def _innermost(wrapper: object) -> object:
@@ -30,15 +33,23 @@ def _innermost(wrapper: object) -> object:
 
 
 def _held(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
-    if id(wrapper) in seen:
-        return
-    seen.add(id(wrapper))
     inner = _innermost(wrapper)
+    if id(inner) in seen:
+        return
+    seen.add(id(inner))
     if isinstance(inner, NativeOptimizer) or (isinstance(inner, Optimizer) and guests.patched_class(inner)):
         yield inner
         return
-    for attribute in getattr(inner, "__dict__", {}).values():
+    members = list(_stepping_members(inner))
+    held = [optimizer for member in members for optimizer in _held(member, seen)]
+    yield from held
+    if isinstance(inner, Optimizer) and not any(isinstance(member, Optimizer) for member in (*held, *members)):
+        yield inner
+
+
+def _stepping_members(holder: object) -> Iterator[object]:
+    for attribute in getattr(holder, "__dict__", {}).values():
         members = list(attribute.values()) if isinstance(attribute, dict) else attribute
         for member in members if isinstance(members, list | tuple) else [members]:
-            if callable(getattr(member, "step", None)):
-                yield from _held(member, seen)
+            if member is not holder and callable(getattr(member, "step", None)):
+                yield member

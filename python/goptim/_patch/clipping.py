@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad, clip_grads_with_norm_, get_total_norm
 from torch.nn.utils import clip_grad_norm_ as torch_clip_grad_norm_
 
-from .._runtime import library
-from .._runtime.loader import loaded
+from .._runtime import library, loader
 from .._runtime.tensors import PLAIN_TYPES
 from .._runtime.torch_private import CLIP_HELPERS, increment_versions, is_tracing, is_transformed, is_under_dynamo
 from . import tally
@@ -21,6 +20,8 @@ from . import tally
 _NAME = "clip_grad_norm_"
 _CPU = torch.device("cpu")
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+_last_place: tuple[str, str] | None = None  # the kernel or the reason of the last norm, which scaling is counted with
 
 
 def clip_grad_norm_(
@@ -48,9 +49,10 @@ def clip_grad_norm_(
         return torch_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)  # it warns
     grads = [param.grad for param in params if param.grad is not None]
     if grads and norm_type == 2 and not is_under_dynamo() and not _obstacle(grads[0]):
-        small_norm = loaded().native.clip_small(grads, float(max_norm), increment_versions)
+        started = tally.clock()
+        small_norm = loader.loaded().native.clip_small(grads, float(max_norm), increment_versions)
         if small_norm is not None:
-            tally.record(_NAME, "portable")
+            tally.record(tally.CLIPPING, tally.SMALL_LOOP, started=started)
             return torch.scalar_tensor(small_norm, dtype=torch.float32, device=_CPU)
     norm = _total_norm(grads, norm_type, error_if_nonfinite, foreach)
     _clip_with_norm(params, max_norm, norm, foreach)
@@ -74,15 +76,22 @@ def install() -> Callable[[], None]:
 
 
 def _total_norm(tensors: Any, norm_type: float = 2.0, *options: Any, **named: Any) -> Tensor:
+    global _last_place
     # Beyond error_if_nonfinite and foreach, a newer torch's helper takes a dtype.
-    if not is_under_dynamo() and isinstance(tensors, list) and tensors and len(options) <= 2 and not named:
-        norm = _native_norm(tensors, float(norm_type))
-        if norm is not None:
-            return norm
-    return get_total_norm(tensors, norm_type, *options, **named)
+    if is_under_dynamo() or not isinstance(tensors, list) or not tensors or len(options) > 2 or named:
+        return get_total_norm(tensors, norm_type, *options, **named)
+    started = tally.clock()
+    norm = _native_norm(tensors, float(norm_type))
+    if isinstance(norm, str):
+        _last_place, norm = ("", norm), get_total_norm(tensors, norm_type, *options)
+    else:
+        _last_place = tally.kernel_for(tensors[0]), ""
+    tally.record(tally.CLIPPING, *_last_place, started)
+    return norm
 
 
-def _native_norm(grads: list[Tensor], norm_type: float) -> Tensor | None:
+def _native_norm(grads: list[Tensor], norm_type: float) -> Tensor | str:
+    """Or the reason why torch must take it."""
     reason = _obstacle(grads[0]) if norm_type == 2 else f"the kernel takes no norm of order {norm_type:g}"
     if not reason:
         try:
@@ -93,11 +102,9 @@ def _native_norm(grads: list[Tensor], norm_type: float) -> Tensor | None:
         dtype = functools.reduce(torch.promote_types, {grad.dtype for grad in grads})
         # Where torch's sum or its result overflows, so must ours.
         if squares < _LARGEST_FLOAT32 and math.sqrt(squares) < torch.finfo(dtype).max:
-            tally.record(_NAME, tally.kernel_for(grads[0]))
             return torch.scalar_tensor(math.sqrt(squares), dtype=dtype, device=_CPU)
         reason = "the norm was not finite, or nearly so"
-    tally.record(_NAME, reason=reason)
-    return None
+    return reason
 
 
 def _obstacle(tensor: Tensor) -> str | None:
@@ -106,16 +113,21 @@ def _obstacle(tensor: Tensor) -> str | None:
         return f"a gradient is a {type(tensor).__name__}"
     if not tensor.is_cpu:
         return f"a gradient is on {tensor.device.type}"
-    return "it was being traced or transformed" if is_tracing() or is_transformed() else None
+    return "it was being traced or transformed" if is_tracing() or is_transformed() else loader.obstacle()
 
 
 def _clip_with_norm(
     parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    if is_under_dynamo() or not _is_within(total_norm, float(max_norm)):
+    if is_under_dynamo():
         clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
+    elif not _is_within(total_norm, float(max_norm)):
+        started = tally.clock()
+        clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
+        if _last_place:
+            tally.record(tally.CLIPPING, *_last_place, started, calls=0)
 
 
 def _is_within(norm: Tensor, max_norm: float) -> bool:
     """False also where asking would make the host wait for a device."""
-    return not _obstacle(norm) and loaded().native.clip_factor(float(norm), max_norm) == 1
+    return not _obstacle(norm) and library.clip_factor(float(norm), max_norm) == 1

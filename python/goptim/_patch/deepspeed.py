@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import shutil
+import sys
 import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -27,8 +27,12 @@ def install() -> Callable[[], None]:
     return undo.close
 
 
-def _replace_ops(undo: contextlib.ExitStack) -> None:
-    deepspeed, builders = importlib.import_module("deepspeed"), importlib.import_module("deepspeed.ops.op_builder")
+def _replace_ops(undo: contextlib.ExitStack) -> bool:
+    """False until the real package is there. Programs also block its import, or put a stub in its place."""
+    names = ("deepspeed", "deepspeed.ops.op_builder", "deepspeed.git_version_info")
+    deepspeed, builders, versions = modules = [sys.modules.get(name) for name in names]
+    if not (deepspeed and builders and versions and all(getattr(module, "__file__", None) for module in modules)):
+        return False
     for name, op in _OPS.items():
         builder = getattr(builders, name, None)
         if getattr(builder, "NAME", None) != f"cpu_{op.name}":
@@ -40,13 +44,19 @@ def _replace_ops(undo: contextlib.ExitStack) -> None:
                 "_loaded_ops: DeepSpeed will compile and use its own",
                 stacklevel=2,
             )
-            return
+            return True
         key = f"cpu_{op.name}"
         _set(loaded, key, op(functools.partial(_real_op, builder, loaded, key)), undo)
     # A run on the CPU would compile this too, and can use gloo without it.
-    prebuilt = importlib.import_module("deepspeed.git_version_info").installed_ops.get(_SHARED_MEMORY_OP)
-    if not prebuilt and not (shutil.which(os.environ.get("CXX", "c++").split()[0]) and shutil.which("ninja")):
-        _set(deepspeed.ops.__compatible_ops__, _SHARED_MEMORY_OP, False, undo)
+    compatible = getattr(deepspeed.ops, "__compatible_ops__", None)
+    if compatible and not versions.installed_ops.get(_SHARED_MEMORY_OP) and not _can_compile():
+        _set(compatible, _SHARED_MEMORY_OP, False, undo)
+    return True
+
+
+def _can_compile() -> bool:
+    compiler = os.environ.get("CXX", "c++").split()
+    return bool(compiler and shutil.which(compiler[0]) and shutil.which("ninja"))
 
 
 def _set(table: MutableMapping[str, Any], key: str, value: object, undo: contextlib.ExitStack) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._runtime import loader
 from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER, RULES
 from .._runtime.tensors import PLAIN_TYPES
@@ -50,16 +51,18 @@ class Op:
     def __getattr__(self, function: str) -> Callable[..., Any]:
         if function.startswith("_"):
             raise AttributeError(function)
-        return functools.partial(self._forward, function)
+        return functools.partial(self._forward, function, "goptim has no kernel for it")
 
-    def _forward(self, function: str, /, *arguments: Any, **keywords: Any) -> Any:
+    def _forward(self, function: str, reason: str, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:
             if self._real is None:
                 self._real = self._build()
                 for optimizer_id, created_with in list(self._created.items()):
                     self._create(optimizer_id, *created_with)
-        tally.record(f"DeepSpeed's {function}", reason="goptim has no kernel for it")
-        return getattr(self._real, function)(*arguments, **keywords)
+        started = tally.clock()
+        result = getattr(self._real, function)(*arguments, **keywords)
+        tally.record_part(f"DeepSpeed's {function}", reason=reason, started=started)
+        return result
 
     def _step(
         self,
@@ -70,7 +73,7 @@ class Op:
         state: Mapping[str, Tensor],
         grad_scale: float = 1.0,
     ) -> int:
-        rule, (weight, grad) = RULES[rule_name], tensors
+        rule, (weight, grad), started = RULES[rule_name], tensors, tally.clock()
         # The real ops take their numbers as float32, and ignore a negative decay.
         given = {**values, "weight_decay": max(values["weight_decay"], 0)}
         numbers = {one.name: ctypes.c_float(float(given.get(one.name, one.default))).value for one in rule.values}
@@ -83,8 +86,17 @@ class Op:
             raise RuntimeError(f"DeepSpeed's CPU optimizers cannot step these tensors: {left[1]}")
         if isinstance(outcome := step_lots(lots, Caller(None, "tensor {}".format), Call(float(grad_scale))), Refusal):
             raise outcome.raised()
-        tally.record(f"DeepSpeed's cpu_{self.name}", tally.kernel_for(weight))
+        tally.record_part(f"DeepSpeed's cpu_{self.name}", tally.kernel_for(weight), started=started)
         return 0
+
+
+def _if_kernels_can_run(function: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(function)
+    def update(op: Op, *arguments: Any) -> int:
+        obstacle = loader.obstacle()
+        return int(op._forward(function.__name__, obstacle, *arguments)) if obstacle else function(op, *arguments)
+
+    return update
 
 
 def _operand(name: str, tensor: Tensor, weight: Tensor) -> Tensor:
@@ -102,12 +114,15 @@ class CPUAdam(Op):
     create_adam = Op._create
     destroy_adam = Op._destroy
 
+    @_if_kernels_can_run
     def adam_update(self, *arguments: Any) -> int:
         return self._update(*arguments)
 
+    @_if_kernels_can_run
     def adam_update_scaled(self, *arguments: Any) -> int:
         return self._update(*arguments)
 
+    @_if_kernels_can_run
     def adam_update_scaled_copy(self, *arguments: Any) -> int:
         return self._update(*arguments)
 
@@ -153,6 +168,7 @@ class CPUAdagrad(Op):
     create_adagrad = Op._create
     destroy_adagrad = Op._destroy
 
+    @_if_kernels_can_run
     def adagrad_update(
         self,
         optimizer_id: int,
@@ -173,6 +189,7 @@ class CPULion(Op):
     create_lion = Op._create
     destroy_lion = Op._destroy
 
+    @_if_kernels_can_run
     def lion_update(
         self,
         optimizer_id: int,

@@ -16,7 +16,7 @@ from .._state.settings import Family
 from .._step.groups import Groups
 from .._step.route import Way
 from .._step.sort import Lot
-from . import options
+from . import findings, options
 
 FAMILIES = (
     *(torchs.Adam(), torchs.AdamW(), torchs.Adamax(), torchs.NAdam(), torchs.RAdam(), torchs.Adadelta()),
@@ -29,7 +29,7 @@ PATCHED: dict[type[Optimizer], Family] = {}
 """Torch's classes that are patched now."""
 
 _AS_TORCH = {rounding: Options(rounding=rounding) for rounding in options.ROUNDINGS}
-_counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # of steps, for the noise
+_counts: weakref.WeakKeyDictionary[findings.Subject, int] = weakref.WeakKeyDictionary()  # of steps, for the noise
 
 
 def is_goptims(cls: type) -> bool:
@@ -42,7 +42,7 @@ def patched_class(optimizer: object) -> type[Optimizer] | None:
     own = type(optimizer)
     if own in PATCHED:
         return own
-    if own.__hash__ is None or is_goptims(own):  # a dataclass has no hash, and the patch keeps optimizers as keys
+    if is_goptims(own):
         return None
     return next((cls for cls in own.__mro__ if cls in PATCHED), None)
 
@@ -69,7 +69,8 @@ def _steps_in_16_bits(param: Tensor) -> bool:
 def groups(optimizer: Optimizer, base: type[Optimizer]) -> Groups:
     rounding, count = options.rounding(), 1
     if rounding != "nearest":
-        count = _counts[optimizer] = _counts.get(optimizer, 0) + 1
+        subject = findings.subject_of(optimizer)
+        count = _counts[subject] = _counts.get(subject, 0) + 1
     return Groups(optimizer, PATCHED[base], _AS_TORCH[rounding], count, moments_like_weight=True, guest=True)
 
 

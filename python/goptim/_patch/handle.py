@@ -3,9 +3,9 @@
 import contextlib
 import threading
 
-from . import clipping, deepspeed, optimizers, options, products
+from . import bystanders, clipping, deepspeed, optimizers, options, products
 
-_INSTALLERS = (optimizers.install, clipping.install, deepspeed.install, products.install)
+_INSTALLERS = (optimizers.install, bystanders.install, clipping.install, deepspeed.install, products.install)
 
 _lock = threading.Lock()
 _handles: dict["PatchHandle", str] = {}  # each with its rounding

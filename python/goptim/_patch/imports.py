@@ -8,12 +8,13 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(names: Collection[str], callback: Callable[[], object]) -> Callable[[], None]:
-    """Calls back once, when one of the modules is imported and none is half done. Returns a function that cancels."""
-    watcher = _Watcher(names, callback)
-    if any(name in sys.modules for name in names):
-        callback()
-    else:
+def after_import(packages: Collection[str], attempt: Callable[[], bool]) -> Callable[[], None]:
+    """Attempts now, and after each import from the packages that leaves none half done, until that returns True.
+
+    Returns a function that cancels.
+    """
+    watcher = _Watcher(packages, attempt)
+    if not attempt():
         sys.meta_path.insert(0, watcher)
     return watcher.cancel
 
@@ -21,9 +22,9 @@ def after_import(names: Collection[str], callback: Callable[[], object]) -> Call
 class _Watcher:
     """A finder that finds nothing itself, but follows the other finders' loaders."""
 
-    def __init__(self, names: Collection[str], callback: Callable[[], object]) -> None:
-        self._names = names
-        self._callback = callback
+    def __init__(self, packages: Collection[str], attempt: Callable[[], bool]) -> None:
+        self._packages = packages
+        self._attempt = attempt
         self._finding: set[str] = set()
         self._depth = 0  # one of the modules may import another
 
@@ -33,7 +34,7 @@ class _Watcher:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._names or name in self._finding:
+        if self._depth or name.partition(".")[0] not in self._packages or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -49,11 +50,10 @@ class _Watcher:
         self._depth += 1
         try:
             execute(module)
+            if self._depth == 1 and self in sys.meta_path and self._attempt():
+                self.cancel()
         finally:
             self._depth -= 1
-        if self._depth == 0 and self in sys.meta_path:
-            self.cancel()
-            self._callback()
 
 
 class _Loader:

@@ -1,7 +1,6 @@
 """The methods that `patch` gives torch's optimizers."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +16,9 @@ from .._step.scaler import unscale
 from .._step.sort import sort
 from .._step.step import Call, Caller
 from .._step.step import step as step_lots
-from . import guests, tally
+from . import findings, guests, tally
 
 Step = Callable[..., Any]
-
-# The optimizers whose last step ran on kernels, each with the names of those kernels.
-_on_kernels: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 
 
 def innermost_step(original: Step) -> Step:
@@ -39,10 +35,10 @@ def innermost_step(original: Step) -> Step:
         started = tally.begin_step(self)
         reason = _step_or_say_why_not(self, base)
         if reason:
-            _on_kernels.pop(self, None)
+            started.subject.kernels = ""
             original(self)
             tally.end_step(started, reason=reason)
-        elif kernels := _kernels_of(self):
+        elif kernels := _kernels_of(self, started.subject):
             tally.end_step(started, kernels)
         return loss
 
@@ -55,8 +51,8 @@ def with_shortcut(decorated: Step) -> Step:
     @functools.wraps(decorated)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         base = None if closure is not None or is_under_dynamo() else guests.patched_class(self)
-        kernels = None if base is None else _on_kernels.get(self)
-        if base is None or kernels is None:
+        kernels = "" if base is None else findings.subject_of(self).kernels
+        if base is None or not kernels:
             return decorated(self, closure)
         started = tally.begin_step(self)
         if _step_or_say_why_not(self, base):
@@ -69,7 +65,7 @@ def with_shortcut(decorated: Step) -> Step:
 
 def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
     """With a reason, nothing has changed."""
-    reason = loader.obstacle() or guests.obstacle(optimizer, base)
+    reason = guests.obstacle(optimizer, base)
     if reason:
         return reason
     params: list[Tensor] = []
@@ -79,10 +75,12 @@ def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | N
     trained = next((param for param in params if param.requires_grad), None)
     if trained is not None and not trained.is_cpu:
         return f"the weight is on {trained.device.type}"
+    if reason := loader.obstacle():  # only now, so that a program on a GPU never starts Go
+        return reason
     # GradScaler sets these two around the step of a fused=True optimizer.
     found_inf, loss_scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     if found_inf is not None and float(found_inf):
-        return "GradScaler found an overflow"  # torch skips the update, but still creates the state
+        return tally.OVERFLOW
 
     groups = guests.groups(optimizer, base)
     lots = sort(groups.runs(groups.everything()))
@@ -96,13 +94,13 @@ def _step_or_say_why_not(optimizer: Optimizer, base: type[Optimizer]) -> str | N
     return None
 
 
-def _kernels_of(optimizer: Optimizer) -> str | None:
-    """None until it has stepped something."""
-    if optimizer not in _on_kernels:
+def _kernels_of(optimizer: Optimizer, subject: findings.Subject) -> str:
+    """Empty until it has stepped something."""
+    if not subject.kernels:
         params = (param for group in optimizer.param_groups for param in group["params"])
-        if kernels := {tally.kernel_for(param) for param in params if param.grad is not None}:
-            _on_kernels[optimizer] = " and the ".join(sorted(kernels))
-    return _on_kernels.get(optimizer)
+        kernels = {tally.kernel_for(param) for param in params if param.grad is not None}
+        subject.kernels = " and ".join(sorted(kernels))
+    return subject.kernels
 
 
 def lean_zero_grad(original: Callable[[Optimizer, bool], None]) -> Callable[[Optimizer, bool], None]:

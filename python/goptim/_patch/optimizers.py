@@ -68,7 +68,7 @@ def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
     undo.callback(_restore_hooked_steps, base)
     setattr(base, "profile_hook_step", staticmethod(_lean_hook_step))  # noqa: B010  # mypy forbids the assignment
     undo.callback(delattr, base, "profile_hook_step")
-    for cls, step in _own_steps(base):
+    for cls, step in own_steps(base):
         if getattr(step, "__code__", None) is _hook_wrapper_code():
             setattr(cls, "step", _lean(vars(step)["__wrapped__"], step))  # noqa: B010
 
@@ -91,28 +91,13 @@ def _lean(plain: Step, hooked: Step) -> Step:
 
 
 def _restore_hooked_steps(base: type[Optimizer]) -> None:
-    for cls, step in _own_steps(base):
+    for cls, step in own_steps(base):
         if step in _hooked_steps:
             hooked = _hooked_steps.pop(step)
             vars(hooked).update(vars(step))  # torch marks the wrapper that it was given
             setattr(cls, "step", hooked)  # noqa: B010
 
 
-def _own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
+def own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
     """The class and those below it, wherever one defines a step."""
     return ((one, one.step) for one in _subclasses(cls) if inspect.isfunction(vars(one).get("step")))
-
-
-def bystanders() -> Iterator[tuple[str, str]]:
-    """The optimizers that were made but that the patch does not reach, by name, each with the reason."""
-    for cls, step in dict(_own_steps(Optimizer)).items():
-        if not getattr(step, "hooked", False):
-            continue
-        if guests.is_goptims(cls):
-            yield cls.__name__, "is goptim's own class: goptim.explain() shows its kernels"
-        elif not issubclass(cls, tuple(guests.PATCHED)):
-            yield cls.__name__, "was left as it is: goptim has no kernel for its step"
-        elif not inspect.unwrap(step).__module__.startswith("torch.optim"):
-            yield cls.__name__, "was left as it is: its own step did not call torch's"
-        else:
-            yield cls.__name__, "took no step, or only steps that torch.compile traced"

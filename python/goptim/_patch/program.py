@@ -1,30 +1,34 @@
-"""What `python -m goptim run` does in each process that imports torch, and the summary that it prints."""
+"""What `goptim run` does in each process that imports torch, and what `%load_ext goptim` does in a notebook."""
 
 import atexit
 import contextlib
 import multiprocessing.util
 import os
-import sys
-from collections.abc import Iterator
+from typing import Any
 
-from . import allocator, optimizers, tally
+from . import allocator, summary, tally
 from .handle import patch
+from .stderr import write
+
+_extension = contextlib.ExitStack()
 
 
-def begin(*, reuse_memory: bool, first: bool) -> None:
+def begin(*, reuse_memory: bool, rounding: str, first: bool, stderr: str) -> None:
     """`first` is true in the program's own process, which prints a summary even if it has stepped nothing."""
-    obstacle = allocator.install() if reuse_memory else "--no-reuse-memory was given"
-    patch()
-    summary = _Summary(obstacle, os.getpid() if first else None)
-    atexit.register(summary.print)
-    multiprocessing.util.register_after_fork(summary, _Summary.print_when_worker_ends)
+    patch(rounding)
+    if reuse_memory:
+        allocator.install()
+    else:
+        allocator.decline("--no-reuse-memory was given")
+    farewell = _Farewell(stderr, os.getpid() if first else None)
+    atexit.register(farewell.print)
+    multiprocessing.util.register_after_fork(farewell, _Farewell.print_when_worker_ends)
 
 
-class _Summary:
-    def __init__(self, obstacle: str | None, first_pid: int | None) -> None:
-        self._memory = f"freed memory was not reused: {obstacle}" if obstacle else "freed memory was reused"
+class _Farewell:
+    def __init__(self, stderr: str, first_pid: int | None) -> None:
+        self._stderr = stderr
         self._first_pid = first_pid
-        self._pid = os.getpid()
         self._printed_by = 0
 
     def print_when_worker_ends(self) -> None:
@@ -33,34 +37,25 @@ class _Summary:
 
     def print(self) -> None:
         pid = os.getpid()
-        lines = list(_counted())
-        if pid == self._pid:  # a forked process cannot tell its parent's optimizers from its own
-            lines += _uncounted()
-        if self._printed_by == pid or not (lines or pid == self._first_pid):
+        if self._printed_by == pid or (summary.is_empty() and pid != self._first_pid):
             return
         self._printed_by = pid
-        lines = [*(lines or ["no optimizer stepped in this process"]), self._memory]
-        prefix = self._prefix()
-        # One write, so that ranks do not interleave. The program may have closed the stream.
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stderr.write("".join(f"{prefix}: {line}\n" for line in lines))
-            sys.stderr.flush()
-
-    def _prefix(self) -> str:
-        if "RANK" in os.environ:
-            return f"goptim (rank {os.environ['RANK']})"
-        return "goptim" if os.getpid() == self._first_pid else f"goptim (process {os.getpid()})"
+        write(summary.text("goptim" if pid == self._first_pid else f"goptim (process {pid})") + "\n", self._stderr)
 
 
-def _counted() -> Iterator[str]:
-    for entry, count in tally.counts.items():
-        times = "once" if count == 1 else f"{count:,} times"
-        where = f"the {entry.kernel} kernel" if entry.kernel else f"its original code: {entry.reason}"
-        yield f"{entry.what} ran {times} on {where}"
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext goptim` calls `goptim.patch()` and `goptim.reuse_memory()`."""
+    _extension.enter_context(patch())
+    allocator.install()
+    shell.events.register("post_run_cell", _end_cell)
+    _extension.callback(shell.events.unregister, "post_run_cell", _end_cell)
 
 
-def _uncounted() -> Iterator[str]:
-    counted = {entry.what for entry in tally.counts}
-    for name, reason in optimizers.bystanders():
-        if name not in counted:
-            yield f"{name} {reason}"
+def unload_ipython_extension(shell: Any) -> None:
+    """`%unload_ext goptim` removes the patch. Memory is still reused."""
+    _extension.close()
+
+
+def _end_cell(_result: object) -> None:
+    """The time between two cells is no part of a training loop."""
+    tally.loop.pause()

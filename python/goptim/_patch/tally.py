@@ -9,11 +9,10 @@ Name either the kernel that did the work, or the reason why the original code di
 
 import functools
 import os
-import sys
+import threading
 import time
-import weakref
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -21,9 +20,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._runtime import library
+from .._runtime.tensors import NARROW_DTYPES
+from .._runtime.torch_private import are_operators_watched
+from . import findings, options, samples
 
 CLIPPING, PRODUCTS, DROPOUT = "clipping", "widened products", "dropout"
 SMALL_LOOP = "small-gradient loop"  # in place of a kernel's name
+OVERFLOW = "GradScaler found an overflow"  # a reason: torch then skips the update, but still creates the state
+
+_MOST_ENTRIES = 64  # a reason may hold a number that changes with every step
+_SAMPLING_ALLOWANCE, _SAMPLING_SHARE = 0.02, 0.003  # seconds, and of the loop: what samples may cost together
 
 
 class Entry(NamedTuple):
@@ -33,19 +39,42 @@ class Entry(NamedTuple):
 
 
 class Started(NamedTuple):
-    what: str
+    optimizer: Optimizer
+    subject: findings.Subject
+    weights: list[samples.Weights] | None  # if this step is sampled
     time: float
 
 
-_MOST_ENTRIES = 64  # a reason may hold a number that changes with every step
+class Loop:
+    """The training loop, which lasts from the first counted call to the last."""
+
+    def __init__(self) -> None:
+        self.start: float | None = None
+        self.end = self.earlier = self.sampling = 0.0
+
+    def seconds(self) -> float:
+        return self.earlier + (0 if self.start is None else self.end - self.start)
+
+    def pause(self) -> None:
+        """Until the next counted call."""
+        self.earlier, self.start = self.seconds(), None
+
+
+class Thread(threading.local):
+    """What a step that is timed from outside learns of the work within it."""
+
+    steps = 0
+    parts: list[Entry] | None = None  # a list while such a step runs
+
 
 clock = time.perf_counter
 counts: Counter[Entry] = Counter()
 seconds: defaultdict[Entry, float] = defaultdict(float)
-sources: list[Callable[[], Iterable[tuple[Entry, int, float]]]] = []
-"""For work that is counted natively: each gives this process's calls and seconds so far."""
+idle: dict[str, None] = {}
+"""The classes of the optimizers that were made, less those that only step other optimizers."""
 
-_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+loop, thread = Loop(), Thread()
+_warned: set[str] = set()
 
 
 def record(what: str, kernel: str = "", reason: str = "", started: float | None = None, calls: int = 1) -> None:
@@ -55,32 +84,61 @@ def record(what: str, kernel: str = "", reason: str = "", started: float | None 
         entry = Entry(what, "", "other reasons")
     counts[entry] += calls
     if started is not None:
-        seconds[entry] += clock() - started
+        loop.end = now = clock()
+        seconds[entry] += now - started
+        if loop.start is None:
+            loop.start = started
 
 
-def begin_step(optimizer: Optimizer) -> Started:
-    """Call it after the closure and before anything is written. A step that never ends is not counted."""
-    return Started(name_of(type(optimizer)), clock())
+def record_part(what: str, kernel: str = "", reason: str = "", started: float | None = None) -> None:
+    """For an operation that an optimizer's own step may be calling. If one is, this says where that step ran."""
+    if thread.parts is None:
+        record(what, kernel, reason, started)
+    else:
+        thread.parts.append(Entry(what, kernel, reason))
 
 
-def end_step(started: Started, kernel: str = "", reason: str = "") -> None:
-    record(started.what, kernel, reason, started.time)
+def begin_step(optimizer: Optimizer, *, may_sample: bool = True) -> Started:
+    """Call it before anything is written. A step that never ends is not counted."""
+    subject, weights = findings.subject_of(optimizer), None
+    if may_sample and subject.is_due() and _can_sample(subject.name):
+        before = clock()
+        weights = findings.before_step(optimizer)
+        loop.sampling += clock() - before
+    return Started(optimizer, subject, weights, clock())
 
 
-def name_of(cls: type) -> str:
-    """The shortest path by which a program can import the class."""
-    if cls not in _names:
-        parts = cls.__module__.split(".")
-        modules = (".".join(parts[:length]) for length in range(1, len(parts)))
-        exporting = (
-            name for name in modules if getattr(sys.modules.get(name), "__dict__", {}).get(cls.__name__) is cls
-        )
-        _names[cls] = f"{next(exporting, cls.__module__)}.{cls.__qualname__}"
-    return _names[cls]
+def end_step(started: Started, kernel: str = "", reason: str = "", less: float = 0) -> None:
+    """`less` is the time that went to a closure."""
+    optimizer, subject, weights, start = started
+    record(subject.name, kernel, reason, start + less)
+    thread.steps += 1
+    if reason == OVERFLOW:
+        return
+    subject.steps += 1
+    if weights is not None:
+        findings.after_step(subject, optimizer, weights, on_kernels=not reason)
+        loop.sampling += clock() - loop.end
+    if reason and options.rounding() == "stochastic":
+        _warn_of_idle_rounding(subject.name, optimizer, reason)
+
+
+def _can_sample(name: str) -> bool:
+    affordable = loop.sampling < _SAMPLING_ALLOWANCE + _SAMPLING_SHARE * loop.seconds()
+    return (affordable or name not in findings.by_name) and not are_operators_watched()
+
+
+def _warn_of_idle_rounding(name: str, optimizer: Optimizer, reason: str) -> None:
+    if name in _warned:
+        return
+    if any(param.dtype in NARROW_DTYPES and param.requires_grad for param in findings.params_of(optimizer)):
+        _warned.add(name)
+        message = f"goptim's stochastic rounding did nothing for {name}, whose step was left alone: {reason}"
+        warnings.warn(message, stacklevel=2)
 
 
 def kernel_for(tensor: Tensor) -> str:
-    """The name of the kernel that takes a tensor, given that one does."""
+    """The kernel that has just taken the tensor."""
     if tensor.is_mps:
         return "metal"
     return "portable" if tensor.dtype.to_real() == torch.float64 else _isa()
@@ -90,8 +148,10 @@ _isa = functools.cache(library.isa)
 
 
 def clear() -> None:
-    counts.clear()
-    seconds.clear()
+    global loop
+    loop = Loop()
+    for table in (counts, seconds, idle, _warned, findings):
+        table.clear()
 
 
 if hasattr(os, "register_at_fork"):

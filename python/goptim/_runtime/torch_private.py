@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 EXTENSION_PATH = torch._C.__file__
 HAS_OPENMP = torch._C.has_openmp
+WRAPS_STEP = "_patch_step_function"  # the method by which each new optimizer has its class's step wrapped for hooks
 
 capturable_devices = _get_capturable_supported_devices
 has_storage = torch._C._has_storage
@@ -65,6 +66,15 @@ def _has_tracing_mode() -> bool:
     return bool(torch._C._get_dispatch_mode(_PROXY) or torch._C._get_dispatch_mode(_FAKE))
 
 
+def are_operators_watched() -> bool:
+    """Whether a profiler, a tracer, a transform or a dispatch mode would see an operator that runs now."""
+    return bool(torch._C._len_torch_dispatch_stack() or _is_profiling() or is_tracing() or is_transformed())
+
+
+def _is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()
+
+
 def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler watches the optimizer's steps."""
     return bool(
@@ -72,8 +82,7 @@ def is_observed(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
-        or torch._C._autograd._profiler_enabled()
+        or _is_profiling()
     )
 
 
@@ -149,6 +158,12 @@ def forget_accumulate_hooks(param: Tensor) -> None:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values of a COO tensor, which the public methods give only once it is coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper, such as a DTensor or a quantised tensor, holds its values in."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)]
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:

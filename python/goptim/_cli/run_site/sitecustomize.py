@@ -1,6 +1,7 @@
-"""Python imports this as it starts, in a program under `python -m goptim run` and in each Python below that.
+"""Python imports this as it starts, in a program under `goptim run` and in each Python below that.
 
 It imports neither torch nor goptim: a program may set OMP_NUM_THREADS first, and most helpers never need them.
+A command may start any version of Python 3, so the syntax here is old.
 """
 
 import atexit
@@ -25,29 +26,43 @@ def _load(name: str, path: Path) -> ModuleType:
     return module
 
 
-def _report_no_torch(pid: int) -> None:
-    if os.getpid() == pid:
-        print("goptim: this process did not import torch", file=sys.stderr)
+class _Start:
+    """Turns goptim on when torch arrives, or says at exit why it never did."""
 
+    def __init__(self, settings: str) -> None:
+        self._settings = json.loads(settings)
+        self._pid = os.getpid()
+        self._first = self._settings["pid"] == self._pid
+        if sys.platform == "win32" and self._settings["pid"]:  # there the program is a child of `run`
+            self._first = True
+            os.environ["GOPTIM_RUN"] = json.dumps({**self._settings, "pid": 0})
+        self._stderr = _load("_goptim_stderr", _PACKAGE / "_patch" / "stderr.py")
+        atexit.register(self._report)
+        if os.path.realpath(self._settings["prefix"]) != os.path.realpath(sys.prefix):
+            self._why_off = f"did nothing, since {sys.executable} is not of its environment, {self._settings['prefix']}"
+            return
+        self._why_off = "this process did not import torch"
+        # Both of the others import torch, and the patch must not find them half imported.
+        packages = ("torch", "goptim", "deepspeed")
+        _load("_goptim_imports", _PACKAGE / "_patch" / "imports.py").after_import(packages, self._turn_on)
 
-def _wait_for_torch() -> None:
-    settings = json.loads(os.environ.get("GOPTIM_RUN", "{}"))
-    if settings.get("prefix") != sys.prefix:
-        return  # the Python of another environment
-    if settings["first"]:
-        os.environ["GOPTIM_RUN"] = json.dumps(settings | {"first": False})
-        atexit.register(_report_no_torch, os.getpid())
+    def _turn_on(self) -> bool:
+        if sys.modules.get("torch") is None:
+            return False
+        try:
+            if "goptim" not in sys.modules:  # by its path, since the program's sys.path need not hold it
+                _load("goptim", _PACKAGE / "__init__.py")
+            chosen = {name: self._settings[name] for name in ("reuse_memory", "rounding", "stderr")}
+            importlib.import_module("goptim._patch.program").begin(first=self._first, **chosen)
+        except (ImportError, AttributeError) as error:  # as with a stub of torch, or too old a version
+            self._why_off = f"did nothing, since it could not start: {error}"
+        else:
+            atexit.unregister(self._report)
+        return True
 
-    def turn_on() -> None:
-        atexit.unregister(_report_no_torch)
-        if "goptim" not in sys.modules:  # by its path, since the program's sys.path need not hold it
-            _load("goptim", _PACKAGE / "__init__.py")
-        program = importlib.import_module("goptim._patch.program")
-        program.begin(reuse_memory=settings["reuse_memory"], first=settings["first"])
-
-    # Both of the others import torch first, and the patch must not find them half imported.
-    names = ("torch", "goptim", "deepspeed")
-    _load("_goptim_imports", _PACKAGE / "_patch" / "imports.py").after_import(names, turn_on)
+    def _report(self) -> None:
+        if os.getpid() == self._pid and (self._first or sys.modules.get("torch")):
+            self._stderr.write(f"goptim: {self._why_off}\n", self._settings["stderr"])
 
 
 def _step_aside() -> None:
@@ -61,5 +76,6 @@ def _step_aside() -> None:
         sys.modules.setdefault(__name__, own)  # the import that is under way expects one
 
 
-_wait_for_torch()
+if os.environ.get("GOPTIM_RUN"):
+    _Start(os.environ["GOPTIM_RUN"])
 _step_aside()

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from goptim._patch.operators import Operands, Override, Threshold, UnavailableError
+from goptim._patch.operators import Operands, Override, Threshold, UnavailableError, gate_module
 from goptim._runtime import torch_dispatch
 
 SIZE = 4
@@ -123,7 +123,7 @@ def test_a_thread_that_python_does_not_know_keeps_torchs_kernel():
     override = Override("zero_", lambda tensor: tensor.fill_(-1), Operands())
     here, there = torch.ones(2, dtype=torch.bfloat16), torch.ones(2, dtype=torch.bfloat16)
     libc, thread, handle = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_void_p(there._cdata)
-    zero = ctypes.c_void_p(torch_dispatch.shim_address("zero_"))
+    zero = ctypes.c_void_p(torch_dispatch.symbol_address("aoti_torch_zero_"))
     override.open({torch.bfloat16: Threshold()})
     try:
         here.zero_()
@@ -144,6 +144,7 @@ def test_a_thread_that_python_does_not_know_keeps_torchs_kernel():
     ],
 )
 def test_where_the_gate_cannot_stand_the_operator_is_torchs(override, monkeypatch, damage, reason):
+    gate_module.cache_clear()
     damage(monkeypatch)
     with pytest.raises(UnavailableError, match=reason):
         override.open(BF16)

@@ -22,7 +22,8 @@ def operand(data, shape, dtype):
 
 @settings(max_examples=80)
 @given(st.data())
-def test_a_product_is_the_exact_one_rounded_once_in_torchs_layout(data):
+def test_a_product_is_the_exact_one_rounded_once_in_torchs_layout(set_threads, data):
+    set_threads(data.draw(st.sampled_from([1, 2, 3])))
     name = data.draw(st.sampled_from(["mm", "bmm", "addmm", "baddbmm", "addbmm"]))
     dtype = data.draw(st.sampled_from(NARROW))
     rows, depth, columns = (data.draw(st.integers(SIDE, SIDE + 9)) for _ in range(3))
@@ -63,12 +64,11 @@ def test_a_product_that_is_left_to_torch_is_rounded_once_too(data):
 
 
 @pytest.mark.parametrize("use_gelu", [False, True])
-def test_a_fused_activation_comes_before_the_rounding(use_gelu):
+def test_a_fused_activation_follows_the_product(use_gelu):
     operands = integers([SIDE], BF16), integers([SIDE, SIDE], BF16), integers([SIDE, SIDE], BF16) / 256
     with widening(calls=1, panel=4000):
         got = torch._addmm_activation(*operands, use_gelu=use_gelu)
-    want = torch._addmm_activation(*(tensor.float() for tensor in operands), use_gelu=use_gelu)
-    torch.testing.assert_close(got.float(), want, rtol=2**-8, atol=1e-6)
+    assert_same(got, torch._addmm_activation(*operands, use_gelu=use_gelu))
 
 
 def test_an_addend_with_a_factor_of_zero_is_not_read():

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from widening import integers, widened_calls, widening
 
 from goptim._patch import tally
+from goptim._patch.operators import gate_module
 from goptim._runtime import torch_isa
 from goptim._runtime.torch_isa import has_instructions, uses_onednn
 from support import NARROW, assert_same, parameter, require_module
@@ -127,7 +128,8 @@ def test_another_librarys_muon_is_widened():
         (nn.functional.scaled_dot_product_attention, [(4, 16, 100, 32)] * 3),
     ],
 )
-def test_no_temporary_grows_with_the_operands(function, shapes):
+def test_no_temporary_grows_with_the_operands(function, shapes, set_threads):
+    set_threads(2)
     panel = 8192
     leaves = [integers(shape, BF16).requires_grad_() for shape in shapes]
     with widening(panel=panel), torch.profiler.profile(profile_memory=True) as profile:
@@ -202,6 +204,7 @@ def test_which_cpus_have_instructions(monkeypatch, machine, offered, multiplies,
 
 
 def test_without_the_gate_a_program_runs_and_the_tally_says_why(monkeypatch):
+    gate_module.cache_clear()
     monkeypatch.setitem(sys.modules, "goptim._gate", None)
     matrix = torch.ones(128, 128, dtype=BF16)
     with widening(calls=0):

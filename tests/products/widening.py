@@ -16,10 +16,10 @@ def widened_calls():
 
 
 @contextlib.contextmanager
-def widening(calls=None, panel=panels.ELEMENTS):
+def widening(calls=None, panel=panels.ELEMENTS_PER_THREAD):
     """`patch`, which fails unless some products (or exactly `calls`) were widened."""
     before = widened_calls()
-    with goptim.patch(), mock.patch.object(panels, "ELEMENTS", panel):
+    with goptim.patch(), mock.patch.multiple(panels, ELEMENTS=panel, ELEMENTS_PER_THREAD=panel):
         yield
     widened = widened_calls() - before
     assert widened > 0 if calls is None else widened == calls

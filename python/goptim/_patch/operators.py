@@ -1,14 +1,15 @@
 """Overrides an operator's CPU kernel with a Python function, for some dtypes and sizes alone.
 
 A kernel registered with `torch.library` would take every call through Python, and torch would warn of it. So the
-function is registered for a twin of the operator, and the gate of gate/gate.c takes the place of torch's kernel in the
-dispatch table. It chooses between the two on each call.
+function is registered for a twin of the operator, and the gate of gate/routes.c takes the place of torch's kernel in
+the dispatch table. It chooses between the two on each call.
 """
 
 import atexit
 import functools
 import importlib
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class Override:
         return getattr(getattr(torch.ops.aten, name), overload or "default")(*args, **kwargs)
 
     def _open(self, thresholds: Mapping[torch.dtype, Threshold]) -> None:
-        set_route = importlib.import_module("goptim._gate").set_route
+        set_route = gate_module().set_route
         operator = Operator.named(f"aten::{self._name}")
         words = operator.words
         first_words = words if self._twin is None else self._original.words
@@ -91,7 +92,6 @@ class Override:
             raise UnavailableError(_UNKNOWN_TORCH)
         first, number, shared = self._operands
         self._gate = set_route(
-            [torch_dispatch.shim_address(name) for name in ("get_dtype", "get_dim", "get_sizes")],
             operator.address,
             words.boxed,
             (self._twin.words.boxed, self._twin.words.functor, self._twin.handle_address),
@@ -118,6 +118,13 @@ class Override:
         _twins().impl(name, call, "CPU")
         atexit.register(self.close)  # before torch drops the twin
         return Operator.named(f"goptim::{name}")
+
+
+@functools.cache
+def gate_module() -> ModuleType:
+    module = importlib.import_module("goptim._gate")
+    module.bind_torch(torch_dispatch.symbol_address)
+    return module
 
 
 @functools.cache

@@ -81,8 +81,8 @@ def _torch_library() -> ctypes.CDLL:
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else EXTENSION_PATH)
 
 
-def shim_address(name: str) -> int:
-    return ctypes.cast(_torch_library()[f"aoti_torch_{name}"], ctypes.c_void_p).value or 0
+def symbol_address(name: str) -> int:
+    return ctypes.cast(_torch_library()[name], ctypes.c_void_p).value or 0
 
 
 @functools.cache

@@ -1,14 +1,16 @@
 """Matrix products in float32. Whatever is invalid or odd is left to torch, which has the errors for it."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_dispatch import shim_code
+from ..operators import gate_module
 from . import panels
-from .panels import Place, part, widened
+from .tiles import Sizes, Tiling, tiling
 
 _MOST_DOTTED = 2  # rows or columns, up to which torch's own dot products beat widening the other operand
 
@@ -16,13 +18,12 @@ _MOST_DOTTED = 2  # rows or columns, up to which torch's own dot products beat w
 class Form(NamedTuple):
     operand_rank: int
     result_rank: int
-    accumulate: Callable[..., Tensor]
     shared: tuple[int, ...]  # the dimensions of the left operand that the right one has too
 
 
-PLAIN = Form(2, 2, Tensor.addmm_, (1,))
-BATCHED = Form(3, 3, Tensor.baddbmm_, (0, 2))
-SUMMED = Form(3, 2, Tensor.addbmm_, (0, 2))
+PLAIN = Form(2, 2, (1,))
+BATCHED = Form(3, 3, (0, 2))
+SUMMED = Form(3, 2, (0, 2))
 
 
 def multiply(form: Form, left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Any:
@@ -34,7 +35,11 @@ def add_in_place(form: Form, addend: Tensor, left: Tensor, right: Tensor, **fact
 
 
 def add_and_activate(addend: Tensor, left: Tensor, right: Tensor, *, use_gelu: bool = False, **options: Any) -> Any:
-    return add(PLAIN, addend, left, right, activate=torch.nn.functional.gelu if use_gelu else torch.relu_, **options)
+    """As in torch, the activation takes the rounded product."""
+    result = add(PLAIN, addend, left, right, **options)
+    if result is NotImplemented:
+        return result
+    return torch.ops.aten.gelu_(result) if use_gelu else result.relu_()
 
 
 def add(
@@ -46,50 +51,53 @@ def add(
     beta: Any = 1,
     alpha: Any = 1,
     out: Tensor | None = None,
-    activate: Callable[[Tensor], Tensor] | None = None,
 ) -> Any:
     """beta * addend + alpha * left @ right."""
-    shape = _result_shape(form, left, right)
-    if shape is None or not panels.are_ordinary(left.dtype, left, right, addend):
+    dtype, left_strides, right_strides = left.dtype, left.stride(), right.stride()
+    threads, most = torch.get_num_threads(), panels.ELEMENTS_PER_THREAD
+    plan = _plan(form, left.shape, right.shape, left_strides[-1:] == right_strides[:1] == (1,), threads, most)
+    if plan is None or not panels.are_ordinary(dtype, left, right, addend):
         return NotImplemented
+    shape, sizes, (tile, workers, panel) = plan
     if not alpha or isinstance(alpha, complex) or isinstance(beta, complex):
         return NotImplemented
     if addend is not None and not panels.broadcasts(addend, shape):
         return NotImplemented
     if out is None:
         out = left.new_empty(shape)
-    elif out.dtype == left.dtype and not out.numel() and not _shares_storage(out, left, right, addend):
+    elif out.dtype == dtype and not out.numel() and not _shares_storage(out, left, right, addend):
         out.resize_(shape)
     elif not _can_take(out, shape, addend, left, right):
         return NotImplemented
 
-    addend = addend.expand(shape) if addend is not None and beta else None  # or its NaNs would count
-    for place, terms in _tiles(form, left.shape, shape[-1], panels.ELEMENTS):
-        target = part(out, place)
-        total = torch.empty(target.shape, dtype=torch.float32, device="cpu")
-        if addend is not None:
-            total.copy_(part(addend, place))
-        factor = beta
-        for left_place, right_place in terms:
-            wide = widened(part(left, left_place)), widened(part(right, right_place))
-            form.accumulate(total, *wide, beta=factor, alpha=alpha)
-            factor = 1
-            del wide  # so that the next panels take its memory, which is still in the cache
-        target.copy_(total if activate is None else activate(total))
-        del total
+    scratch = left.new_empty(workers * 3 * panel, dtype=torch.float32)
+    result = out.data_ptr(), out.stride()
+    gate_module().multiply(
+        (shim_code(dtype), sizes, tile, form is SUMMED),
+        result,
+        result if addend is None else (addend.data_ptr(), addend.expand(shape).stride()),
+        (left.data_ptr(), left_strides),
+        (right.data_ptr(), right_strides),
+        (beta, alpha),
+        (scratch.data_ptr(), workers, panel),
+    )
     return out
 
 
-def _result_shape(form: Form, left: Tensor, right: Tensor) -> tuple[int, ...] | None:
-    """None if the shapes do not fit, or if torch is faster."""
-    if not left.dim() == right.dim() == form.operand_rank:
+@functools.lru_cache(maxsize=256)
+def _plan(
+    form: Form, left: torch.Size, right: torch.Size, is_dotted: bool, threads: int, most: int
+) -> tuple[tuple[int, ...], Sizes, Tiling] | None:
+    """The result's shape and how to compute it. None if the shapes do not fit, or if torch is faster."""
+    if not len(left) == len(right) == form.operand_rank or 0 in (*left, *right):
         return None
-    (*batch, rows, depth), (*right_batch, right_depth, columns) = left.shape, right.shape
+    (*batch, rows, depth), (*right_batch, right_depth, columns) = left, right
     if batch != right_batch or depth != right_depth:
         return None
-    if form is PLAIN and min(rows, columns) <= _MOST_DOTTED and left.stride(1) == right.stride(0) == 1 < depth:
+    if form is PLAIN and is_dotted and min(rows, columns) <= _MOST_DOTTED and depth > 1:
         return None
-    return (*batch, rows, columns)[-form.result_rank :]
+    sizes = Sizes(math.prod(batch), rows, columns, depth)
+    return (*batch, rows, columns)[-form.result_rank :], sizes, tiling(sizes, form is SUMMED, threads, most)
 
 
 def _can_take(out: Tensor, shape: tuple[int, ...], addend: Tensor | None, left: Tensor, right: Tensor) -> bool:
@@ -112,33 +120,3 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
     return start, start + (last + 1) * tensor.itemsize
-
-
-Terms = Iterable[tuple[Place, Place]]
-
-
-def _tiles(form: Form, left_shape: torch.Size, columns: int, most: int) -> Iterator[tuple[Place, Terms]]:
-    """Each panel of the result, with the pairs of panels whose products add up to it."""
-    *batch, rows, depth = left_shape
-    height, width, thickness = _tile_shape(rows, columns, depth, most)
-    items = most // max(height * width, height * thickness, thickness * width, 1)
-    if (height, width, thickness) == (rows, columns, depth) and all(size <= items for size in batch):
-        yield None, ((None, None),)
-        return
-    groups = [(cut,) for cut in panels.cuts(batch[0], items)] if batch else [()]
-    layers = panels.cuts(depth, thickness)
-    for kept in groups if form is BATCHED else [()]:
-        summed = groups if form is SUMMED else [kept]
-        for down in panels.cuts(rows, height):
-            for across in panels.cuts(columns, width):
-                terms = (((*group, down, layer), (*group, layer, across)) for group in summed for layer in layers)
-                yield (*kept, down, across), terms
-
-
-@functools.lru_cache(maxsize=256)
-def _tile_shape(rows: int, columns: int, depth: int, most: int) -> tuple[int, ...]:
-    """Halves the longest side until every face fits a panel. A cube has the most arithmetic for what it widens."""
-    sides = [rows, columns, depth]
-    while (longest := max(sides)) * sorted(sides)[1] > most:
-        sides[sides.index(longest)] = -(-longest // 2)
-    return tuple(sides)

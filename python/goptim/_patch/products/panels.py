@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-ELEMENTS = 1 << 21  # in a panel
+ELEMENTS = 1 << 21  # in a panel that all threads share
+ELEMENTS_PER_THREAD = 96 << 10  # in one that stays in a core's own cache
 
 _CAN_HAVE_NAMES = hasattr(Tensor, "has_names")  # in older versions of torch
 

@@ -1,14 +1,9 @@
-/* goptim._gate. It is apart from goptim._native, so that overriding an operator does not start the Go runtime.
- *
- * The gate stands in torch's dispatch table in place of an operator's CPU kernel. It sends some calls to a kernel
+/* The gate stands in torch's dispatch table in place of an operator's CPU kernel. It sends some calls to a kernel
  * written in Python, and the rest to torch's own without entering Python. It is a boxed kernel, which takes its
  * arguments from a stack, so one function serves every operator. Torch's exceptions unwind through it. */
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+#include "module.h"
 
 #include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
 
 /* A c10::IValue. Where it holds a tensor, its address is a handle for torch's C shim. */
 typedef struct value {
@@ -46,10 +41,6 @@ typedef struct route {
 static route routes[MOST_ROUTES];
 static int route_count;
 
-static int32_t (*get_dtype)(value *, int32_t *);
-static int32_t (*get_dim)(value *, int64_t *);
-static int32_t (*get_sizes)(value *, int64_t **);
-
 static route *route_of(void *identity) {
     int count = __atomic_load_n(&route_count, __ATOMIC_ACQUIRE);
     for (int i = 0; i < count; i++)
@@ -61,7 +52,7 @@ static bool reaches(const route *by, value *operands, double least, double per_e
     double work = 1, all_elements = 0;
     for (int i = 0; i < by->count; i++) {
         int64_t rank, *sizes;
-        if (get_dim(&operands[i], &rank) || get_sizes(&operands[i], &sizes)) return false;
+        if (shim.get_dim(&operands[i], &rank) || shim.get_sizes(&operands[i], &sizes)) return false;
         double elements = 1;
         int shared = i ? 0 : by->shared;
         for (int64_t dim = 0; dim < rank; dim++, shared >>= 1) {
@@ -76,7 +67,7 @@ static bool reaches(const route *by, value *operands, double least, double per_e
 static bool is_diverted(const route *by, const stack *arguments) {
     value *operands = arguments->end - by->arguments + by->first;
     int32_t dtype;
-    if (get_dtype(operands, &dtype) || dtype < 0 || dtype >= DTYPES) return false;
+    if (shim.get_dtype(operands, &dtype) || dtype < 0 || dtype >= DTYPES) return false;
     int32_t least = __atomic_load_n(&by->thresholds[dtype].least, __ATOMIC_RELAXED);
     int32_t per_element = __atomic_load_n(&by->thresholds[dtype].per_element, __ATOMIC_RELAXED);
     /* A thread that Python does not know may be a worker whose caller holds the GIL while it waits. */
@@ -89,12 +80,6 @@ static void gate(void *functor, void *const *handle, uint64_t keys, stack *argum
         by->replacement(by->replacement_functor, by->replacement_handle, keys, arguments);
     else
         by->original(functor, handle, keys, arguments);
-}
-
-static int read_address(PyObject *number, void *result) {
-    void *address = PyLong_AsVoidPtr(number);
-    memcpy(result, &address, sizeof address);
-    return !PyErr_Occurred();
 }
 
 /* From a dict of (least, per_element) by code. */
@@ -114,10 +99,9 @@ static int read_thresholds(PyObject *given, void *result) {
 }
 
 /* Adds a route, or replaces the thresholds of a known one. Returns the address of the gate. */
-static PyObject *set_route(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *set_route(PyObject *Py_UNUSED(module), PyObject *args) {
     route given;
-    if (!PyArg_ParseTuple(args, "(O&O&O&)O&O&(O&O&O&)i(iii)O&", read_address, &get_dtype, read_address, &get_dim,
-                          read_address, &get_sizes, read_address, &given.identity, read_address, &given.original,
+    if (!PyArg_ParseTuple(args, "O&O&(O&O&O&)i(iii)O&", read_address, &given.identity, read_address, &given.original,
                           read_address, &given.replacement, read_address, &given.replacement_functor, read_address,
                           &given.replacement_handle, &given.arguments, &given.first, &given.count, &given.shared,
                           read_thresholds, given.thresholds))
@@ -137,9 +121,3 @@ static PyObject *set_route(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     return PyLong_FromVoidPtr((void *)gate);
 }
-
-static PyMethodDef methods[] = {{"set_route", set_route, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "goptim._gate", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__gate(void) { return PyModuleDef_Init(&definition); }

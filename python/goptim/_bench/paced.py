@@ -14,6 +14,7 @@ from typing import IO
 from .memory import MEASURABLE, proc_bytes
 
 PROGRAM = Path(__file__).parent / "programs" / "train.py"
+RUN = ("-m", "goptim", "run")
 
 _SPIN_SECONDS = 0.01  # OpenMP's threads keep a core busy for a moment after their last work
 

@@ -53,3 +53,4 @@ RESNET50 = _resnet50()
 MLP: Shapes = ((512, 784), (512,), (512, 512), (512,), (10, 512), (10,))
 POLICY: Shapes = ((6,), *_policy_head(6), *_policy_head(1))  # PPO's actor and critic, and the actions' deviations
 LORA: Shapes = ((8, 4096), (4096, 8)) * 2 * 32  # rank 8, on the queries and values of a 7B model's 32 layers
+CARTPOLE: Shapes = (*((64, 4), (64,), (64, 64), (64,)) * 2, (2, 64), (2,), (1, 64), (1,))

@@ -12,6 +12,7 @@ _MODULES = (
     "scaling",
     "sparse",
     "iterations",
+    "products",
     "samplers",
     "gpu",
 )

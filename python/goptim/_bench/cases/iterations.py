@@ -16,16 +16,21 @@ from ..contestants import FLOAT32, OURS, TORCH, Contestant, Step
 from ..memory import MEASURABLE
 from ..race import judge, timings
 from ..results import Result, Verdict
-from ..shapes import DISTILGPT2, GPT2_SMALL, RESNET50, Shapes
+from ..shapes import CARTPOLE, DISTILGPT2, GPT2_SMALL, RESNET50, Shapes
 from ..workload import Workload
 
 _KERNELS, _REUSE, _FLOOR = "goptim, kernels only", "torch, memory reused", "no optimizer, memory reused"
-_RUN = ("-m", "goptim", "run")
 _REUSE_ONLY = (
     "-c",
     "import goptim, runpy, sys; goptim.reuse_memory(); del sys.argv[0]; runpy.run_path(sys.argv[0], {}, '__main__')",
 )
-_LAUNCHERS = {OURS: _RUN, TORCH: (), _KERNELS: (*_RUN, "--no-reuse-memory"), _REUSE: _REUSE_ONLY, _FLOOR: _REUSE_ONLY}
+_LAUNCHERS = {
+    OURS: paced.RUN,
+    TORCH: (),
+    _KERNELS: (*paced.RUN, "--no-reuse-memory"),
+    _REUSE: _REUSE_ONLY,
+    _FLOOR: _REUSE_ONLY,
+}
 _PAIR = (OURS, TORCH)
 _WARM_UPS = 2  # the first makes the optimizer's state
 _MOST_DRIFT = 0.01  # of the distance that the weights moved
@@ -130,7 +135,6 @@ def _clipping(name: str, what: str, first_limit: float, bar: float) -> Case:
 _USUAL = (_peak_rises_under(0.1),)
 _LOOSE = (_peak_rises_under(0.2),)
 _NO_FLOOR = (OURS, TORCH, _KERNELS, _REUSE)  # Trainer always steps
-_CARTPOLE: Shapes = (*((64, 4), (64,), (64, 64), (64,)) * 2, (2, 64), (2,), (1, 64), (1,))
 
 CASES = [
     _clipping("clip-alone", "when it clips", 1, bar=1),
@@ -152,7 +156,7 @@ CASES = [
     _case(
         Program("ppo", 15, bar=1.35),
         "Stable-Baselines3's PPO update on CartPole, one thread",
-        _CARTPOLE,
+        CARTPOLE,
         35,
         "stable_baselines3",
         threads=1,

@@ -59,7 +59,12 @@ def _distilgpt2(shrink: int) -> Any:
 
 
 def language_model(options: argparse.Namespace, pace: Pace, *, fused: bool | None, varying: bool = False) -> None:
-    model = _distilgpt2(options.shrink)
+    _train_language_model(_distilgpt2(options.shrink), options, pace, fused=fused, varying=varying)
+
+
+def _train_language_model(
+    model: Any, options: argparse.Namespace, pace: Pace, *, fused: bool | None, varying: bool = False
+) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=fused)
     pace.begin(model.parameters())
     for _ in range(options.iterations):
@@ -114,6 +119,48 @@ def image_model(options: argparse.Namespace, pace: Pace) -> None:
             optimizer.step()
         optimizer.zero_grad()
         pace.lap()
+
+
+def smollm2(options: argparse.Namespace, pace: Pace) -> None:
+    """SmolLM2-135M's shapes and dtype, with random weights, clipped and stepped as Trainer does."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=-(-49152 // options.shrink),
+        num_hidden_layers=-(-30 // options.shrink),
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=_dtype(options, torch.bfloat16))
+    _train_language_model(model, options, pace, fused=True)
+
+
+def narrow_image_model(options: argparse.Namespace, pace: Pace, *, autocast: bool) -> None:
+    """ResNet-18 under autocast, or else a ViT whose weights are fp16."""
+    import timm
+
+    name, shape = ("resnet18", (8, 3, 96, 96)) if autocast else ("vit_small_patch16_224", (2, 3, 224, 224))
+    if options.shrink > 1:
+        name, shape = "test_resnet" if autocast else "test_vit", (2, 3, 160, 160)
+    dtype = torch.float32 if autocast else _dtype(options, torch.float16)
+    model = timm.create_model(name).to(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    pace.begin(model.parameters())
+    for _ in range(options.iterations):
+        images, labels = torch.randn(shape).to(dtype), torch.randint(1000, shape[:1])
+        with torch.autocast("cpu", enabled=autocast and not options.float32):
+            scores = model(images)
+        nn.functional.cross_entropy(scores.float(), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        pace.lap()
+
+
+def _dtype(options: argparse.Namespace, narrow: torch.dtype) -> torch.dtype:
+    return torch.float32 if options.float32 else narrow
 
 
 def ppo(options: argparse.Namespace, pace: Pace) -> None:
@@ -197,6 +244,9 @@ PROGRAMS: dict[str, Program] = {
     "lengths": functools.partial(language_model, fused=True, varying=True),
     "lora": lora,
     "timm": image_model,
+    "smollm2": smollm2,
+    "autocast": functools.partial(narrow_image_model, autocast=True),
+    "vit": functools.partial(narrow_image_model, autocast=False),
     "ppo": ppo,
     "sparse": word_vectors,
     "workers": dense_table,
@@ -212,6 +262,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--shrink", type=int, default=1)
     parser.add_argument("--floor", action="store_true", help="neither clip nor step")
+    parser.add_argument("--float32", action="store_true", help="for a program that is otherwise 16-bit")
     options, pace = parser.parse_args(), Pace()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)

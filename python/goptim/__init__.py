@@ -20,6 +20,7 @@ _MODULES = {
     "CPUAdam": "_optim.adam",
     "Lion": "_optim.lion",
     "Muon": "_optim.muon",
+    "MuonAdamW": "_optim.muon_adamw",
     "NAdam": "_optim.nadam",
     "RAdam": "_optim.radam",
     "RMSprop": "_optim.rmsprop",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from ._optim.explain import explain as explain
     from ._optim.lion import Lion as Lion
     from ._optim.muon import Muon as Muon
+    from ._optim.muon_adamw import MuonAdamW as MuonAdamW
     from ._optim.nadam import NAdam as NAdam
     from ._optim.radam import RAdam as RAdam
     from ._optim.rmsprop import RMSprop as RMSprop

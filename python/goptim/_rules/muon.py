@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .._runtime.torch_private import has_bfloat16_instructions, torch_muon
 from .._state.settings import Family, TorchBatch
+from .torchs import AdamW
 
+ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
 _MOST_ITERATIONS = 100
 
 
@@ -43,6 +45,37 @@ class Muon(Family):
         names = ("lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn")
         options = {name: batch.group[name] for name in names}
         torch_muon(batch.params, batch.grads, batch.state["momentum_buffer"], has_complex=False, **options)
+
+
+class _MuonOnFlattened(Muon):
+    """A weight with more than two dimensions steps as a matrix, with a row for each of its first."""
+
+    def refusal(self, param: Tensor) -> str | None:
+        if param.dim() < 2:
+            return f"a group with use_muon takes weights of two or more dimensions, not shape {list(param.shape)}"
+        return super().refusal(param) if param.is_complex() else None
+
+    def direction(self, group: Mapping[str, Any], matrix: Tensor) -> tuple[Tensor, float]:
+        direction, step_size = super().direction(group, matrix.flatten(1))
+        return direction.view(matrix.shape), step_size
+
+    def torch_step(self, batch: TorchBatch) -> None:
+        for weight, grad, momentum in zip(batch.params, batch.grads, batch.state["momentum_buffer"], strict=True):
+            flat_weight, flat_momentum = weight.flatten(1), momentum.flatten(1)  # copies, unless the layout allows
+            state = {"momentum_buffer": [flat_momentum]}
+            super().torch_step(batch._replace(params=[flat_weight], grads=[grad.flatten(1)], state=state))
+            if weight.dim() > 2:
+                weight.copy_(flat_weight.view(weight.shape))
+                momentum.copy_(flat_momentum.view(weight.shape))
+
+
+class MuonAndAdamW(Family):
+    name = "Muon and AdamW"
+    lacks = Muon.lacks
+    _halves = (AdamW(), _MuonOnFlattened())
+
+    def of_group(self, group: Mapping[str, Any]) -> Family:
+        return self._halves[bool(group["use_muon"])]
 
 
 def _orthogonalised(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:

@@ -88,6 +88,10 @@ class Family:
     progress_keys: tuple[str, ...] = ()
     """The keys of a group that each iteration moves on."""
 
+    def of_group(self, group: Mapping[str, Any]) -> "Family":
+        """For an optimizer whose groups follow different families."""
+        return self
+
     def rule(self, group: Mapping[str, Any]) -> Rule:
         return RULES[self.name.lower()]
 

@@ -27,6 +27,7 @@ class Groups(NamedTuple):
 
     def settings(self, group: Group) -> Settings:
         optimizer, family, options, iteration, moments_like_weight, guest = self
+        family = family.of_group(group)
         group = family.hyperparameters(optimizer, group)
         if family.progress_keys:
             group = dict(group)  # the step moves the group on before its last write
@@ -46,7 +47,8 @@ class Groups(NamedTuple):
         """Of the parameters that have a gradient."""
         runs = []
         for group, first, params in selection:
-            runs += self.family.split(self.settings(group), library.collect(params, self.optimizer.state, first))
+            settings = self.settings(group)
+            runs += settings.family.split(settings, library.collect(params, self.optimizer.state, first))
         return runs
 
     def expected_runs(self) -> list[Run]:
@@ -56,14 +58,15 @@ class Groups(NamedTuple):
             grads = (param if param.grad is None else param.grad for param in params)
             pairs = enumerate(zip(params, grads, strict=True), first)
             rows = [Row(position, param, grad, states.get(param)) for position, (param, grad) in pairs]
-            runs += self.family.split(self.settings(group), rows)
+            settings = self.settings(group)
+            runs += settings.family.split(settings, rows)
         return runs
 
     def each(self) -> Iterator[tuple[Tensor, Settings]]:
         for group in self.optimizer.param_groups:
             settings = self.settings(group)
             for param in group["params"]:
-                yield param, self.family.for_param(settings, param)
+                yield param, settings.family.for_param(settings, param)
 
     def progress(self) -> list[Commit]:
         """How an iteration moves each group on."""

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import shim
 from goptim._runtime import library as _library
 from goptim._runtime import loader as _loader
 from goptim._runtime import metal as _metal
+from goptim._runtime.torch_private import EXTENSION_PATH
 
 
 class StandIn:
@@ -35,19 +37,33 @@ class StandIn:
             self._buffers[memory] = self._runtime.standin_wrap(*map(ctypes.c_void_p, memory)) or 0
         return self._buffers[memory]
 
-    def _as_on_a_mac(self, call, tensors_of):
-        """The extension module reads no mps tensor itself, and torch's queue must have been drained."""
-
+    def _after_torchs_queue(self, call, tensors_of):
         def checked(*arguments, **options):
-            tensors = tensors_of(arguments[0])
-            if any(isinstance(tensor, tuple) for tensor in tensors):
+            posing = not _metal._check_lock.locked()  # the self-check also steps on the CPU
+            if any(isinstance(tensor, tuple) or (posing and tensor.is_mps) for tensor in tensors_of(arguments[0])):
                 assert self._synchronized
                 self._synchronized = False
-            elif not _metal._check_lock.locked() and any(tensor.is_mps for tensor in tensors):
-                raise _library.TensorError("not a CPU tensor")
             return call(*arguments, **options)
 
         return checked
+
+    @staticmethod
+    def _poses(handle):
+        return shim.ask("get_dim", handle) and shim.ask("get_numel", handle) and not _metal._check_lock.locked()
+
+    def _device_type(self, handle):
+        return shim.constant("device_type_mps" if self._poses(handle) else "device_type_cpu")
+
+    def _data_ptr(self, handle):
+        """As on a Mac, it is the buffer's identity plus the tensor's offset."""
+        data = shim.ask("get_data_ptr", handle)
+        if not self._poses(handle):
+            return data
+        element_size = ctypes.CDLL(EXTENSION_PATH).aoti_torch_dtype_element_size(
+            shim.ask("get_dtype", handle, ctypes.c_int32)
+        )
+        offset = shim.ask("get_storage_offset", handle) * element_size
+        return self._buffer(data - offset, shim.ask("get_storage_size", handle)) + offset
 
     @contextlib.contextmanager
     def posing(self):
@@ -60,19 +76,21 @@ class StandIn:
             buffer.storage = address.storage
             return buffer, size, *view
 
-        with pytest.MonkeyPatch.context() as patch:
+        queries = {
+            "get_device_type": shim.answering(ctypes.c_int32, self._device_type),
+            "get_data_ptr": shim.answering(ctypes.c_int64, self._data_ptr),
+        }
+        with pytest.MonkeyPatch.context() as patch, shim.rebound(**queries):
             patch.setattr(torch.Tensor, "is_mps", property(lambda t: t.ndim > 0 and t.numel() > 0), raising=False)
             patch.setattr(torch.backends.mps, "is_available", lambda: True)
             patch.setattr(torch.mps, "synchronize", lambda: setattr(self, "_synchronized", True))
             patch.setattr(_metal, "_DEVICE", "cpu")
             patch.setattr(_metal, "describe", with_buffer)
             for name, tensors_of in {
-                "step": lambda sections: [row[1] for section in sections for row in section.rows],
+                "step": lambda sections: [row.weight for section in sections for row in section.rows],
                 "sum_squares": list,
                 "fill": lambda out: [out],
             }.items():
-                patch.setattr(_library, name, self._as_on_a_mac(getattr(_library, name), tensors_of))
-            patch.setattr(_library, "are_plain", lambda _: False)
-            patch.setattr(_library, "sort", lambda rows, *_: [(at, _library.ODD, row) for at, row in enumerate(rows)])
+                patch.setattr(_library, name, self._after_torchs_queue(getattr(_library, name), tensors_of))
             yield "cpu"
         assert not self._runtime.standin_take_violations()

@@ -1,22 +1,16 @@
 """`step_in_backward` under frameworks that accumulate, clip or average gradients."""
 
-import gc
-import sys
 import warnings
 
 import pytest
 import test_lightning
-import torch
 from regression import OPTIONS, batch, loss_of, network, weights
 from test_hugging_face import accelerate, trained, trainer_of  # noqa: F401
-from torch.nn.parallel import DistributedDataParallel
 
 import goptim
-from support import assert_same, native, refused, require_module
-from workers import Workers
+from support import assert_same, native, require_module
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("error:step_in_backward")]
-one_rank = Workers(env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"})
 
 
 def in_backward(*arguments, **options):
@@ -80,27 +74,6 @@ def test_lightning_warns(settings, message, tmp_path):
 
 def test_lightning_is_quiet_otherwise(tmp_path, kernel):
     assert_same(test_lightning.fit(in_backward, tmp_path), test_lightning.fit(goptim.AdamW, tmp_path))
-
-
-@one_rank
-def test_ddp_is_refused_whenever_it_wraps(tmp_path):
-    message = "cannot work with DistributedDataParallel"
-    model = network()
-    optimizer = in_backward(model.parameters())
-    loss_of(model, batch(0)).backward()
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
-    for step in range(2):
-        loss_of(model, batch(step)).backward()
-    wrapper, other = DistributedDataParallel(model), DistributedDataParallel(network())
-    gc.freeze()
-    with refused(optimizer, RuntimeError, message):
-        loss_of(wrapper, batch(0)).backward()
-    with pytest.raises(RuntimeError, match=message):
-        in_backward(other.parameters())
-    gc.unfreeze()
-    del wrapper
-    with native(rows=4):
-        loss_of(model, batch(0)).backward()
 
 
 @pytest.mark.parametrize("package", ["timm", "opacus"])

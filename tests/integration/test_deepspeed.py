@@ -131,9 +131,9 @@ def test_step_in_backward_is_refused(stage, wrapped):
 
     arguments = recipe(goptim.AdamW, stage, zero_optimization=dict(stage=stage, reduce_bucket_size=100_000))
     if wrapped == "after":
-        goptim.step_in_backward(arguments["optimizer"])
+        goptim.step_in_backward(arguments["optimizer"], local=True)
     engine = deepspeed.initialize(**arguments)[0]
-    with pytest.raises(RuntimeError, match="step_in_backward cannot work with DeepSpeed"):
+    with pytest.raises(RuntimeError, match=r"step_in_backward cannot work with .*DeepSpeed"):
         goptim.step_in_backward(arguments["optimizer"]) if wrapped == "before" else fit(engine)
     assert_same(weights(engine), weights(network()))
 

@@ -194,7 +194,7 @@ def test_fsdp1_follows_torch_and_refuses_what_it_would_spoil(use_orig_params):
         fit(model, optimizer)
     assert_trained_alike(weights(model), weights(theirs[0]))
     with pytest.raises(RuntimeError, match="step_in_backward cannot work with FullyShardedDataParallel"):
-        goptim.step_in_backward(optimizer)
+        goptim.step_in_backward(optimizer, local=True)
     optimizer.max_grad_norm = 1.0
     with refused(optimizer, ValueError, "max_grad_norm cannot work with FullyShardedDataParallel"):
         fit(model, optimizer)

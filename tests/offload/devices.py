@@ -1,16 +1,19 @@
 """The devices that the offload tests run on, and the comparison that most of them make."""
 
 import contextlib
+import ctypes
 import inspect
 import types
 from unittest import mock
 
 import pytest
 import torch
-from simulated import TYPE, Simulator
+from simulated import TYPE, DeviceTensor, Simulator
 
 import goptim
+import shim
 from goptim._cli.optimizers import OPTIMIZERS
+from goptim._runtime import library
 from goptim._step.offload import ring
 from goptim._step.offload.link import Link, accelerator
 from support import assert_same, native, params_of, set_grads
@@ -24,10 +27,28 @@ BUFFER_BYTES, DEPTH = 8192, 3
 SHAPES = ((), (7,), (0, 3), (67, 131), (2, 3, 4, 5), (4500,))
 
 
+def _data_ptr(handle):
+    """A simulated tensor has no memory of its own, and the sort asks only whether it has any."""
+    on_cpu = shim.ask("get_device_type", handle, ctypes.c_int32) == shim.constant("device_type_cpu")
+    return shim.ask("get_data_ptr", handle) if on_cpu else 1
+
+
+def _sort_as_plain(rows, *arguments, sort=library.sort, data_ptr=shim.answering(ctypes.c_int64, _data_ptr)):  # noqa: B008
+    """So that simulated rows that are ready take the quick way, as a real device's do."""
+    if any(row.weight.device.type != TYPE for row in rows):
+        return sort(rows, *arguments)
+    with shim.rebound((torch.Tensor, DeviceTensor), get_data_ptr=data_ptr):
+        return sort(rows, *arguments)
+
+
 @contextlib.contextmanager
 def simulated(seed=None, **limits):
     simulator = Simulator(seed, **limits)
-    with mock.patch.object(ring, "shared", ring.Ring(simulator, BUFFER_BYTES, DEPTH)), simulator.running():
+    with (
+        mock.patch.object(ring, "shared", ring.Ring(simulator, BUFFER_BYTES, DEPTH)),
+        mock.patch.object(library, "sort", _sort_as_plain),
+        simulator.running(),
+    ):
         devices = [torch.device(TYPE, index) for index in range(2)]
         yield types.SimpleNamespace(device=devices[0], devices=devices, simulator=simulator, stall=lambda: None)
 

@@ -48,9 +48,11 @@ class Stream:
         self.simulator.drift()
 
     def record_event(self):
+        self.simulator.set_device_back()
         return Event(self)
 
     def wait_event(self, event):
+        self.simulator.set_device_back()
         for stream, position in event.follows.items():
             self.follows[stream] = max(position, self.follows.get(stream, 0))
         self.submit(lambda: event.stream.run_until(event.position))
@@ -128,6 +130,7 @@ class Simulator(TorchDispatchMode):
         self.random = None if seed is None else random.Random(seed)
         self.pinnable, self.capturing = pinnable, False
         self.streams, self.current, self.operators = [], {}, []
+        self.current_device, self.contexts = torch.device(TYPE, 0), set()
         self.pinned_bytes = self.allocated = self.peak = self.host_waits = self.freed_in_flight = 0
 
     @contextlib.contextmanager
@@ -145,7 +148,19 @@ class Simulator(TorchDispatchMode):
         return type(tensor) is DeviceTensor
 
     def is_capturing(self, device):
-        return self.capturing
+        return self.capturing in (True, device)
+
+    def set_device_back(self):
+        """Torch's calls on a stream or an event end so, which gives the current device a context."""
+        self.contexts.add(self.current_device)
+
+    @contextlib.contextmanager
+    def as_current(self, device):
+        before, self.current_device = self.current_device, device
+        try:
+            yield
+        finally:
+            self.current_device = before
 
     def pinned(self, size):
         rounded = 1 << (size - 1).bit_length()
@@ -167,6 +182,7 @@ class Simulator(TorchDispatchMode):
             for target, source in zip(targets, sources, strict=True):
                 assert stream.device in (target.device, source.device)
                 target.copy_(source, non_blocking=True)
+        self.set_device_back()
 
     @contextlib.contextmanager
     def on(self, stream):

@@ -10,6 +10,7 @@ import sysconfig
 import warnings
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ import torch
 import goptim
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
+from goptim._step import sort
 from metal_standin import StandIn
-from support import native, require_tool
+from support import native, parameter, require_tool
 
 ROOT = Path(__file__).parents[2]
 STANDIN = "GOPTIM_TEST_STANDIN" in os.environ
@@ -149,6 +151,23 @@ class TestOnGPU:
         with gpu() as device:
             assert goptim.info().metal
             torch.testing.assert_close(sample(device), want)
+
+    @pytest.mark.parametrize("rounding", ["auto", "compensated"])
+    def test_rows_that_are_ready_are_routed_once_for_each_kind(self, gpu, rounding):
+        def fit(device):
+            dtypes = [torch.float32, torch.bfloat16] * 10
+            params = [parameter(torch.ones(9, 5, dtype=dtype, device=device)[1:], 0.5) for dtype in dtypes]
+            optimizer = goptim.AdamW(params, rounding=rounding, max_grad_norm=1)
+            optimizer.step()
+            with native(rows=20), mock.patch.object(sort, "route", wraps=sort.route) as routed:
+                optimizer.step()
+            return [param.detach().cpu() for param in params], routed.call_count
+
+        want, _ = fit("cpu")
+        with gpu() as device:
+            got, routed = fit(device)
+        assert routed == 2
+        torch.testing.assert_close(got, want)
 
     def test_8_bit_state_is_refused(self, gpu):
         with gpu() as device:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 import weakref
 from collections import OrderedDict
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._runtime.torch_private import forget_accumulate_hooks, outside_graph
+from .._runtime.torch_private import forget_accumulate_hooks, mark_as_stepped, outside_graph, set_scales_itself
 from .._state.settings import Group
+from .._step import clip
 from . import frameworks
 from .base import NativeOptimizer
 from .passes import Pass
@@ -57,21 +59,22 @@ class _Tether:
 class BackwardSteps:
     """The handle that `step_in_backward` returns."""
 
-    def __init__(self, optimizer: NativeOptimizer, *, prepared: bool) -> None:
+    def __init__(self, optimizer: NativeOptimizer, *, prepared: bool, local: bool) -> None:
         self._optimizer = optimizer
         self._prepared = prepared  # by Accelerate
+        self._local = local
+        self._lock = threading.RLock()  # each GPU's hooks run on a thread of its own
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._pauses = 0
         self._rounds: list[_Round] = []
-        self._searched_in_backward = False
+        self._iteration: set[Tensor] = set()  # what has stepped in it
         self._stepped: set[Tensor] = set()  # since the last step()
         self._stepped_twice = False
         self._warned_of_passes = False
         self._looked_for_clipping = False
-        self._scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
         self._check_options()
         places = _places(optimizer)
-        self._refuse_wrappers(places, search=True)
+        frameworks.refuse_averaging(optimizer, places, local=local)
         try:
             for param in places:
                 self._hook(param)
@@ -79,8 +82,9 @@ class BackwardSteps:
             self.remove()
             raise
         optimizer._in_backward = self
+        clip.early_steppers.add(self)
         # This makes GradScaler show itself to step(), which can then refuse it by name.
-        optimizer._step_supports_amp_scaling = True
+        self._scaled_itself = set_scales_itself(optimizer, True)
 
     def remove(self) -> None:
         """Goes back to stepping in `step()`."""
@@ -89,9 +93,10 @@ class BackwardSteps:
             hook.remove()
             param.__dict__.pop(_TETHER, None)
         if self._optimizer._in_backward is self:
+            clip.early_steppers.discard(self)
             self._optimizer._in_backward = None
             self._optimizer._end_iteration()
-            self._optimizer._step_supports_amp_scaling = self._scales_itself
+            set_scales_itself(self._optimizer, self._scaled_itself)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -121,6 +126,7 @@ class BackwardSteps:
         for param in list(self._hooks):
             self._restore_hook(param)  # for a swap whose other tensor is still alive
         self._stepped.clear()
+        self._iteration.clear()
         if self._stepped_twice and not self._warned_of_passes:
             self._warned_of_passes = True
             warnings.warn(
@@ -138,23 +144,14 @@ class BackwardSteps:
                     stacklevel=2,
                 )
 
+    def has_stepped(self, param: Tensor) -> bool:
+        return param in self._stepped
+
     def _check_options(self) -> None:
         if self._optimizer._options().max_grad_norm:
             raise ValueError("step_in_backward cannot work with max_grad_norm, which needs every gradient at once")
         if self._optimizer.defaults.get("differentiable"):
             raise ValueError("step_in_backward cannot work with differentiable=True")
-
-    def _refuse_wrappers(self, places: dict[Tensor, _Place], *, search: bool) -> None:
-        if not frameworks.is_distributed():
-            return
-        if search:
-            frameworks.search_for_wrappers()
-        wrapper = frameworks.gradient_averager(self._optimizer, places)
-        if wrapper:
-            raise RuntimeError(
-                f"step_in_backward cannot work with {wrapper}: "
-                "each parameter would step before its gradient is averaged across ranks"
-            )
 
     def _hook(self, param: Tensor) -> None:
         if param in self._hooks or not (param.is_floating_point() or param.is_complex()):
@@ -183,8 +180,10 @@ class BackwardSteps:
                 return started
         # Between passes a load replaces the groups, users move parameters between them, and models get wrapped.
         places = _places(self._optimizer)
-        self._refuse_wrappers(places, search=not self._searched_in_backward)
-        self._searched_in_backward = frameworks.is_distributed()
+        frameworks.refuse_averaging(self._optimizer, places, local=self._local)
+        # A nested pass whose hooks run on another thread looks like a new one, but is of the same iteration.
+        if not any(other.backward.is_open() or other.backward.may_be_nested for other in self._rounds):
+            self._iteration.clear()
         started = _Round(Pass(), places, frameworks.is_accumulating(prepared=self._prepared))
         started.backward.follow_running_task()
         self._rounds = [started, *(other for other in self._rounds if other.backward.is_open())]
@@ -206,20 +205,23 @@ class BackwardSteps:
                 f"step_in_backward got a second gradient for parameter {position} in one backward pass: "
                 "checkpoint shared weights with use_reentrant=False"
             )
-        if not backward.stepped:
+        if param in self._iteration or not self._iteration:
+            self._iteration.clear()
             self._optimizer._end_iteration()
         self._optimizer._advance([(group, position, [param])])
         param.grad = None
         backward.stepped.add(param)
+        self._iteration.add(param)
         self._stepped_twice |= param in self._stepped
         self._stepped.add(param)
-        self._optimizer.__dict__["_opt_called"] = True  # or schedulers warn that they run before the optimizer
+        mark_as_stepped(self._optimizer)
 
 
 def _call(owner: "weakref.ref[BackwardSteps]", param: Tensor) -> None:
     steps = owner()
     if steps is not None:
-        steps._step(param)
+        with steps._lock:
+            steps._step(param)
 
 
 def _places(optimizer: NativeOptimizer) -> dict[Tensor, _Place]:
@@ -230,14 +232,16 @@ def _places(optimizer: NativeOptimizer) -> dict[Tensor, _Place]:
     return places
 
 
-def step_in_backward(opt: torch.optim.Optimizer) -> BackwardSteps:
+def step_in_backward(opt: torch.optim.Optimizer, local: bool = False) -> BackwardSteps:
     """Steps each parameter as soon as its gradient is complete, and frees the gradient.
 
     A later `opt.step()` finds no gradients and does nothing. Returns a handle with `remove()`, and with
     `paused()`, a context manager for accumulating gradients. Trainer and Accelerate accumulate without it.
     It cannot work with global clipping, loss scaling, DDP, FSDP1 or DeepSpeed.
+
+    Where a process group exists it takes only DTensors, unless `local` says that nothing averages these gradients.
     """
     optimizer = inside_framework(opt)
     if optimizer._in_backward:
         raise RuntimeError("this optimizer already steps in backward: remove() the earlier handle first")
-    return BackwardSteps(optimizer, prepared=hasattr(opt, "gradient_state"))
+    return BackwardSteps(optimizer, prepared=hasattr(opt, "gradient_state"), local=local)

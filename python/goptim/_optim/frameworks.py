@@ -1,60 +1,44 @@
 """What the frameworks around an optimizer do with its gradients. None of them tells the optimizer."""
 
-import gc
 import sys
 import traceback
-import weakref
 from collections.abc import Collection, Iterator
 from types import FrameType
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
+from .._runtime.tensors import is_dtensor
 from .._runtime.torch_private import is_fsdp1_shard
 
-_wrappers: weakref.WeakSet[Module] = weakref.WeakSet()
+_TOO_EARLY = "each parameter would step before its gradient is averaged across ranks"
 
 
-def _note_wrapper(parent: Module, name: str, child: Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
-
-
-# DDP leaves no mark on its parameters, but registers the model as its submodule.
-torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def search_for_wrappers() -> None:
-    """Finds those that never announce themselves: DeepSpeed's engines, and DDP from a pickle or before our import."""
-    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", DistributedDataParallel)
-    _wrappers.update(found for found in gc.get_objects() if issubclass(type(found), (DistributedDataParallel, engine)))
-
-
-def gradient_averager(optimizer: torch.optim.Optimizer, params: Collection[Tensor]) -> str | None:
-    """The name of the wrapper, if any, that averages these gradients across ranks after their hooks have run."""
+def refuse_averaging(optimizer: torch.optim.Optimizer, params: Collection[Tensor], *, local: bool) -> None:
+    """DDP leaves no mark on its weights, so only a DTensor, or the user, can say that a gradient is complete."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
     if any(map(is_fsdp1_shard, params)):
-        return "FullyShardedDataParallel (FSDP1)"
-    if _averager(optimizer, params) is None:
-        return None
-    gc.collect()  # the wrapper may be garbage
-    return _averager(optimizer, params)
+        raise RuntimeError(f"step_in_backward cannot work with FullyShardedDataParallel (FSDP1): {_TOO_EARLY}")
+    if "deepspeed" in sys.modules and _is_deepspeeds(optimizer, params):
+        raise RuntimeError(f"step_in_backward cannot work with DeepSpeed: {_TOO_EARLY}")
+    if not local and any(param.requires_grad and not is_dtensor(param) for param in params):
+        raise RuntimeError(
+            f"step_in_backward cannot work with DistributedDataParallel (DDP) or DeepSpeed, where {_TOO_EARLY}. "
+            "A process group exists, and these weights are not DTensors: pass local=True if nothing averages their "
+            "gradients"
+        )
 
 
-def _averager(optimizer: torch.optim.Optimizer, params: Collection[Tensor]) -> str | None:
-    if "deepspeed" in sys.modules:
-        _wrappers.update(frame.f_locals["self"] for frame in _callers("deepspeed.runtime.engine", "backward"))
-    for wrapper in _wrappers:
-        if vars(wrapper).get("basic_optimizer") is optimizer:
-            return "DeepSpeed"
-        if "reducer" in vars(wrapper) and any(param in params for param in wrapper.parameters()):
-            return "DistributedDataParallel (DDP)"
-    return None
+def _is_deepspeeds(optimizer: torch.optim.Optimizer, params: Collection[Tensor]) -> bool:
+    engines = (frame.f_locals["self"] for frame in _callers("deepspeed.runtime.engine", "backward"))
+    partitioned = any("ds_id" in param.__dict__ or "_hp_mapping" in param.__dict__ for param in params)
+    return partitioned or any(vars(engine).get("basic_optimizer") is optimizer for engine in engines)
+
+
+def is_another_backward_running() -> bool:
+    """Asked inside a backward pass: whether one on another thread may enclose it."""
+    return len(sys._current_frames()) > 1 and len(list(_callers("torch.autograd", "backward"))) > 1
 
 
 def is_called_by_deepspeed() -> bool:

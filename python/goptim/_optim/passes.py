@@ -5,6 +5,7 @@ import threading
 from torch import Tensor
 
 from .._runtime.torch_private import queue_backward_callback, running_backward_node, running_backward_task
+from . import frameworks
 
 _NO_TASK = -1
 
@@ -16,6 +17,7 @@ class Pass:
         self.thread = threading.get_ident()
         self.task = _NO_TASK
         self.stepped: set[Tensor] = set()
+        self.may_be_nested = False  # once it has ended: whether it may have been part of another thread's
 
     def follow_running_task(self) -> None:
         """Stays open until autograd's present task ends."""
@@ -40,6 +42,7 @@ class _End:
     def __call__(self) -> None:
         if running_backward_node() is None:  # a nested task ends inside a node of the outer one
             self._pass.task = _NO_TASK
+            self._pass.may_be_nested = frameworks.is_another_backward_running()
 
     def __del__(self) -> None:
         if self._pass.is_open():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private import set_scales_itself
 from .._state import checkpoints
 from .._state.options import NAMES
 from .._state.settings import Settings
@@ -45,4 +46,4 @@ class Saving(WithOptions):
         super().__setstate__(state)
         self._clock["before"] = None
         if self.defaults.get("fused"):
-            self._step_supports_amp_scaling = True
+            set_scales_itself(self, True)

@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_norm_ as torch_clip_grad_norm_
 from .._runtime import library, loader
 from .._runtime.tensors import PLAIN_TYPES
 from .._runtime.torch_private import CLIP_HELPERS, increment_versions, is_tracing, is_transformed, is_under_dynamo
+from .._step import clip
 from . import tally
 
 _NAME = "clip_grad_norm_"
@@ -48,6 +49,8 @@ def clip_grad_norm_(
     if not params and isinstance(parameters, types.GeneratorType):
         return torch_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)  # it warns
     grads = [param.grad for param in params if param.grad is not None]
+    if len(grads) < len(params) and not is_under_dynamo():
+        clip.refuse_late_clipping(params, float(max_norm))
     if grads and norm_type == 2 and not is_under_dynamo() and not _obstacle(grads[0]):
         started = tally.clock()
         small_norm = loader.loaded().native.clip_small(grads, float(max_norm), increment_versions)
@@ -121,7 +124,11 @@ def _clip_with_norm(
 ) -> None:
     if is_under_dynamo():
         clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
-    elif not _is_within(total_norm, float(max_norm)):
+        return
+    if clip.early_steppers:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        clip.refuse_late_clipping(parameters, float(max_norm))
+    if not _is_within(total_norm, float(max_norm)):
         started = tally.clock()
         clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
         if _last_place:

@@ -92,6 +92,18 @@ def check_graph_capture(optimizer: torch.optim.Optimizer) -> None:
     (check or optimizer._cuda_graph_capture_health_check)()
 
 
+def set_scales_itself(optimizer: torch.optim.Optimizer, scales: bool) -> bool:
+    """Whether GradScaler hands its scale to the step, rather than unscaling first. Returns what held before."""
+    before = bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+    vars(optimizer)["_step_supports_amp_scaling"] = scales
+    return before
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or schedulers warn that they run before the optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def is_under_dynamo() -> bool:
     """Whether torch.compile is tracing this code, or would trace what it calls."""
     return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -4,9 +4,10 @@ import inspect
 import math
 import traceback
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +26,24 @@ _PARTITIONERS = {
     "deepspeed.runtime.": ("DeepSpeed", "gradient_clipping in its config"),
     "torch.distributed.optim.zero_redundancy_optimizer": ("ZeroRedundancyOptimizer", "torch.nn.utils.clip_grad_norm_"),
 }
+
+
+class _EarlyStepper(Protocol):
+    def has_stepped(self, param: Tensor) -> bool: ...
+
+
+early_steppers: weakref.WeakSet[_EarlyStepper] = weakref.WeakSet()
+"""The handles of `step_in_backward`."""
+
+
+def refuse_late_clipping(params: list[Tensor], max_norm: float) -> None:
+    """An infinite limit only asks for the norm, as Trainer does for its log."""
+    for stepper in early_steppers if max_norm < math.inf else ():
+        if any(param.grad is None and stepper.has_stepped(param) for param in params):
+            raise RuntimeError(
+                "clipping cannot work with step_in_backward: the weights have already stepped with their whole "
+                "gradients, which are freed. Leave out one of the two"
+            )
 
 
 def refuse_partitions(params: Iterable[Tensor]) -> None:

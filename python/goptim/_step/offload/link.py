@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -30,10 +31,18 @@ class Link:
         device = accelerator()
         return None if device is None else device.type
 
+    def as_current(self, device: torch.device) -> AbstractContextManager[None]:
+        """Streams and events end each call by setting the device that was current, which gives it a context.
+
+        Leaving this does not, so a process that uses only its own GPU takes no memory on the first one.
+        """
+        return torch.accelerator.device_index(device.index)
+
     def is_capturing(self, device: torch.device) -> bool:
-        """Whether the current stream records a graph. Not every back end can."""
+        """Whether the device's current stream records a graph. Not every back end can."""
         ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
-        return bool(ask and ask())
+        with self.as_current(device):
+            return bool(ask and ask())
 
     def pinned(self, size: int) -> Tensor:
         """That many page-locked bytes, or a RuntimeError."""

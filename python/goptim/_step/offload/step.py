@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +35,10 @@ class Offload(Stepper):
 
     def check(self, call: Call) -> Refusal | None:
         """Refuses what a step of the same tensors on the CPU would."""
-        if ring.shared.link.is_capturing(self._works[0].param.device):
+        if any(map(ring.shared.link.is_capturing, {work.param.device for work in self._works})):
             return Refusal("offload=True steps on the CPU, so a graph cannot capture it")
+        if torch.get_num_threads() == 1:
+            _warn_of_launchers_thread()
         rows = []
         for work in self._works:
             # A check reads no weight and no gradient, so the library may take the device's for the CPU's.
@@ -45,11 +49,22 @@ class Offload(Stepper):
 
     def write(self, call: Call) -> None:
         shared, works = ring.shared, self._works
-        with shared.lock, torch.no_grad():
+        with shared.lock, torch.no_grad(), shared.link.as_current(works[0].param.device):
             for wave in chunks.plan([Pair(work.param, work.grad) for work in works], shared):
                 # All made beforehand, since the device is probably still busy with the backward pass.
                 sections = {id(chunk): _chunk_sections(chunk, works) for chunk in wave}
                 pipeline.stream(wave, shared, functools.partial(_step_chunk, sections, call))
+
+
+@functools.cache
+def _warn_of_launchers_thread() -> None:
+    launched = not os.environ.keys().isdisjoint(("LOCAL_RANK", "TORCHELASTIC_RUN_ID"))
+    if launched and (os.cpu_count() or 1) > 1:
+        warnings.warn(
+            "an offloaded step runs on one CPU thread, which is all that torchrun gives a process by default: "
+            "set OMP_NUM_THREADS to the number of cores divided by the number of processes",
+            stacklevel=2,
+        )
 
 
 def _sections(rows: Sequence[tuple[Settings, Row]]) -> list[Section]:

@@ -406,6 +406,34 @@ static inline Element rule_sparse_adam(Element e, constant Coefficients &c) {
     return Element{t12, e.Grad, {t7, t4}};
 }
 
+static inline Element rule_descent_momentum(Element e, constant Coefficients &c) {
+    const float t0 = e.Slots[0] * c.Of[1];
+    const float t1 = e.Grad * c.Of[2];
+    const float t2 = t0 + t1;
+    const float t3 = e.Weight * c.Of[0];
+    const float t4 = t3 - t2;
+    return Element{t4, e.Grad, {t2}};
+}
+
+static inline Element rule_adafactor_descent_momentum(Element e, constant Coefficients &c) {
+    const float t0 = e.Grad * c.Of[3];
+    const float t1 = e.Slots[0] * c.Of[4];
+    const float t2 = t0 * c.Of[5];
+    const float t3 = t2 * t0;
+    const float t4 = t1 + t3;
+    const float t5 = t4 + c.Of[6];
+    const float t6 = t5 > c.Of[7] ? t5 : c.Of[7];
+    const float t7 = t5 != t5 ? t5 : t6;
+    const float t8 = precise::sqrt(t7);
+    const float t9 = t0 / t8;
+    const float t10 = e.Slots[1] * c.Of[1];
+    const float t11 = t9 * c.Of[2];
+    const float t12 = t10 + t11;
+    const float t13 = e.Weight * c.Of[0];
+    const float t14 = t13 - t12;
+    return Element{t14, e.Grad, {t5, t12}};
+}
+
 static inline Element rule_descent(Element e, constant Coefficients &c) {
     const float t0 = e.Weight * c.Of[0];
     const float t1 = e.Grad * c.Of[1];
@@ -431,14 +459,15 @@ static inline Element rule_adafactor_descent(Element e, constant Coefficients &c
     const float t2 = t0 * c.Of[4];
     const float t3 = t2 * t0;
     const float t4 = t1 + t3;
-    const float t5 = t4 > c.Of[5] ? t4 : c.Of[5];
-    const float t6 = t4 != t4 ? t4 : t5;
-    const float t7 = precise::sqrt(t6);
-    const float t8 = t0 / t7;
-    const float t9 = e.Weight * c.Of[0];
-    const float t10 = t8 * c.Of[1];
-    const float t11 = t9 - t10;
-    return Element{t11, e.Grad, {t4}};
+    const float t5 = t4 + c.Of[5];
+    const float t6 = t5 > c.Of[6] ? t5 : c.Of[6];
+    const float t7 = t5 != t5 ? t5 : t6;
+    const float t8 = precise::sqrt(t7);
+    const float t9 = t0 / t8;
+    const float t10 = e.Weight * c.Of[0];
+    const float t11 = t9 * c.Of[1];
+    const float t12 = t10 - t11;
+    return Element{t12, e.Grad, {t5}};
 }
 
 static inline Element rule_adam_with_copy(Element e, constant Coefficients &c) {
@@ -510,6 +539,8 @@ static inline Element apply_rule(uint code, Element e, constant Coefficients &c)
     case 20: return rule_adamw_schedule_free(e, c);
     case 21: return rule_schedule_free_switch(e, c);
     case 40: return rule_sparse_adam(e, c);
+    case 45: return rule_descent_momentum(e, c);
+    case 46: return rule_adafactor_descent_momentum(e, c);
     case 50: return rule_descent(e, c);
     case 51: return rule_muon(e, c);
     case 54: return rule_adafactor_descent(e, c);

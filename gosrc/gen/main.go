@@ -47,20 +47,24 @@ var instructionSets = []struct {
 }
 
 func main() {
-	kernels := slices.Concat(formula.UpdateKernels(), formula.RowKernels(), formula.CodecKernels(), formula.SamplerKernels(), formula.FactoredKernels())
-	kernels = append(kernels, formula.PrimitiveKernels[float32]()...)
-	doubles := append(formula.Float64Kernels(), formula.PrimitiveKernels[float64]()...)
+	kernels := slices.Concat(formula.UpdateKernels(), formula.RowKernels(), formula.CodecKernels(), formula.SamplerKernels(),
+		formula.PrimitiveKernels[float32](), formula.FactoredKernels[float32](), []*ir.Kernel{formula.MeasureRow()})
+	doubles := slices.Concat(formula.Float64Kernels(), formula.PrimitiveKernels[float64](), formula.FactoredKernels[float64](),
+		formula.Float64Loops())
+	for _, k := range doubles {
+		k.Name, k.Slot, k.Double = k.Name+"Float64", "Float64."+k.Slot, true
+		kernels = append(kernels, k)
+	}
 	for _, set := range instructionSets {
 		file := "gen_" + set.name + "_" + set.arch
 		write(file+".s", set.assemble(kernels, func(k *ir.Kernel) string { return set.name + k.Name }))
-		source := fmt.Sprintf(header, "") + table(set.name, "Set", kernels)
+		source := fmt.Sprintf(header, "") + table(set.name, kernels)
 		for _, k := range kernels {
 			source += fmt.Sprintf("\n// %s%s %s.\n//\n//go:noescape\n%s\n", set.name, k.Name, k.Doc, signature(set.name, k))
 		}
 		write(file+".go", source)
 	}
-	write("gen_portable.go", fmt.Sprintf(header, "\"math\"\n")+
-		loops("portable", "Set", "float32", kernels)+loops("float64", "Float64Updates", "float64", doubles))
+	write("gen_portable.go", fmt.Sprintf(header, "\"math\"\n")+loops("portable", kernels))
 
 	save("python/goptim/_runtime/rules_gen.py", []byte(pythonTable()))
 	save("python/goptim/_runtime/programs_gen.py", []byte(pythonCodes()))
@@ -75,18 +79,18 @@ func signature(prefix string, k *ir.Kernel) string {
 	return fmt.Sprintf("func %s%s(streams *call.Streams, args *%v, n int)", prefix, k.Name, k.Args)
 }
 
-func table(prefix, tableType string, kernels []*ir.Kernel) string {
-	source := fmt.Sprintf("\nfunc %sKernels() *%s {\ns := new(%[2]s)\n", prefix, tableType)
+func table(prefix string, kernels []*ir.Kernel) string {
+	source := fmt.Sprintf("\nfunc %sKernels() *Set {\ns := new(Set)\n", prefix)
 	for _, k := range kernels {
 		source += fmt.Sprintf("s.%s = %s%s\n", k.Slot, prefix, k.Name)
 	}
 	return source + "return s\n}\n"
 }
 
-func loops(prefix, tableType, float string, kernels []*ir.Kernel) string {
-	source := table(prefix, tableType, kernels)
+func loops(prefix string, kernels []*ir.Kernel) string {
+	source := table(prefix, kernels)
 	for _, k := range kernels {
-		source += fmt.Sprintf("\n// %s%s %s.\n%s {\n%s}\n", prefix, k.Name, k.Doc, signature(prefix, k), portable.Body(k, float))
+		source += fmt.Sprintf("\n// %s%s %s.\n%s {\n%s}\n", prefix, k.Name, k.Doc, signature(prefix, k), portable.Body(k))
 	}
 	return source
 }

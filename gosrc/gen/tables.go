@@ -105,11 +105,12 @@ DECLARED: dict[str, dict[str, Any]] = {
 				pythonFloat(v.Low), pythonFloat(v.High), pythonBool(v.LowOpen), pythonBool(v.HighOpen), v.Want)
 		})
 		text += pythonList("slots", r.Slots, func(s rule.Slot) string {
-			return fmt.Sprintf(`"name": %q, "quantity": %q, "start": %s, "wide": %s, "reduced": %d`,
-				s.Name, pythonQuantities[s.Quantity], pythonStart(s.Start), pythonBool(s.Wide), s.Reduced)
+			return fmt.Sprintf(`"name": %q, "quantity": %q, "start": %s, "wide": %s, "reduced": %d%s`,
+				s.Name, pythonQuantities[s.Quantity], pythonStart(s.Start), pythonBool(s.Wide), s.Reduced,
+				pick(s.Squeezed, ",\n             \"squeezed\": True", ""))
 		})
 		text += pythonList("scalars", r.Scalars, func(s rule.Scalar) string {
-			return fmt.Sprintf(`"name": %q, "start": %s`, s.Name, pythonStart(s.Start))
+			return fmt.Sprintf(`"name": %q, "start": %s, "output": %s`, s.Name, pythonStart(s.Start), pythonBool(s.Output))
 		})
 		text += "    },\n"
 	}

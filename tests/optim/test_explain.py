@@ -35,7 +35,7 @@ def test_explain_foretells_the_step():
     routes = goptim.explain(optimizer)
     assert not optimizer.state
     assert [route.name for route in routes] == list(tensors)
-    assert [route.backend for route in routes] == [goptim.info().isa] * 3 + ["portable", "torch", "torch"]
+    assert [route.backend for route in routes] == [goptim.info().isa] * 4 + ["torch", "torch"]
     assert [route.reason for route in routes[:3]] == [""] * 3
     assert "Subclass" in routes[4].reason
     assert "meta" in routes[5].reason

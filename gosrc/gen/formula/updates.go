@@ -35,7 +35,7 @@ func UpdateKernels() []*ir.Kernel {
 	return kernels
 }
 
-// Float64Kernels lists the updates in float64 arithmetic, which only the portable back end emits.
+// Float64Kernels lists the updates in float64 arithmetic.
 func Float64Kernels() []*ir.Kernel {
 	var kernels []*ir.Kernel
 	for _, r := range rules.All() {

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -28,6 +29,7 @@ func Copies(k *ir.Kernel, lanes int) int {
 type File struct {
 	text      strings.Builder
 	constants []uint32
+	doubles   []uint64
 	slopes    []uint32
 }
 
@@ -40,6 +42,17 @@ func (f *File) Constant(value uint32) string {
 	}
 	return fmt.Sprintf("constants<>+%d(SB)", 4*slices.Index(f.constants, value))
 }
+
+// DoubleConstant is the address of a 64-bit constant.
+func (f *File) DoubleConstant(value uint64) string {
+	if !slices.Contains(f.doubles, value) {
+		f.doubles = append(f.doubles, value)
+	}
+	return fmt.Sprintf("doubles<>+%d(SB)", 8*slices.Index(f.doubles, value))
+}
+
+// Widened is the bits of a float32 constant as a float64.
+func Widened(bits uint32) uint64 { return math.Float64bits(float64(math.Float32frombits(bits))) }
 
 // Ramp is the address of the first 16 multiples of a slope.
 func (f *File) Ramp(slope uint32) string {
@@ -75,7 +88,12 @@ func (f *File) String() string {
 			ramps = append(ramps, i*slope)
 		}
 	}
-	return "#include \"funcdata.h\"\n#include \"textflag.h\"\n" + table("ramps<>", ramps) + table("constants<>", f.constants) + f.text.String()
+	var doubles []uint32
+	for _, bits := range f.doubles {
+		doubles = append(doubles, uint32(bits), uint32(bits>>32))
+	}
+	return "#include \"funcdata.h\"\n#include \"textflag.h\"\n" + table("ramps<>", ramps) + table("constants<>", f.constants) +
+		table("doubles<>", doubles) + f.text.String()
 }
 
 func table(symbol string, words []uint32) string {

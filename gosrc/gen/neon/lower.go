@@ -10,6 +10,7 @@ import (
 type value = *machine.Instr
 
 type emitter struct {
+	target
 	*machine.Program
 	file     *machine.File
 	streams  []ir.Stream
@@ -63,6 +64,9 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpConst:
 		return e.constant(n.Imm)
 	case ir.OpScalar:
+		if e.double {
+			return e.Emit(machine.Instr{Text: fmt.Sprintf("MOVD %d(R1), R3\nVDUP R3, V{d}.D2", n.Imm)})
+		}
 		return e.Emit(machine.Instr{Text: fmt.Sprintf("MOVWU %d(R1), R3\nVDUP R3, V{d}.S4", n.Imm)})
 	case ir.OpLane:
 		return e.ramps.At(args[0], args[1], copyIndex)
@@ -94,6 +98,9 @@ func (e *emitter) shift(word uint32, name string, a value, by uint32) value {
 }
 
 func (e *emitter) constant(bits uint32) value {
+	if e.double {
+		return e.Emit(machine.Instr{Text: "MOVD $" + e.file.DoubleConstant(machine.Widened(bits)) + ", R3\nVLD1R (R3), [V{d}.D2]"})
+	}
 	return e.Emit(machine.Instr{Text: "MOVD $" + e.file.Constant(bits) + ", R3\nVLD1R (R3), [V{d}.S4]"})
 }
 
@@ -132,6 +139,9 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	extend, narrow := unary(0x2f10a400, "uxtl", "4s", "4h"), unary(0x0e612800, "xtn", "4h", "4s")
 	if s.Signed {
 		extend, narrow = unary(0x0f10a400, "sxtl", "4s", "4h"), unary(0x0e614800, "sqxtn", "4h", "4s")
+	}
+	if e.double {
+		packed, extend, narrow = s.Size == 2, unary(0x0e617800, "fcvtl", "2d", "2s"), unary(0x0e616800, "fcvtn", "2s", "2d")
 	}
 	if n.Imm != 0 {
 		extend = encoding{0x2e613800, "shll v{d}.4s, v{0}.4h, #16"}

@@ -7,6 +7,7 @@ package neon
 import (
 	"fmt"
 	"strconv"
+	"strings"
 
 	"goptim/gosrc/gen/machine"
 	"goptim/gosrc/internal/dtype"
@@ -25,7 +26,7 @@ func Assemble(kernels []*ir.Kernel, name func(*ir.Kernel) string) string {
 	var file machine.File
 	for _, k := range kernels {
 		e := emitter{
-			Program: machine.NewProgram(), file: &file,
+			target: target{k.Double}, Program: machine.NewProgram(), file: &file,
 			streams: append(k.Streams(), k.Hints...), blockMax: map[int]value{},
 		}
 		e.function(k, name(k))
@@ -48,7 +49,7 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	stride := copies * lanes
 	machine.Lower(k, copies, true, e.lower)
 	e.ramps.Advance(copies)
-	code, f := e.Allocate(target{}), e.file
+	code, f := e.Allocate(e.target), e.file
 
 	frame := 16 * (code.Slots + 1)
 	f.Function(name, frame)
@@ -60,6 +61,9 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	f.Line("MOVD n+16(FP), R2")
 	if k.Paired {
 		f.Line("LSR $1, R2")
+	}
+	if k.Double {
+		f.Line("LSL $1, R2")
 	}
 	f.Line("MOVD $slots-%d(SP), R4", frame)
 	f.Line("MOVD ZR, R0")
@@ -100,7 +104,7 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	f.Line("RET")
 }
 
-type target struct{}
+type target struct{ double bool }
 
 func (target) Registers() int { return 32 }
 
@@ -118,7 +122,7 @@ func (target) Spill(slot string, register int) string {
 	return fmt.Sprintf("FMOVQ F%d, %s", register, slot)
 }
 
-func (target) Encode(in *machine.Instr, text string, result int, args []int) string {
+func (t target) Encode(in *machine.Instr, text string, result int, args []int) string {
 	if in.Word == 0 {
 		return text
 	}
@@ -126,6 +130,9 @@ func (target) Encode(in *machine.Instr, text string, result int, args []int) str
 		args = args[1:]
 	}
 	word := in.Word | uint32(result)
+	if t.double && strings.HasPrefix(text, "f") { // one bit makes any float instruction's lanes 64 bits wide
+		word, text = word|1<<22, strings.ReplaceAll(text, ".4s", ".2d")
+	}
 	for i, register := range args {
 		word |= uint32(register) << []int{5, 16}[i]
 	}

@@ -30,8 +30,12 @@ var (
 	}
 )
 
-// Body returns the statements of a kernel whose floats have the named Go type.
-func Body(k *ir.Kernel, float string) string {
+// Body returns the statements of a kernel.
+func Body(k *ir.Kernel) string {
+	float := "float32"
+	if k.Double {
+		float = "float64"
+	}
 	var setup, loop strings.Builder
 	for _, s := range k.Streams() {
 		fmt.Fprintf(&setup, "s%d := streams[%[1]d]\n", s.Index)
@@ -93,6 +97,7 @@ func access(n *ir.Node) string {
 	if displacement := n.Stream.Displacement; displacement != 0 {
 		element = fmt.Sprintf("*at[%s](s%d, i+%d)", stored, n.Stream.Index, displacement/n.Stream.Size)
 	}
+	narrow := n.Kind == ir.Float && n.Stream.Size == 2 // float32s, in a Double kernel
 	block := fmt.Sprintf("*at[T](s%d, i/dtype.QuantBlock)", n.Stream.Index)
 	switch {
 	case n.Op == ir.OpLoadBlock:
@@ -103,6 +108,10 @@ func access(n *ir.Node) string {
 	case n.Op == ir.OpSumSquares:
 		// The square of a float32 is exact in float64, so fusing it changes nothing.
 		return fmt.Sprintf("*at[float64](s%d, i%%call.SumLanes) += float64($0) * float64($0)", n.Stream.Index)
+	case narrow && n.Op == ir.OpStore:
+		return fmt.Sprintf("*at[float32](s%d, i) = float32($0)", n.Stream.Index)
+	case narrow:
+		return fmt.Sprintf("T(*at[float32](s%d, i))", n.Stream.Index)
 	case n.Op == ir.OpStore && n.Stream.Signed:
 		return element + " = int16(min(max(int32($0), math.MinInt16), math.MaxInt16))"
 	case n.Op == ir.OpStore:

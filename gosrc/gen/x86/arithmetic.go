@@ -2,6 +2,7 @@ package x86
 
 import (
 	"fmt"
+	"math"
 
 	"goptim/gosrc/gen/machine"
 	"goptim/gosrc/internal/ir"
@@ -73,6 +74,9 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpHighHalves:
 		return e.highHalves(args[0], args[1])
 	case ir.OpAbs:
+		if e.double {
+			return e.binary(and, args[0], e.Emit(e.broadcast(e.file.DoubleConstant(math.MaxInt64))))
+		}
 		return e.binary(and, args[0], e.constant(0x7fffffff))
 	case ir.OpIntMul, ir.OpIntMulHigh:
 		return e.multiply(n, args[0], args[1])
@@ -119,10 +123,18 @@ func (e *emitter) shuffle(a value, order int) value {
 }
 
 func (e *emitter) broadcast(address string) machine.Instr {
+	if e.double {
+		return machine.Instr{Text: fmt.Sprintf(e.spell("MOVSD %s, {d}\nSHUFPD $0, {d}, {d}", "VBROADCASTSD %s, {d}"), address)}
+	}
 	return machine.Instr{Text: fmt.Sprintf(e.spell("MOVSS %s, {d}\nSHUFPS $0, {d}, {d}", "VBROADCASTSS %s, {d}"), address)}
 }
 
-func (e *emitter) constant(bits uint32) value { return e.Emit(e.broadcast(e.file.Constant(bits))) }
+func (e *emitter) constant(bits uint32) value {
+	if e.double {
+		return e.Emit(e.broadcast(e.file.DoubleConstant(machine.Widened(bits))))
+	}
+	return e.Emit(e.broadcast(e.file.Constant(bits)))
+}
 
 // multiples is the first multiples of a constant, one in each lane.
 func (e *emitter) multiples(of uint32) value {

@@ -25,6 +25,11 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		e.storeBlockMax(s.Index, block, args[0])
 	case n.Op == ir.OpSumSquares:
 		e.sumSquares(e.base(s), args[0], copyIndex)
+	case e.double && s.Size == 2 && n.Op == ir.OpLoad:
+		return e.read(e.vex("CVTPS2PD") + " " + address + ", {d}")
+	case e.double && s.Size == 2:
+		narrow := map[int]string{4: "CVTPD2PS", 8: "VCVTPD2PSY", 16: "VCVTPD2PS"}[e.lanes]
+		e.write(e.spell("MOVQ", "VMOVUPS")+" {0:h}, "+address, e.op(narrow+" {0}, {d:h}", args[0]))
 	case n.Op == ir.OpLoad && packedHalves:
 		return e.read("VMOVUPS " + address + ", {d:h}")
 	case n.Op == ir.OpLoad && n.Imm != 0:

@@ -3,6 +3,7 @@ package x86
 
 import (
 	"fmt"
+	"regexp"
 
 	"goptim/gosrc/gen/machine"
 	"goptim/gosrc/internal/dtype"
@@ -25,18 +26,19 @@ const (
 var streamRegisters = []string{"R8", "R9", "R10", "R11", "R12", "R13", "R14", "BX"}
 
 type target struct {
-	level Level
-	lanes int
+	level  Level
+	lanes  int // of 32 bits
+	double bool
 }
 
 func (l Level) targetFor(k *ir.Kernel) target {
 	switch {
 	case l == AVX512:
-		return target{l, 16}
+		return target{l, 16, k.Double}
 	case l == AVX2, l == AVX && !usesIntegers(k):
-		return target{l, 8}
+		return target{l, 8, k.Double}
 	default: // AVX has 256-bit float operations but only 128-bit integer ones.
-		return target{l, 4}
+		return target{l, 4, k.Double}
 	}
 }
 
@@ -87,6 +89,9 @@ func (e *emitter) function(k *ir.Kernel, name string) {
 	f.Line("MOVQ n+16(FP), CX")
 	if k.Paired {
 		f.Line("SHRQ $1, CX")
+	}
+	if k.Double {
+		f.Line("SHLQ $1, CX")
 	}
 	f.Lines([]string{"LEAQ 63(SP), DI", "ANDQ $-64, DI", "XORL AX, AX", "XORL DX, DX"})
 	f.Lines(code.Lines[machine.Setup])
@@ -147,7 +152,15 @@ func (t target) Spill(slot string, register int) string {
 	return fmt.Sprintf("%s %s, %s", t.vex("MOVAPS"), t.Register(register, ""), slot)
 }
 
-func (target) Encode(_ *machine.Instr, text string, _ int, _ []int) string { return text }
+// singles matches the instructions that read a vector as float32s. Moves and bitwise ones serve float64 as they are.
+var singles = regexp.MustCompile(`(ADD|SUB|MUL|DIV|SQRT|MAX|MIN|CMP|BLENDM|BLENDV)PS`)
+
+func (t target) Encode(_ *machine.Instr, text string, _ int, _ []int) string {
+	if t.double {
+		return singles.ReplaceAllString(text, "${1}PD")
+	}
+	return text
+}
 
 // vex spells an instruction whose AVX name is its SSE name after a V.
 func (t target) vex(name string) string { return t.spell(name, "V"+name) }

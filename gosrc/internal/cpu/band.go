@@ -23,8 +23,7 @@ func (w *worker) updateInBands(j *job, from, to int64) {
 		staged.consecutive = true
 		for role := range j.operands {
 			if v := &j.views[role]; v.needsBand() {
-				staged.views[role] = view{data: w.band(role, n*v.size), size: v.size, first: from}
-				v.gather(staged.views[role].data, from, n)
+				staged.views[role] = w.stage(v, role, from, n)
 			} else if v.dims != nil {
 				staged.consecutive = false
 			}
@@ -38,10 +37,12 @@ func (w *worker) updateInBands(j *job, from, to int64) {
 	}
 }
 
-// band is a role's scratch memory, which only the workers that meet such operands pay for.
-func (w *worker) band(role batch.Role, bytes int) unsafe.Pointer {
-	if len(w.bands[role]) < bytes {
-		w.bands[role] = make([]byte, bytes)
+// stage copies n elements to a role's scratch memory, which only the workers that meet such operands pay for.
+func (w *worker) stage(v *view, role batch.Role, from int64, n int) view {
+	if len(w.bands[role]) < n*v.size {
+		w.bands[role] = make([]byte, n*v.size)
 	}
-	return unsafe.Pointer(&w.bands[role][0])
+	staged := view{data: unsafe.Pointer(&w.bands[role][0]), size: v.size, first: from}
+	v.gather(staged.data, from, n)
+	return staged
 }

@@ -1,91 +1,115 @@
 package cpu
 
 import (
-	"math"
 	"unsafe"
 
 	"goptim/gosrc/internal/batch"
-	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/kernel/call"
 	"goptim/gosrc/internal/rules"
 )
 
-// factored is Adafactor's step of a stack of matrices. A matrix is cut into bands of rows, each with its own
-// column sums, so that threads share none.
-type factored[T float] struct {
-	*adafactor[T]
-	height, width int64 // of a matrix
-	bandHeight    int64
-	bands         int64 // in a matrix
-	bandsPerUnit  int64
-	limit         T             // of a row's factor times a column's
-	last          *batch.Update // the pass that writes the weights
-}
+// factored is Adafactor's passes over a stack of matrices, in the arithmetic of T.
+type factored[T float] struct{ *adafactor }
 
-func newFactored[T float](a *adafactor[T]) *factored[T] {
-	shape := a.Tensors[batch.Weight].Shape
-	f := &factored[T]{adafactor: a, height: shape[len(shape)-2], width: shape[len(shape)-1]}
-	// Enough rows that the sums are a small part of the tensor, and few enough that float32 adds them well.
-	f.bandHeight = min(max(unitLength/f.width, 64), 512, f.height)
-	f.bands = ceilDiv(f.height, f.bandHeight)
-	f.bandsPerUnit = max(unitLength/(f.bandHeight*f.width), 1)
-	return f
-}
-
-// bound is the first element of a unit.
-func (f *factored[T]) bound(unit int64) int64 {
-	band := unit * f.bandsPerUnit
-	return (band/f.bands*f.height + band%f.bands*f.bandHeight) * f.width
-}
-
-func (f *factored[T]) step() error {
-	matrices := f.length / (f.height * f.width)
-	units := ceilDiv(matrices*f.bands, f.bandsPerUnit)
-	f.weightSquares, f.directionSquares = zeros(f.weightSquares, units), zeros(f.directionSquares, units)
-	f.rows, f.columns = zeros(f.rows, matrices*f.height), zeros(f.columns, matrices*f.bands*f.width)
-	if err := f.summing(f.weightSquares, f.measure); err != nil {
-		return err
+func (f factored[T]) pieces(p phase) (count, work int64) {
+	rows, columns := f.rowCount(), f.columnCount()
+	switch p {
+	case advancing:
+		return ceilDiv(rows, tileLength) + ceilDiv(columns, tileLength), factorWork*(rows+columns) + f.bands*columns
+	case averaging:
+		return ceilDiv(f.matrices, f.matricesPerTile()), rows + factorWork*f.matrices
+	case normalising:
+		return ceilDiv(rows, tileLength), factorWork * rows
+	default:
+		return f.units, f.length
 	}
-	err := f.threads.spread(matrices, 1024, matrices*(f.height+f.width), func(_ *worker, from, to int64) {
-		for matrix := from; matrix < to; matrix++ {
-			f.advanceFactors(matrix)
+}
+
+func (f factored[T]) run(w *worker, p phase, piece int64) {
+	switch p {
+	case measuring:
+		f.clearSums(piece)
+		f.weightSquares[piece] = f.sumOver(w, p, piece)
+	case advancing:
+		if rowTiles := ceilDiv(f.rowCount(), tileLength); piece < rowTiles {
+			f.advanceRows(w, piece)
+		} else {
+			f.advanceColumns(w, piece-rowTiles)
+		}
+	case averaging:
+		f.averageRows(piece)
+	case normalising:
+		f.normaliseRows(w, piece)
+	case weighing:
+		f.directionSquares[piece] = f.sumOver(w, p, piece)
+	default:
+		f.descend(w, piece)
+	}
+}
+
+// loops returns the kernels of T's arithmetic, and the place of their scalars.
+func loops[T float](w *worker) (*kernel.Factored[T], *call.Row[T]) {
+	if isSingle[T]() {
+		return (*kernel.Factored[T])(unsafe.Pointer(&w.kernels.Factored)), (*call.Row[T])(unsafe.Pointer(&w.row))
+	}
+	return (*kernel.Factored[T])(unsafe.Pointer(&w.kernels.Float64.Factored)), (*call.Row[T])(unsafe.Pointer(&w.doubleRow))
+}
+
+func address[T any](values []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(values)) }
+
+// tiles calls each on the tiles of a unit, with the views of the worker's job ready to read them.
+func (f factored[T]) tiles(w *worker, p phase, unit int64, each func(from int64, n int)) {
+	_, args := loops[T](w)
+	args.GradScale, args.Limit = T(f.GradScale), T(1/f.Floor)
+	w.job.views = f.views
+	f.runs(unit, func(from, to int64) {
+		for ; from < to; from += bandLength {
+			end := min(from+bandLength, to)
+			for role := range batch.Elementwise {
+				if f.views[role].needsBand() && f.walks(p, role) {
+					w.job.views[role] = w.stage(&f.views[role], role, from, int(end-from))
+				}
+			}
+			for at := from; at < end; at += tileLength {
+				each(at, int(min(end-at, tileLength)))
+			}
+			for role := range batch.Elementwise {
+				if p == descending && role != batch.Grad && f.views[role].needsBand() && f.walks(p, role) {
+					f.views[role].scatter(w.job.views[role].data, from, int(end-from))
+				}
+			}
 		}
 	})
-	if err != nil {
-		return err
-	}
-	f.limit = T(1 / f.Hyper.Value("eps1"))
-	if err := f.summing(f.directionSquares, f.weigh); err != nil {
-		return err
-	}
-	f.last = f.lastPass(rules.Descent)
-	if f.Tensors[batch.Weight].Type == dtype.Float32 && f.views[batch.Weight].dims == nil && unsafe.Sizeof(T(0)) == 4 {
-		return f.inUnits(units, f.bound, f.descendInPlace)
-	}
-	directions := batch.Tensor{Type: dtype.Float32, RowMajor: true}
-	if unsafe.Sizeof(T(0)) == 8 {
-		directions.Type = dtype.Float64
-	}
-	f.last.Tensors[batch.Grad] = &directions
-	return f.inUnits(units, f.bound, f.descendByRule)
 }
 
-// summing runs a pass that adds squares to a tile, element by element. Every so often the tile joins its unit's
-// float64 sum, before float32 would lose anything that matters.
-func (f *factored[T]) summing(sums []float64, pass func(w *worker, from int64, n int, squares []T)) error {
-	const longest = 32 * tileLength
-	return f.inUnits(int64(len(sums)), f.bound, func(w *worker, unit, from int64, n int) {
-		start, end := f.bound(unit), min(f.bound(unit+1), f.length)
-		squares := tileOf[T](w, resultTile)[:min(end-start, tileLength)]
-		if (from-start)%longest == 0 {
+// walks reports whether a pass reads a tensor element by element.
+func (a *adafactor) walks(p phase, role batch.Role) bool {
+	if role.IsSlot() {
+		return p == descending && role < a.rowSlot
+	}
+	return role == batch.Grad || p != weighing
+}
+
+// sumOver runs a pass that adds squares to a tile, element by element. Every so often the tile joins a float64 sum,
+// before float32 would lose anything that matters.
+func (f factored[T]) sumOver(w *worker, p phase, unit int64) (sum float64) {
+	const mostTerms = 32
+	squares, terms := tileOf[T](w, resultTile)[:roundUp(int(min(f.length, tileLength)), call.Multiple)], 0
+	clear(squares)
+	f.tiles(w, p, unit, func(from int64, n int) {
+		if terms == mostTerms {
+			sum, terms = sum+wideSum(squares), 0
 			clear(squares)
 		}
-		pass(w, from, n, squares)
-		if done := from + int64(n); done == end || (done-start)%longest == 0 {
-			sums[unit] += wideSum(squares)
+		if terms++; p == measuring {
+			f.measure(w, from, n, squares)
+		} else {
+			kernels, _ := loops[T](w)
+			f.withDirections(w, kernels.Weigh, from, n, address(squares))
 		}
 	})
+	return sum + wideSum(squares)
 }
 
 // wideSum keeps four sums in registers, so that no addition waits for the one before.
@@ -94,147 +118,86 @@ func wideSum[T float](values []T) float64 {
 	for ; len(values) >= 4; values = values[4:] {
 		a, b, c, d = a+float64(values[0]), b+float64(values[1]), c+float64(values[2]), d+float64(values[3])
 	}
-	lanes := [...]float64{a, b, c, d}
-	for i, value := range values {
-		lanes[i] += float64(value)
-	}
-	return total(lanes[:])
+	return a + b + c + d
 }
 
-// segment is the part of a tile that lies in one row.
-type segment struct {
-	start, end  int // in the tile
-	row, column int64
-}
+// measure adds the squares of a tile's weights to a tile, and those of its gradients to their rows and columns.
+func (f factored[T]) measure(w *worker, from int64, n int, weightSquares []T) {
+	kernels, args := loops[T](w)
+	weights := load[T](f.adafactor, w, batch.Weight, otherTile, from, n)
+	w.streams[call.RowWeights], w.streams[call.RowTile] = address(weights), address(weightSquares)
+	kernels.AddSquares(&w.streams, args, len(weights))
 
-func (f *factored[T]) segments(from int64, n int, each func(segment)) {
-	s := segment{row: from / f.width, column: from % f.width}
-	for ; s.start < n; s.start, s.row, s.column = s.end, s.row+1, 0 {
-		s.end = s.start + int(min(f.width-s.column, int64(n-s.start)))
-		each(s)
-	}
-}
-
-// vectorised runs a kernel on as much of a segment as it can take, and returns how much that is.
-func vectorised[T float](w *worker, run kernel.RowKernel, grads, weights, columns, tile []T) int {
-	done := len(grads) &^ (call.Multiple - 1)
-	if done == 0 || unsafe.Sizeof(T(0)) == 8 {
-		return 0
-	}
-	address := func(values []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(values)) }
-	w.streams[call.RowGrads], w.streams[call.RowWeights] = address(grads), address(weights)
-	w.streams[call.Columns], w.streams[call.RowTile] = address(columns), address(tile)
-	w.streams[call.RowSums] = unsafe.Pointer(&w.sums)
-	run(&w.streams, &w.row, done)
-	return done
-}
-
-// square is rounded, so that arm64 cannot fuse it into a sum.
-func square[T float](x T) T { return T(x * x) } //nolint:unconvert // the conversion is what rounds it
-
-func (f *factored[T]) measure(w *worker, from int64, n int, weightSquares []T) {
-	allGrads, allWeights := f.load(w, batch.Grad, gradTile, from, n), f.load(w, batch.Weight, otherTile, from, n)
-	scale := T(f.GradScale)
-	w.row.GradScale = float32(scale)
-	f.segments(from, n, func(s segment) {
-		band := s.row/f.height*f.bands + s.row%f.height/f.bandHeight
-		grads, weights, squares := allGrads[s.start:s.end], allWeights[s.start:], weightSquares[s.start:]
-		columns := f.columns[band*f.width+s.column:]
-		done, sum := 0, 0.0
-		if len(grads) >= call.Multiple {
-			clear(w.sums[:])
-			done = vectorised(w, w.kernels.MeasureRow, grads, weights, columns, squares)
-			sum = total(w.sums[:])
+	tile := load[T](f.adafactor, w, batch.Grad, gradTile, from, n)
+	f.blocks(from, n, func(b block) {
+		grads, rows, columns := tile[b.at:], f.rowSumsOf(b.strip)[b.row:], f.columnSumsOf(b.band)[b.column:]
+		vectors := b.columns &^ (call.Multiple - 1)
+		if vectors == 0 || !isSingle[T]() {
+			addSquares(b, grads, args.GradScale, rows, columns)
+			return
 		}
-		for i := done; i < len(grads); i++ {
-			scaled := grads[i] * scale
-			columns[i] += square(scaled)
-			squares[i] += square(weights[i])
-			sum += square(float64(scaled))
-		}
-		f.rows[s.row] += sum
-	})
-}
-
-// advanceFactors stores one matrix's new row and column variances. In place of its sums it leaves factors, whose
-// products are the inverse roots of the second moment.
-func (f *factored[T]) advanceFactors(matrix int64) {
-	rows := f.rows[matrix*f.height:][:f.height]
-	for i, sum := range rows {
-		rows[i] = f.advanceVariance(batch.Slot(0), matrix*f.height+int64(i), sum/float64(f.width))
-	}
-	mean := max(total(rows)/float64(f.height), f.Hyper.Value("eps1"))
-	for i, variance := range rows {
-		rows[i] = 1 / math.Sqrt(variance/mean)
-	}
-	columns := f.columns[matrix*f.bands*f.width:][:f.bands*f.width]
-	for column := range f.width {
-		sum := 0.0
-		for band := range f.bands {
-			sum += float64(columns[band*f.width+column])
-		}
-		columns[column] = T(1 / math.Sqrt(f.advanceVariance(batch.Slot(1), matrix*f.width+column, sum/float64(f.height))))
-	}
-}
-
-// advanceVariance returns the new value as it is stored.
-func (f *factored[T]) advanceVariance(role batch.Role, index int64, meanSquare float64) float64 {
-	element := f.views[role].run(index, 1)
-	if element == nil {
-		v := &f.views[role]
-		element = unsafe.Add(v.data, v.offset(index)*int64(v.size))
-	}
-	if f.Tensors[role].Type == dtype.Float64 {
-		stored := (*float64)(element)
-		*stored = f.averaged(*stored, meanSquare)
-		return *stored
-	}
-	stored := (*float32)(element)
-	*stored = float32(f.averaged(float64(*stored), meanSquare))
-	return float64(*stored)
-}
-
-// directions takes a tile's directions: by a kernel where it can, and otherwise one by one, by their place in the tile.
-func (f *factored[T]) directions(
-	w *worker, from int64, n int, run kernel.RowKernel, weights, tile []T, each func(at int, direction T),
-) {
-	allGrads, scale := f.load(w, batch.Grad, gradTile, from, n), T(f.GradScale)
-	w.row.GradScale, w.row.Limit = float32(scale), float32(f.limit)
-	f.segments(from, n, func(s segment) {
-		grads, factor := allGrads[s.start:s.end], T(f.rows[s.row])
-		columns := f.columns[s.row/f.height*f.bands*f.width+s.column:]
-		w.row.Factor = float32(factor)
-		done := vectorised(w, run, grads, weights[min(s.start, len(weights)):], columns, tile[min(s.start, len(tile)):])
-		for i := done; i < len(grads); i++ {
-			each(s.start+i, grads[i]*scale*min(columns[i]*factor, f.limit))
+		w.streams[call.RowSums] = unsafe.Pointer(&w.sums)
+		for m := range b.matrices {
+			columns := columns[m*b.columns:]
+			for r := m * b.rows; r < (m+1)*b.rows; r++ {
+				grads := grads[r*b.columns:][:b.columns]
+				clear(w.sums[:])
+				w.streams[call.RowGrads], w.streams[call.Columns] = address(grads), address(columns)
+				w.kernels.MeasureRow(&w.streams, &w.row, vectors)
+				rows[r] += addAlongRow(grads[vectors:], args.GradScale, total(w.sums[:]), columns[vectors:])
+			}
 		}
 	})
 }
 
-func (f *factored[T]) weigh(w *worker, from int64, n int, squares []T) {
-	f.directions(w, from, n, w.kernels.WeighRow, nil, squares, func(at int, direction T) { squares[at] += square(direction) })
-}
+// shortestVector is the number of columns from which a row's products are worth a kernel call.
+const shortestVector = 20
 
-// descendInPlace gives the bits of descendByRule, for float32 weights in row-major order.
-func (f *factored[T]) descendInPlace(w *worker, _, from int64, n int) {
-	weights := unsafe.Slice((*T)(f.views[batch.Weight].at(from)), n)
-	decay, stepSize := rules.DescentStep(f.last.Coefficients)
-	w.row.Decay, w.row.StepSize = decay, stepSize
-	f.directions(w, from, n, w.kernels.DescendRow, weights, nil, func(at int, direction T) {
-		weights[at] = T(float32(weights[at]*T(decay)) - float32(direction*T(stepSize)))
+// withDirections runs a kernel that computes a tile's directions, from its gradients and the products of its factors.
+func (f factored[T]) withDirections(w *worker, run kernel.RowKernel[T], from int64, n int, results unsafe.Pointer) {
+	kernels, args := loops[T](w)
+	products := unsafe.Slice((*T)(unsafe.Pointer(&w.products)), len(w.products))
+	f.blocks(from, n, func(b block) {
+		products, rows, columns := products[b.at:], f.rows()[b.row:], f.columnSumsOf(0)[b.column:]
+		if b.columns < shortestVector {
+			multiplyOut(b, products, rows, columns)
+			return
+		}
+		for m := range b.matrices {
+			w.streams[call.Columns] = address(columns[m*b.columns:])
+			for r := m * b.rows; r < (m+1)*b.rows; r++ { // each overwrites what the last wrote past its end
+				args.Factor, w.streams[call.RowTile] = rows[r], address(products[r*b.columns:])
+				kernels.MultiplyRow(&w.streams, args, roundUp(b.columns, call.Multiple))
+			}
+		}
 	})
+	grads := load[T](f.adafactor, w, batch.Grad, gradTile, from, n)
+	clear(products[n:len(grads)])
+	w.streams[call.RowGrads], w.streams[call.Columns] = address(grads), address(products)
+	w.streams[call.RowTile], w.streams[call.RowWeights] = results, results
+	run(&w.streams, args, len(grads))
 }
 
-// descendByRule passes the directions to an element-wise rule as its gradient, for any layout, type and rounding.
-func (f *factored[T]) descendByRule(w *worker, _, from int64, n int) {
-	tile := tileOf[T](w, resultTile)
-	f.directions(w, from, n, w.kernels.NormaliseRow, nil, tile, func(at int, direction T) { tile[at] = direction })
-	j := &w.job
-	if j.Update != f.last {
-		j.Update, j.length, j.indexes, j.views = f.last, f.length, view{}, f.views
-		j.pickKernel(w.kernels)
-		j.consecutive = j.views[batch.Weight].dims == nil && j.views[batch.Residual].dims == nil
+// descend passes the directions to an element-wise rule as its gradient, for any layout, type and rounding.
+func (f factored[T]) descend(w *worker, unit int64) {
+	kernels, args := loops[T](w)
+	j, directions := &w.job, address(tileOf[T](w, resultTile))
+	*j = job{Update: &f.last.Update, length: f.length}
+	j.pickKernel(w.kernels)
+	fuses := f.last.hyper.Rule == rules.Descent && f.Tensors[batch.Weight].Type == f.last.directions.Type
+	if fuses {
+		decay, stepSize := rules.DescentStep(&f.last.coefficients)
+		args.Decay, args.StepSize = T(decay), T(stepSize)
 	}
-	j.views[batch.Grad] = view{data: unsafe.Pointer(&tile[0]), size: int(unsafe.Sizeof(T(0))), first: from}
-	w.update(j, from, from+int64(n))
+	f.tiles(w, descending, unit, func(from int64, n int) {
+		if weights := j.views[batch.Weight].run(from, n); fuses && weights != nil && n%call.Multiple == 0 {
+			f.withDirections(w, kernels.Descend, from, n, weights) // for the same bits
+			return
+		}
+		f.withDirections(w, kernels.Normalise, from, n, directions)
+		grads := j.views[batch.Grad]
+		j.views[batch.Grad] = view{data: directions, size: int(unsafe.Sizeof(T(0))), first: from}
+		w.update(j, from, from+int64(n))
+		j.views[batch.Grad] = grads
+	})
 }

@@ -66,7 +66,7 @@ func (w *worker) interpret(j *job, pass *program.Pass) {
 		w.interpreters = new(interpreters)
 	}
 	if j.double {
-		j.doubleKernel = w.interpreters.double.bind(j, pass, &kernel.Float64.Primitives)
+		j.doubleKernel = w.interpreters.double.bind(j, pass, &w.kernels.Float64.Primitives)
 	} else {
 		j.kernel = w.interpreters.single.bind(j, pass, &w.kernels.Primitives)
 	}

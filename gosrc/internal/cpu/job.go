@@ -64,7 +64,7 @@ func (j *job) pickKernel(kernels *kernel.Set) {
 	}
 	j.dithered = format.NeedsNoise(j.Param)
 	j.kernel, j.takesWeights, j.takesSlots, j.direct = nil, false, false, false
-	j.double, j.doubleKernel = double, kernel.Float64.Update[of.Code]
+	j.double, j.doubleKernel = double, kernels.Float64.Update[of.Code]
 	if of.Program != nil { // a worker's interpreter stands in for the kernel
 		j.direct = !double && alike && state == dtype.Float32 && weights == state && grads == state
 	}

@@ -17,6 +17,7 @@ type sequence struct {
 	entries         []entry
 	tiles, elements int64
 	wave            wave                            // the updates that need sums first
+	adafactors      adafactors                      // which take passes of their own
 	body            func(w *worker, from, to int64) // the method step, bound once
 }
 
@@ -56,10 +57,6 @@ func Step(updates []batch.Update, threads Threads) error {
 			if u.Serial {
 				alone.Count = 1
 			}
-			if isAdafactor(u) {
-				err = stepAdafactor(u, alone)
-				continue
-			}
 			s.add(u)
 			err = s.run(alone)
 		}
@@ -67,16 +64,18 @@ func Step(updates []batch.Update, threads Threads) error {
 	return err
 }
 
-func runsAlone(u *batch.Update) bool { return u.Ordered || u.Serial || isAdafactor(u) }
-
-func isAdafactor(u *batch.Update) bool { return u.Hyper.Rule.Reduces && u.Hyper.Rule.Program == nil }
+func runsAlone(u *batch.Update) bool { return u.Ordered || u.Serial }
 
 func (s *sequence) add(u *batch.Update) {
-	if u.Hyper.Rule.Reduces {
+	if u.Hyper.Rule.Reduces && u.Hyper.Rule.Program != nil {
 		s.wave.add(u)
 	}
 	length, p := u.Tensors[batch.Grad].Len, u.Hyper.Rule.Program
 	if length == 0 || p != nil && len(p.Write.Steps) == 0 {
+		return
+	}
+	if u.Hyper.Rule.LastPass != nil {
+		s.adafactors.updates = append(s.adafactors.updates, u)
 		return
 	}
 	s.entries = append(s.entries, entry{update: u, firstTile: s.tiles})
@@ -95,6 +94,9 @@ func (s *sequence) run(threads Threads) error {
 		s.entries, s.tiles, s.elements = s.entries[:0], 0, 0
 		s.wave.reset()
 	}()
+	if err := s.adafactors.step(threads); err != nil {
+		return err
+	}
 	if err := s.wave.measure(threads); err != nil {
 		return err
 	}

@@ -19,6 +19,7 @@ type worker struct {
 	gathered     [batch.Elementwise][tileLength + 8]uint64 // elements in their stored type
 	singles      call.Tiles
 	doubles      [batch.Elementwise][tileLength + 8]float64
+	products     [tileLength + call.Multiple]float64 // of Adafactor's factors, in either arithmetic
 	sums         [call.SumLanes]float64
 	bands        [batch.Elementwise][]byte
 	job          job // the update that the worker met last
@@ -33,7 +34,9 @@ type worker struct {
 	args       call.Update[float32]
 	doubleArgs call.Update[float64]
 	noise      rng.Noise
-	row        call.Row
+	row        call.Row[float32]
+	doubleRow  call.Row[float64]
+	average    call.Average
 }
 
 var workers = sync.Pool{New: func() any { return new(worker) }}
@@ -73,6 +76,12 @@ func (w *worker) codec(run kernel.Codec, values, stored, extra unsafe.Pointer, n
 	run(&w.streams, &w.noise, n)
 }
 
+// loop runs a loop over n elements, and any more up to a multiple of call.Multiple.
+func (w *worker) loop(run kernel.Loop, targets, sources unsafe.Pointer, n int) {
+	w.streams[call.Targets], w.streams[call.Sources] = targets, sources
+	run(&w.streams, &w.average, roundUp(n, call.Multiple))
+}
+
 // fetch returns n elements of a view followed by zeros up to padded: in place if it can, else as a copy
 // in the scratch tile of a role.
 func (w *worker) fetch(v *view, role batch.Role, from int64, n, padded int) (elements unsafe.Pointer, copied bool) {
@@ -89,4 +98,4 @@ func (w *worker) fetch(v *view, role batch.Role, from int64, n, padded int) (ele
 
 func ceilDiv[T int | int64](n, by T) T { return (n + by - 1) / by }
 
-func roundUp(n, multiple int) int { return ceilDiv(n, multiple) * multiple }
+func roundUp[T int | int64](n, multiple T) T { return ceilDiv(n, multiple) * multiple }

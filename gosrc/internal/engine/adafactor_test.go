@@ -46,37 +46,91 @@ func newMatrices(count, height, width int) *matrices {
 	return m
 }
 
-func TestAdafactorGivesTheSameBitsOnEveryInstructionSetAndThreadCount(t *testing.T) {
+func (m *matrices) all() []float32 { return slices.Concat(m.weights, m.rows, m.columns) }
+
+// firstStep is what all should hold after a step under the default hyperparameters.
+func (m *matrices) firstStep() []float64 {
+	const lr, eps1, eps2 = 1e-2, 0x1p-23, 1e-3
+	rows, columns := make([]float64, len(m.rows)), make([]float64, len(m.columns))
+	means, directions := make([]float64, len(m.rows)/m.height), make([]float64, len(m.grads))
+	place := func(i int) (matrix, row, column int) {
+		matrix = i / (m.height * m.width)
+		return matrix, i / m.width, matrix*m.width + i%m.width
+	}
+	for i, grad := range m.grads {
+		matrix, row, column := place(i)
+		square := float64(grad) * float64(grad)
+		rows[row] += square / float64(m.width)
+		columns[column] += square / float64(m.height)
+		means[matrix] += square / float64(m.height*m.width)
+	}
+	var weightSquares, directionSquares float64
+	for i, grad := range m.grads {
+		matrix, row, column := place(i)
+		directions[i] = float64(grad) / max(math.Sqrt(rows[row]*columns[column]/max(means[matrix], eps1)), eps1)
+		weightSquares += float64(m.weights[i]) * float64(m.weights[i])
+		directionSquares += directions[i] * directions[i]
+	}
+	count, weights := float64(len(m.grads)), make([]float64, len(m.weights))
+	size := lr * max(eps2, math.Sqrt(weightSquares/count)) / max(1, math.Sqrt(directionSquares/count))
+	for i, weight := range m.weights {
+		weights[i] = float64(weight) - size*directions[i]
+	}
+	return slices.Concat(weights, rows, columns)
+}
+
+// drawSizes gives squares, filters, single rows and columns, and rows that are longer than a strip.
+func drawSizes(t *rapid.T) [3]int {
+	most := rapid.SampledFrom([][3]int{{2, 200, 200}, {3000, 4, 4}, {2, 3000, 9}, {40, 2, 700}, {1, 2, 35000}}).Draw(t, "most")
+	var sizes [3]int
+	for i := range sizes {
+		sizes[i] = rapid.OneOf(rapid.IntRange(1, most[i]), rapid.IntRange(most[i]/2, most[i])).Draw(t, "size")
+	}
+	return sizes
+}
+
+func TestAdafactorGivesTheSameBitsOnEveryInstructionSetAndInAnyCompany(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		count := rapid.IntRange(1, 3).Draw(t, "count")
-		height, width := rapid.IntRange(1, 200).Draw(t, "height"), rapid.IntRange(1, 200).Draw(t, "width")
-		want := newMatrices(count, height, width)
-		require.NoError(t, engine.Engine{Threads: cpu.Threads{Count: 1}}.Step(want.batch))
-		for _, isa := range kernel.Supported() {
-			got := newMatrices(count, height, width)
-			require.NoError(t, engine.Engine{Threads: cpu.Threads{Count: 3, Kernels: isa.Set}}.Step(got.batch))
-			require.True(t, slices.Equal(slices.Concat(want.weights, want.rows, want.columns),
-				slices.Concat(got.weights, got.rows, got.columns)), isa.Name)
+		var want, got []*matrices
+		together := batch.Batch{GradScale: 1}
+		for _, sizes := range rapid.SliceOfN(rapid.Custom(drawSizes), 1, 3).Draw(t, "sizes") {
+			alone, twin := newMatrices(sizes[0], sizes[1], sizes[2]), newMatrices(sizes[0], sizes[1], sizes[2])
+			require.NoError(t, engine.Engine{Threads: cpu.Threads{Count: 1}}.Step(alone.batch))
+			want, got, together.Params = append(want, alone), append(got, twin), append(together.Params, twin.batch.Params...)
+		}
+		isas := kernel.Supported()
+		threads := cpu.Threads{Count: rapid.IntRange(1, 9).Draw(t, "threads"), Kernels: isas[rapid.IntRange(0, len(isas)-1).Draw(t, "isa")].Set}
+		require.NoError(t, engine.Engine{Threads: threads}.Step(&together))
+		for i := range want {
+			require.True(t, slices.Equal(want[i].all(), got[i].all()), "tensor %d", i)
 		}
 	})
 }
 
-func TestAdafactorsFirstStepKeepsTheMeanSquares(t *testing.T) {
-	m := newMatrices(1, 700, 70)
-	before := slices.Clone(m.weights)
-	require.NoError(t, engine.Engine{}.Step(m.batch))
-	rows, columns := make([]float64, m.height), make([]float64, m.width)
-	var moved, size float64
-	for i, grad := range m.grads {
-		rows[i/m.width] += float64(grad*grad) / float64(m.width)
-		columns[i%m.width] += float64(grad*grad) / float64(m.height)
-		moved += math.Pow(float64(m.weights[i]-before[i]), 2)
-		size += math.Pow(float64(before[i]), 2)
+func TestAdafactorsFirstStepFollowsItsEquations(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		sizes := drawSizes(t)
+		m := newMatrices(sizes[0], sizes[1], sizes[2])
+		want := m.firstStep()
+		require.NoError(t, engine.Engine{}.Step(m.batch))
+		for i, got := range m.all() {
+			if !(math.Abs(float64(got)-want[i]) <= 3e-6*math.Abs(want[i])+1e-7) {
+				t.Fatalf("number %d is %v, want %v", i, got, want[i])
+			}
+		}
+	})
+}
+
+func TestManySmallTensorsOfAdafactorShareTheThreads(t *testing.T) {
+	b := batch.Batch{GradScale: 1}
+	for range 100 {
+		b.Params = append(b.Params, newMatrices(1, 32, 32).batch.Params...)
 	}
-	for i, want := range slices.Concat(rows, columns) {
-		require.InEpsilon(t, want, slices.Concat(m.rows, m.columns)[i], 2e-6)
-	}
-	assert.InEpsilon(t, 1e-2, math.Sqrt(moved/size), 1e-2, "the step is lr times the weights' own size")
+	teams := 0
+	threads := cpu.Threads{Count: 2, Team: func(_ int, work func(int)) { teams++; work(0) }}
+	require.NoError(t, engine.Engine{Threads: threads}.Step(&b))
+	assert.GreaterOrEqual(t, teams, 3, "each pass over the gradients woke the team")
+	assert.Less(t, teams, 10, "and took all of the tensors")
 }
 
 func TestAdafactorRefusesAPiece(t *testing.T) {

@@ -91,13 +91,13 @@ func (e Engine) checkTensor(p *batch.Param, role batch.Role, t *batch.Tensor) er
 	case role == batch.Counter:
 		return checkCounter(t)
 	case role > batch.Counter:
-		return checkScalar(t)
+		return checkScalar(t, p.Hyper.Rule.Scalars[role-batch.Scalar0].Output)
 	case t.Device != weight.Device:
 		return fmt.Errorf("is not on the device of %s", p.Name(batch.Weight))
 	case role >= batch.Scale0:
 		return format.Of(p.Tensors[role-batch.Scale0+batch.Slot0].Type).CheckScales(t, weight)
 	case role.IsSlot() && p.Hyper.Rule.Slots[role-batch.Slot0].Reduced != 0:
-		return checkReduced(t, weight, p.Hyper.Rule.Slots[role-batch.Slot0].Reduced)
+		return checkReduced(t, weight, &p.Hyper.Rule.Slots[role-batch.Slot0])
 	case role.IsSlot() && format.Of(t.Type) != nil:
 		return format.Of(t.Type).CheckSlot(p, &p.Hyper.Rule.Slots[role-batch.Slot0], t)
 	case role == batch.Residual && t.Type != dtype.Int16:

@@ -23,14 +23,14 @@ func checkNumber(t *batch.Tensor) error {
 	return nil
 }
 
-func checkScalar(t *batch.Tensor) error {
+func checkScalar(t *batch.Tensor, output bool) error {
 	if err := checkNumber(t); err != nil {
 		return err
 	}
 	if t.Type != dtype.Float32 && t.Type != dtype.Float64 {
 		return fmt.Errorf("is %v, but must be float32 or float64", t.Type)
 	}
-	if value := readNumber(t); !(math.Abs(value) <= math.MaxFloat64) {
+	if value := t.Number(); !output && !(math.Abs(value) <= math.MaxFloat64) {
 		return fmt.Errorf("is %v, but must be finite", value)
 	}
 	return nil
@@ -47,7 +47,7 @@ func checkCounter(t *batch.Tensor) error {
 	case t.Type != dtype.Float32 && t.Type != dtype.Float64 && t.Type != dtype.Int64:
 		return fmt.Errorf("is %v, but must be float32, float64, int32 or int64", t.Type)
 	}
-	count := readNumber(t)
+	count := t.Number()
 	if !(count >= 0 && count < limit) {
 		return fmt.Errorf("is %v, but must be at least 0 and below %v", count, limit)
 	}
@@ -55,30 +55,4 @@ func checkCounter(t *batch.Tensor) error {
 		return fmt.Errorf("is %.0f, which float32 cannot advance: make it float64 or int64", count)
 	}
 	return nil
-}
-
-func readNumber(t *batch.Tensor) float64 {
-	switch t.Type {
-	case dtype.Float32:
-		return float64(*(*float32)(t.Data()))
-	case dtype.Int32:
-		return float64(*(*int32)(t.Data()))
-	case dtype.Int64:
-		return float64(*(*int64)(t.Data()))
-	default:
-		return *(*float64)(t.Data())
-	}
-}
-
-func writeNumber(t *batch.Tensor, value float64) {
-	switch t.Type {
-	case dtype.Float32:
-		*(*float32)(t.Data()) = float32(value)
-	case dtype.Int32:
-		*(*int32)(t.Data()) = int32(value)
-	case dtype.Int64:
-		*(*int64)(t.Data()) = int64(value)
-	default:
-		*(*float64)(t.Data()) = value
-	}
 }

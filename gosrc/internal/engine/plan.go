@@ -39,10 +39,10 @@ func (p *plan) advance(seed uint64, gradScale float64) {
 		step := rule.Step{Hyper: u.Hyper, Number: float64(u.Step), GradScale: gradScale, Fresh: u.Fresh}
 		counter, scalars := u.Tensors[batch.Counter], u.Tensors[batch.Scalar0:][:len(u.Hyper.Rule.Scalars)]
 		if counter != nil {
-			step.Number = readNumber(counter) + 1
+			step.Number = counter.Number() + 1
 		}
 		for k, scalar := range scalars {
-			step.Scalars[k], step.Single[k] = readNumber(scalar), scalar.Type == dtype.Float32
+			step.Scalars[k], step.Single[k] = scalar.Number(), scalar.Type == dtype.Float32
 		}
 		if step != prepared {
 			prepared, p.step = step, step
@@ -64,8 +64,8 @@ func (p *plan) advance(seed uint64, gradScale float64) {
 }
 
 func (p *plan) write(number *batch.Tensor, value float64) {
-	before := readNumber(number)
-	writeNumber(number, value)
+	before := number.Number()
+	number.SetNumber(value)
 	p.advanced = append(p.advanced, earlier{number: number, value: before})
 }
 
@@ -78,7 +78,7 @@ func (p *plan) commit() {
 // rewind puts back the counters and scalars that have advanced since the last commit.
 func (p *plan) rewind() {
 	for _, e := range slices.Backward(p.advanced) {
-		writeNumber(e.number, e.value)
+		e.number.SetNumber(e.value)
 	}
 }
 

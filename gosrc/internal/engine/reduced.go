@@ -7,6 +7,7 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/rule"
 )
 
 // checkWhole checks a parameter whose rule takes sums over the whole tensor.
@@ -18,12 +19,14 @@ func checkWhole(p *batch.Param) error {
 }
 
 // checkReduced checks a slot that has one element for each row or column. Its error reads as a predicate.
-func checkReduced(t, weight *batch.Tensor, dimension int) error {
+func checkReduced(t, weight *batch.Tensor, slot *rule.Slot) error {
 	if len(weight.Shape) < 2 {
 		return errors.New("needs a weight of two or more dimensions")
 	}
-	want := slices.Clone(weight.Shape)
-	want[len(want)+dimension] = 1
+	want, dimension := slices.Clone(weight.Shape), len(weight.Shape)+slot.Reduced
+	if want[dimension] = 1; slot.Squeezed {
+		want = slices.Delete(want, dimension, dimension+1)
+	}
 	switch {
 	case t.Type != dtype.Float32 && t.Type != dtype.Float64:
 		return fmt.Errorf("is %v, but must be float32 or float64", t.Type)

@@ -37,7 +37,10 @@ type Kernel struct {
 	// Paired kernels hold two 16-bit elements in each lane, and so walk n/2 lanes.
 	Paired bool
 	// Hints are far streams that the kernel only prefetches, for a later one.
-	Hints   []Stream
+	Hints []Stream
+	// Double kernels have only float operations, and do them in float64. Each element takes two lanes of its stream,
+	// so one of Size 2 holds float32s, which are converted.
+	Double  bool
 	effects []*Node
 }
 
@@ -87,7 +90,7 @@ func (s Stream) access(op Op, kind Kind, args ...*Node) *Node {
 	return n
 }
 
-// Float loads from a 4-byte stream.
+// Float loads from a 4-byte stream, or in a Double kernel from a 2-byte one.
 func (s Stream) Float() F { return F{s.access(OpLoad, Float)} }
 
 // Uint loads from a stream of any size, filling with zeros unless it is Signed.

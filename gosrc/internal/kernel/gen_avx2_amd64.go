@@ -72,6 +72,8 @@ func avx2Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = avx2DescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx2DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdafactorDescentFloat32Float32Nearest
@@ -130,10 +132,6 @@ func avx2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx2SampleBoxMuller
 	s.Sample[rng.Inversion] = avx2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx2SampleChambersMallowsStuck
-	s.MeasureRow = avx2MeasureRow
-	s.WeighRow = avx2WeighRow
-	s.NormaliseRow = avx2NormaliseRow
-	s.DescendRow = avx2DescendRow
 	s.Primitives[0] = avx2PrimitiveCopy
 	s.Primitives[1] = avx2PrimitiveAbs
 	s.Primitives[2] = avx2PrimitiveSign
@@ -153,6 +151,70 @@ func avx2Kernels() *Set {
 	s.Primitives[16] = avx2PrimitiveBlend
 	s.Primitives[17] = avx2PrimitiveBlendProduct
 	s.Primitives[18] = avx2PrimitiveAddSquare
+	s.Factored.AddSquares = avx2FactoredAddSquares
+	s.Factored.MultiplyRow = avx2FactoredMultiplyRow
+	s.Factored.Weigh = avx2FactoredWeigh
+	s.Factored.Normalise = avx2FactoredNormalise
+	s.Factored.Descend = avx2FactoredDescend
+	s.MeasureRow = avx2MeasureRow
+	s.Float64.Update[0] = avx2AdamFloat64
+	s.Float64.Update[1] = avx2AmsgradFloat64
+	s.Float64.Update[2] = avx2AdamaxFloat64
+	s.Float64.Update[3] = avx2AdamaxUpdateFloat64
+	s.Float64.Update[4] = avx2SgdFloat64
+	s.Float64.Update[5] = avx2SgdMomentumFloat64
+	s.Float64.Update[6] = avx2LionFloat64
+	s.Float64.Update[10] = avx2AdagradFloat64
+	s.Float64.Update[11] = avx2RmspropFloat64
+	s.Float64.Update[12] = avx2RmspropMomentumFloat64
+	s.Float64.Update[13] = avx2RmspropCenteredFloat64
+	s.Float64.Update[14] = avx2RmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = avx2NadamFloat64
+	s.Float64.Update[16] = avx2RadamFloat64
+	s.Float64.Update[17] = avx2AdadeltaFloat64
+	s.Float64.Update[18] = avx2AsgdFloat64
+	s.Float64.Update[19] = avx2RpropFloat64
+	s.Float64.Update[20] = avx2AdamwScheduleFreeFloat64
+	s.Float64.Update[21] = avx2ScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = avx2SparseAdamFloat64
+	s.Float64.Update[45] = avx2DescentMomentumFloat64
+	s.Float64.Update[46] = avx2AdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = avx2DescentFloat64
+	s.Float64.Update[51] = avx2MuonFloat64
+	s.Float64.Update[54] = avx2AdafactorDescentFloat64
+	s.Float64.Update[55] = avx2AdamWithCopyFloat64
+	s.Float64.Update[56] = avx2LionBySignBitFloat64
+	s.Float64.Update[63] = avx2TouchFloat64
+	s.Float64.Primitives[0] = avx2PrimitiveCopyFloat64
+	s.Float64.Primitives[1] = avx2PrimitiveAbsFloat64
+	s.Float64.Primitives[2] = avx2PrimitiveSignFloat64
+	s.Float64.Primitives[3] = avx2PrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = avx2PrimitiveAddFloat64
+	s.Float64.Primitives[5] = avx2PrimitiveMulFloat64
+	s.Float64.Primitives[6] = avx2PrimitiveDivFloat64
+	s.Float64.Primitives[7] = avx2PrimitiveMaxFloat64
+	s.Float64.Primitives[8] = avx2PrimitiveMinFloat64
+	s.Float64.Primitives[9] = avx2PrimitiveLessFloat64
+	s.Float64.Primitives[10] = avx2PrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = avx2PrimitiveEqualFloat64
+	s.Float64.Primitives[12] = avx2PrimitiveWhereFloat64
+	s.Float64.Primitives[13] = avx2PrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = avx2PrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = avx2PrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = avx2PrimitiveBlendFloat64
+	s.Float64.Primitives[17] = avx2PrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = avx2PrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = avx2FactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = avx2FactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = avx2FactoredWeighFloat64
+	s.Float64.Factored.Normalise = avx2FactoredNormaliseFloat64
+	s.Float64.Factored.Descend = avx2FactoredDescendFloat64
+	s.Float64.Widen = avx2WidenFloat64
+	s.Float64.Narrow = avx2NarrowFloat64
+	s.Float64.Add = avx2AddFloat64
+	s.Float64.InverseRoots = avx2InverseRootsFloat64
+	s.Float64.DivideInto = avx2DivideIntoFloat64
+	s.Float64.Average = avx2AverageFloat64
 	return s
 }
 
@@ -461,6 +523,16 @@ func avx2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func avx2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2DescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2DescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx2AdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2DescentFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -751,26 +823,6 @@ func avx2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avx2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avx2MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-//
-//go:noescape
-func avx2MeasureRow(streams *call.Streams, args *call.Row, n int)
-
-// avx2WeighRow adds the square of each direction to the tile.
-//
-//go:noescape
-func avx2WeighRow(streams *call.Streams, args *call.Row, n int)
-
-// avx2NormaliseRow stores each direction in the tile.
-//
-//go:noescape
-func avx2NormaliseRow(streams *call.Streams, args *call.Row, n int)
-
-// avx2DescendRow is NormaliseRow and the rule Descent in one loop.
-//
-//go:noescape
-func avx2DescendRow(streams *call.Streams, args *call.Row, n int)
-
 // avx2PrimitiveCopy is a step of a program.
 //
 //go:noescape
@@ -865,3 +917,323 @@ func avx2PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float3
 //
 //go:noescape
 func avx2PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx2FactoredAddSquares adds the square of each weight to the tile.
+//
+//go:noescape
+func avx2FactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2FactoredMultiplyRow stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avx2FactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2FactoredWeigh adds the square of each direction to the tile.
+//
+//go:noescape
+func avx2FactoredWeigh(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2FactoredNormalise stores each direction in the tile.
+//
+//go:noescape
+func avx2FactoredNormalise(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2FactoredDescend is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avx2FactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2MeasureRow adds each scaled gradient's square to its column's and the row's sums.
+//
+//go:noescape
+func avx2MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx2AdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AmsgradFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdamaxFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdamaxUpdateFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2SgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2SgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2SgdMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2SgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2LionFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2LionFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdagradFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdagradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RmspropFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RmspropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RmspropMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RmspropCenteredFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RmspropCenteredMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2NadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2NadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdadeltaFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AsgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AsgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2RpropFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2RpropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdamwScheduleFreeFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2ScheduleFreeSwitchFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2ScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2SparseAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2SparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2DescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2DescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdafactorDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2DescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2DescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2MuonFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2MuonFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdafactorDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2AdamWithCopyFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2AdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2LionBySignBitFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2LionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2TouchFloat64 steps float64 operands.
+//
+//go:noescape
+func avx2TouchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx2PrimitiveCopyFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAbsFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveSignFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveSqrtFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAddFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveMulFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveDivFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveMaxFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveMinFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveLessFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveLessEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveWhereFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAddProductFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAddQuotientFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAddOverRootFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveBlendFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveBlendProductFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2PrimitiveAddSquareFloat64 is a step of a program.
+//
+//go:noescape
+func avx2PrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx2FactoredAddSquaresFloat64 adds the square of each weight to the tile.
+//
+//go:noescape
+func avx2FactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx2FactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avx2FactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx2FactoredWeighFloat64 adds the square of each direction to the tile.
+//
+//go:noescape
+func avx2FactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx2FactoredNormaliseFloat64 stores each direction in the tile.
+//
+//go:noescape
+func avx2FactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx2FactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avx2FactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx2WidenFloat64 converts float32s.
+//
+//go:noescape
+func avx2WidenFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2NarrowFloat64 rounds to float32.
+//
+//go:noescape
+func avx2NarrowFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2AddFloat64 adds the sources.
+//
+//go:noescape
+func avx2AddFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2InverseRootsFloat64 stores those of the sources.
+//
+//go:noescape
+func avx2InverseRootsFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2DivideIntoFloat64 divides the sources by the targets.
+//
+//go:noescape
+func avx2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2AverageFloat64 moves the sources toward the means of the targets, which are sums.
+//
+//go:noescape
+func avx2AverageFloat64(streams *call.Streams, args *call.Average, n int)

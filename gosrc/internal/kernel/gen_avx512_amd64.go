@@ -72,6 +72,8 @@ func avx512Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx512ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = avx512DescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avx512DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avx512MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdafactorDescentFloat32Float32Nearest
@@ -130,10 +132,6 @@ func avx512Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx512SampleBoxMuller
 	s.Sample[rng.Inversion] = avx512SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx512SampleChambersMallowsStuck
-	s.MeasureRow = avx512MeasureRow
-	s.WeighRow = avx512WeighRow
-	s.NormaliseRow = avx512NormaliseRow
-	s.DescendRow = avx512DescendRow
 	s.Primitives[0] = avx512PrimitiveCopy
 	s.Primitives[1] = avx512PrimitiveAbs
 	s.Primitives[2] = avx512PrimitiveSign
@@ -153,6 +151,70 @@ func avx512Kernels() *Set {
 	s.Primitives[16] = avx512PrimitiveBlend
 	s.Primitives[17] = avx512PrimitiveBlendProduct
 	s.Primitives[18] = avx512PrimitiveAddSquare
+	s.Factored.AddSquares = avx512FactoredAddSquares
+	s.Factored.MultiplyRow = avx512FactoredMultiplyRow
+	s.Factored.Weigh = avx512FactoredWeigh
+	s.Factored.Normalise = avx512FactoredNormalise
+	s.Factored.Descend = avx512FactoredDescend
+	s.MeasureRow = avx512MeasureRow
+	s.Float64.Update[0] = avx512AdamFloat64
+	s.Float64.Update[1] = avx512AmsgradFloat64
+	s.Float64.Update[2] = avx512AdamaxFloat64
+	s.Float64.Update[3] = avx512AdamaxUpdateFloat64
+	s.Float64.Update[4] = avx512SgdFloat64
+	s.Float64.Update[5] = avx512SgdMomentumFloat64
+	s.Float64.Update[6] = avx512LionFloat64
+	s.Float64.Update[10] = avx512AdagradFloat64
+	s.Float64.Update[11] = avx512RmspropFloat64
+	s.Float64.Update[12] = avx512RmspropMomentumFloat64
+	s.Float64.Update[13] = avx512RmspropCenteredFloat64
+	s.Float64.Update[14] = avx512RmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = avx512NadamFloat64
+	s.Float64.Update[16] = avx512RadamFloat64
+	s.Float64.Update[17] = avx512AdadeltaFloat64
+	s.Float64.Update[18] = avx512AsgdFloat64
+	s.Float64.Update[19] = avx512RpropFloat64
+	s.Float64.Update[20] = avx512AdamwScheduleFreeFloat64
+	s.Float64.Update[21] = avx512ScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = avx512SparseAdamFloat64
+	s.Float64.Update[45] = avx512DescentMomentumFloat64
+	s.Float64.Update[46] = avx512AdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = avx512DescentFloat64
+	s.Float64.Update[51] = avx512MuonFloat64
+	s.Float64.Update[54] = avx512AdafactorDescentFloat64
+	s.Float64.Update[55] = avx512AdamWithCopyFloat64
+	s.Float64.Update[56] = avx512LionBySignBitFloat64
+	s.Float64.Update[63] = avx512TouchFloat64
+	s.Float64.Primitives[0] = avx512PrimitiveCopyFloat64
+	s.Float64.Primitives[1] = avx512PrimitiveAbsFloat64
+	s.Float64.Primitives[2] = avx512PrimitiveSignFloat64
+	s.Float64.Primitives[3] = avx512PrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = avx512PrimitiveAddFloat64
+	s.Float64.Primitives[5] = avx512PrimitiveMulFloat64
+	s.Float64.Primitives[6] = avx512PrimitiveDivFloat64
+	s.Float64.Primitives[7] = avx512PrimitiveMaxFloat64
+	s.Float64.Primitives[8] = avx512PrimitiveMinFloat64
+	s.Float64.Primitives[9] = avx512PrimitiveLessFloat64
+	s.Float64.Primitives[10] = avx512PrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = avx512PrimitiveEqualFloat64
+	s.Float64.Primitives[12] = avx512PrimitiveWhereFloat64
+	s.Float64.Primitives[13] = avx512PrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = avx512PrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = avx512PrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = avx512PrimitiveBlendFloat64
+	s.Float64.Primitives[17] = avx512PrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = avx512PrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = avx512FactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = avx512FactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = avx512FactoredWeighFloat64
+	s.Float64.Factored.Normalise = avx512FactoredNormaliseFloat64
+	s.Float64.Factored.Descend = avx512FactoredDescendFloat64
+	s.Float64.Widen = avx512WidenFloat64
+	s.Float64.Narrow = avx512NarrowFloat64
+	s.Float64.Add = avx512AddFloat64
+	s.Float64.InverseRoots = avx512InverseRootsFloat64
+	s.Float64.DivideInto = avx512DivideIntoFloat64
+	s.Float64.Average = avx512AverageFloat64
 	return s
 }
 
@@ -461,6 +523,16 @@ func avx512ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *
 //go:noescape
 func avx512SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512DescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512DescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avx512AdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512DescentFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -751,26 +823,6 @@ func avx512SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avx512SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avx512MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-//
-//go:noescape
-func avx512MeasureRow(streams *call.Streams, args *call.Row, n int)
-
-// avx512WeighRow adds the square of each direction to the tile.
-//
-//go:noescape
-func avx512WeighRow(streams *call.Streams, args *call.Row, n int)
-
-// avx512NormaliseRow stores each direction in the tile.
-//
-//go:noescape
-func avx512NormaliseRow(streams *call.Streams, args *call.Row, n int)
-
-// avx512DescendRow is NormaliseRow and the rule Descent in one loop.
-//
-//go:noescape
-func avx512DescendRow(streams *call.Streams, args *call.Row, n int)
-
 // avx512PrimitiveCopy is a step of a program.
 //
 //go:noescape
@@ -865,3 +917,323 @@ func avx512PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[floa
 //
 //go:noescape
 func avx512PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avx512FactoredAddSquares adds the square of each weight to the tile.
+//
+//go:noescape
+func avx512FactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512FactoredMultiplyRow stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avx512FactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512FactoredWeigh adds the square of each direction to the tile.
+//
+//go:noescape
+func avx512FactoredWeigh(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512FactoredNormalise stores each direction in the tile.
+//
+//go:noescape
+func avx512FactoredNormalise(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512FactoredDescend is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avx512FactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512MeasureRow adds each scaled gradient's square to its column's and the row's sums.
+//
+//go:noescape
+func avx512MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avx512AdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AmsgradFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdamaxFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdamaxUpdateFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512SgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512SgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512SgdMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512SgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512LionFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512LionFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdagradFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdagradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RmspropFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RmspropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RmspropMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RmspropCenteredFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RmspropCenteredMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512NadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512NadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdadeltaFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AsgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AsgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512RpropFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512RpropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdamwScheduleFreeFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512ScheduleFreeSwitchFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512ScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512SparseAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512SparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512DescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512DescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdafactorDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512DescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512DescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512MuonFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512MuonFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdafactorDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512AdamWithCopyFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512AdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512LionBySignBitFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512LionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512TouchFloat64 steps float64 operands.
+//
+//go:noescape
+func avx512TouchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avx512PrimitiveCopyFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAbsFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveSignFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveSqrtFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAddFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveMulFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveDivFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveMaxFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveMinFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveLessFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveLessEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveWhereFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAddProductFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAddQuotientFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAddOverRootFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveBlendFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveBlendProductFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512PrimitiveAddSquareFloat64 is a step of a program.
+//
+//go:noescape
+func avx512PrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avx512FactoredAddSquaresFloat64 adds the square of each weight to the tile.
+//
+//go:noescape
+func avx512FactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx512FactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avx512FactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx512FactoredWeighFloat64 adds the square of each direction to the tile.
+//
+//go:noescape
+func avx512FactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx512FactoredNormaliseFloat64 stores each direction in the tile.
+//
+//go:noescape
+func avx512FactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx512FactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avx512FactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avx512WidenFloat64 converts float32s.
+//
+//go:noescape
+func avx512WidenFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512NarrowFloat64 rounds to float32.
+//
+//go:noescape
+func avx512NarrowFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512AddFloat64 adds the sources.
+//
+//go:noescape
+func avx512AddFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512InverseRootsFloat64 stores those of the sources.
+//
+//go:noescape
+func avx512InverseRootsFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512DivideIntoFloat64 divides the sources by the targets.
+//
+//go:noescape
+func avx512DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512AverageFloat64 moves the sources toward the means of the targets, which are sums.
+//
+//go:noescape
+func avx512AverageFloat64(streams *call.Streams, args *call.Average, n int)

@@ -72,6 +72,8 @@ func avxKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avxScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = avxSparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = avxDescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = avxDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = avxMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdafactorDescentFloat32Float32Nearest
@@ -130,10 +132,6 @@ func avxKernels() *Set {
 	s.Sample[rng.BoxMuller] = avxSampleBoxMuller
 	s.Sample[rng.Inversion] = avxSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avxSampleChambersMallowsStuck
-	s.MeasureRow = avxMeasureRow
-	s.WeighRow = avxWeighRow
-	s.NormaliseRow = avxNormaliseRow
-	s.DescendRow = avxDescendRow
 	s.Primitives[0] = avxPrimitiveCopy
 	s.Primitives[1] = avxPrimitiveAbs
 	s.Primitives[2] = avxPrimitiveSign
@@ -153,6 +151,70 @@ func avxKernels() *Set {
 	s.Primitives[16] = avxPrimitiveBlend
 	s.Primitives[17] = avxPrimitiveBlendProduct
 	s.Primitives[18] = avxPrimitiveAddSquare
+	s.Factored.AddSquares = avxFactoredAddSquares
+	s.Factored.MultiplyRow = avxFactoredMultiplyRow
+	s.Factored.Weigh = avxFactoredWeigh
+	s.Factored.Normalise = avxFactoredNormalise
+	s.Factored.Descend = avxFactoredDescend
+	s.MeasureRow = avxMeasureRow
+	s.Float64.Update[0] = avxAdamFloat64
+	s.Float64.Update[1] = avxAmsgradFloat64
+	s.Float64.Update[2] = avxAdamaxFloat64
+	s.Float64.Update[3] = avxAdamaxUpdateFloat64
+	s.Float64.Update[4] = avxSgdFloat64
+	s.Float64.Update[5] = avxSgdMomentumFloat64
+	s.Float64.Update[6] = avxLionFloat64
+	s.Float64.Update[10] = avxAdagradFloat64
+	s.Float64.Update[11] = avxRmspropFloat64
+	s.Float64.Update[12] = avxRmspropMomentumFloat64
+	s.Float64.Update[13] = avxRmspropCenteredFloat64
+	s.Float64.Update[14] = avxRmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = avxNadamFloat64
+	s.Float64.Update[16] = avxRadamFloat64
+	s.Float64.Update[17] = avxAdadeltaFloat64
+	s.Float64.Update[18] = avxAsgdFloat64
+	s.Float64.Update[19] = avxRpropFloat64
+	s.Float64.Update[20] = avxAdamwScheduleFreeFloat64
+	s.Float64.Update[21] = avxScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = avxSparseAdamFloat64
+	s.Float64.Update[45] = avxDescentMomentumFloat64
+	s.Float64.Update[46] = avxAdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = avxDescentFloat64
+	s.Float64.Update[51] = avxMuonFloat64
+	s.Float64.Update[54] = avxAdafactorDescentFloat64
+	s.Float64.Update[55] = avxAdamWithCopyFloat64
+	s.Float64.Update[56] = avxLionBySignBitFloat64
+	s.Float64.Update[63] = avxTouchFloat64
+	s.Float64.Primitives[0] = avxPrimitiveCopyFloat64
+	s.Float64.Primitives[1] = avxPrimitiveAbsFloat64
+	s.Float64.Primitives[2] = avxPrimitiveSignFloat64
+	s.Float64.Primitives[3] = avxPrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = avxPrimitiveAddFloat64
+	s.Float64.Primitives[5] = avxPrimitiveMulFloat64
+	s.Float64.Primitives[6] = avxPrimitiveDivFloat64
+	s.Float64.Primitives[7] = avxPrimitiveMaxFloat64
+	s.Float64.Primitives[8] = avxPrimitiveMinFloat64
+	s.Float64.Primitives[9] = avxPrimitiveLessFloat64
+	s.Float64.Primitives[10] = avxPrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = avxPrimitiveEqualFloat64
+	s.Float64.Primitives[12] = avxPrimitiveWhereFloat64
+	s.Float64.Primitives[13] = avxPrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = avxPrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = avxPrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = avxPrimitiveBlendFloat64
+	s.Float64.Primitives[17] = avxPrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = avxPrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = avxFactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = avxFactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = avxFactoredWeighFloat64
+	s.Float64.Factored.Normalise = avxFactoredNormaliseFloat64
+	s.Float64.Factored.Descend = avxFactoredDescendFloat64
+	s.Float64.Widen = avxWidenFloat64
+	s.Float64.Narrow = avxNarrowFloat64
+	s.Float64.Add = avxAddFloat64
+	s.Float64.InverseRoots = avxInverseRootsFloat64
+	s.Float64.DivideInto = avxDivideIntoFloat64
+	s.Float64.Average = avxAverageFloat64
 	return s
 }
 
@@ -461,6 +523,16 @@ func avxScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *cal
 //go:noescape
 func avxSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func avxAdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxDescentFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -751,26 +823,6 @@ func avxSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func avxSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// avxMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-//
-//go:noescape
-func avxMeasureRow(streams *call.Streams, args *call.Row, n int)
-
-// avxWeighRow adds the square of each direction to the tile.
-//
-//go:noescape
-func avxWeighRow(streams *call.Streams, args *call.Row, n int)
-
-// avxNormaliseRow stores each direction in the tile.
-//
-//go:noescape
-func avxNormaliseRow(streams *call.Streams, args *call.Row, n int)
-
-// avxDescendRow is NormaliseRow and the rule Descent in one loop.
-//
-//go:noescape
-func avxDescendRow(streams *call.Streams, args *call.Row, n int)
-
 // avxPrimitiveCopy is a step of a program.
 //
 //go:noescape
@@ -865,3 +917,323 @@ func avxPrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float32
 //
 //go:noescape
 func avxPrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)
+
+// avxFactoredAddSquares adds the square of each weight to the tile.
+//
+//go:noescape
+func avxFactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxFactoredMultiplyRow stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avxFactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxFactoredWeigh adds the square of each direction to the tile.
+//
+//go:noescape
+func avxFactoredWeigh(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxFactoredNormalise stores each direction in the tile.
+//
+//go:noescape
+func avxFactoredNormalise(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxFactoredDescend is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avxFactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxMeasureRow adds each scaled gradient's square to its column's and the row's sums.
+//
+//go:noescape
+func avxMeasureRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// avxAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAmsgradFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdamaxFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdamaxUpdateFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxSgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avxSgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxSgdMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avxSgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxLionFloat64 steps float64 operands.
+//
+//go:noescape
+func avxLionFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdagradFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdagradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRmspropFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRmspropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRmspropMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRmspropCenteredFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRmspropCenteredMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxNadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avxNadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRadamFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdadeltaFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAsgdFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAsgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxRpropFloat64 steps float64 operands.
+//
+//go:noescape
+func avxRpropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdamwScheduleFreeFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxScheduleFreeSwitchFloat64 steps float64 operands.
+//
+//go:noescape
+func avxScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxSparseAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func avxSparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avxDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdafactorDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avxDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxMuonFloat64 steps float64 operands.
+//
+//go:noescape
+func avxMuonFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdafactorDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxAdamWithCopyFloat64 steps float64 operands.
+//
+//go:noescape
+func avxAdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxLionBySignBitFloat64 steps float64 operands.
+//
+//go:noescape
+func avxLionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxTouchFloat64 steps float64 operands.
+//
+//go:noescape
+func avxTouchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// avxPrimitiveCopyFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAbsFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveSignFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveSqrtFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAddFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveMulFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveDivFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveMaxFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveMinFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveLessFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveLessEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveEqualFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveWhereFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAddProductFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAddQuotientFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAddOverRootFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveBlendFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveBlendProductFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxPrimitiveAddSquareFloat64 is a step of a program.
+//
+//go:noescape
+func avxPrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// avxFactoredAddSquaresFloat64 adds the square of each weight to the tile.
+//
+//go:noescape
+func avxFactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avxFactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func avxFactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avxFactoredWeighFloat64 adds the square of each direction to the tile.
+//
+//go:noescape
+func avxFactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avxFactoredNormaliseFloat64 stores each direction in the tile.
+//
+//go:noescape
+func avxFactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avxFactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func avxFactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// avxWidenFloat64 converts float32s.
+//
+//go:noescape
+func avxWidenFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxNarrowFloat64 rounds to float32.
+//
+//go:noescape
+func avxNarrowFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxAddFloat64 adds the sources.
+//
+//go:noescape
+func avxAddFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxInverseRootsFloat64 stores those of the sources.
+//
+//go:noescape
+func avxInverseRootsFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxDivideIntoFloat64 divides the sources by the targets.
+//
+//go:noescape
+func avxDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxAverageFloat64 moves the sources toward the means of the targets, which are sums.
+//
+//go:noescape
+func avxAverageFloat64(streams *call.Streams, args *call.Average, n int)

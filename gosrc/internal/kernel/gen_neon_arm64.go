@@ -72,6 +72,8 @@ func neonKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = neonScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = neonSparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = neonDescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = neonDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = neonMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdafactorDescentFloat32Float32Nearest
@@ -130,10 +132,6 @@ func neonKernels() *Set {
 	s.Sample[rng.BoxMuller] = neonSampleBoxMuller
 	s.Sample[rng.Inversion] = neonSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = neonSampleChambersMallowsStuck
-	s.MeasureRow = neonMeasureRow
-	s.WeighRow = neonWeighRow
-	s.NormaliseRow = neonNormaliseRow
-	s.DescendRow = neonDescendRow
 	s.Primitives[0] = neonPrimitiveCopy
 	s.Primitives[1] = neonPrimitiveAbs
 	s.Primitives[2] = neonPrimitiveSign
@@ -153,6 +151,70 @@ func neonKernels() *Set {
 	s.Primitives[16] = neonPrimitiveBlend
 	s.Primitives[17] = neonPrimitiveBlendProduct
 	s.Primitives[18] = neonPrimitiveAddSquare
+	s.Factored.AddSquares = neonFactoredAddSquares
+	s.Factored.MultiplyRow = neonFactoredMultiplyRow
+	s.Factored.Weigh = neonFactoredWeigh
+	s.Factored.Normalise = neonFactoredNormalise
+	s.Factored.Descend = neonFactoredDescend
+	s.MeasureRow = neonMeasureRow
+	s.Float64.Update[0] = neonAdamFloat64
+	s.Float64.Update[1] = neonAmsgradFloat64
+	s.Float64.Update[2] = neonAdamaxFloat64
+	s.Float64.Update[3] = neonAdamaxUpdateFloat64
+	s.Float64.Update[4] = neonSgdFloat64
+	s.Float64.Update[5] = neonSgdMomentumFloat64
+	s.Float64.Update[6] = neonLionFloat64
+	s.Float64.Update[10] = neonAdagradFloat64
+	s.Float64.Update[11] = neonRmspropFloat64
+	s.Float64.Update[12] = neonRmspropMomentumFloat64
+	s.Float64.Update[13] = neonRmspropCenteredFloat64
+	s.Float64.Update[14] = neonRmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = neonNadamFloat64
+	s.Float64.Update[16] = neonRadamFloat64
+	s.Float64.Update[17] = neonAdadeltaFloat64
+	s.Float64.Update[18] = neonAsgdFloat64
+	s.Float64.Update[19] = neonRpropFloat64
+	s.Float64.Update[20] = neonAdamwScheduleFreeFloat64
+	s.Float64.Update[21] = neonScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = neonSparseAdamFloat64
+	s.Float64.Update[45] = neonDescentMomentumFloat64
+	s.Float64.Update[46] = neonAdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = neonDescentFloat64
+	s.Float64.Update[51] = neonMuonFloat64
+	s.Float64.Update[54] = neonAdafactorDescentFloat64
+	s.Float64.Update[55] = neonAdamWithCopyFloat64
+	s.Float64.Update[56] = neonLionBySignBitFloat64
+	s.Float64.Update[63] = neonTouchFloat64
+	s.Float64.Primitives[0] = neonPrimitiveCopyFloat64
+	s.Float64.Primitives[1] = neonPrimitiveAbsFloat64
+	s.Float64.Primitives[2] = neonPrimitiveSignFloat64
+	s.Float64.Primitives[3] = neonPrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = neonPrimitiveAddFloat64
+	s.Float64.Primitives[5] = neonPrimitiveMulFloat64
+	s.Float64.Primitives[6] = neonPrimitiveDivFloat64
+	s.Float64.Primitives[7] = neonPrimitiveMaxFloat64
+	s.Float64.Primitives[8] = neonPrimitiveMinFloat64
+	s.Float64.Primitives[9] = neonPrimitiveLessFloat64
+	s.Float64.Primitives[10] = neonPrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = neonPrimitiveEqualFloat64
+	s.Float64.Primitives[12] = neonPrimitiveWhereFloat64
+	s.Float64.Primitives[13] = neonPrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = neonPrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = neonPrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = neonPrimitiveBlendFloat64
+	s.Float64.Primitives[17] = neonPrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = neonPrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = neonFactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = neonFactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = neonFactoredWeighFloat64
+	s.Float64.Factored.Normalise = neonFactoredNormaliseFloat64
+	s.Float64.Factored.Descend = neonFactoredDescendFloat64
+	s.Float64.Widen = neonWidenFloat64
+	s.Float64.Narrow = neonNarrowFloat64
+	s.Float64.Add = neonAddFloat64
+	s.Float64.InverseRoots = neonInverseRootsFloat64
+	s.Float64.DivideInto = neonDivideIntoFloat64
+	s.Float64.Average = neonAverageFloat64
 	return s
 }
 
@@ -461,6 +523,16 @@ func neonScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func neonSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func neonAdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonDescentFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -751,26 +823,6 @@ func neonSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func neonSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// neonMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-//
-//go:noescape
-func neonMeasureRow(streams *call.Streams, args *call.Row, n int)
-
-// neonWeighRow adds the square of each direction to the tile.
-//
-//go:noescape
-func neonWeighRow(streams *call.Streams, args *call.Row, n int)
-
-// neonNormaliseRow stores each direction in the tile.
-//
-//go:noescape
-func neonNormaliseRow(streams *call.Streams, args *call.Row, n int)
-
-// neonDescendRow is NormaliseRow and the rule Descent in one loop.
-//
-//go:noescape
-func neonDescendRow(streams *call.Streams, args *call.Row, n int)
-
 // neonPrimitiveCopy is a step of a program.
 //
 //go:noescape
@@ -865,3 +917,323 @@ func neonPrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float3
 //
 //go:noescape
 func neonPrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)
+
+// neonFactoredAddSquares adds the square of each weight to the tile.
+//
+//go:noescape
+func neonFactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonFactoredMultiplyRow stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func neonFactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonFactoredWeigh adds the square of each direction to the tile.
+//
+//go:noescape
+func neonFactoredWeigh(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonFactoredNormalise stores each direction in the tile.
+//
+//go:noescape
+func neonFactoredNormalise(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonFactoredDescend is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func neonFactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonMeasureRow adds each scaled gradient's square to its column's and the row's sums.
+//
+//go:noescape
+func neonMeasureRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// neonAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAmsgradFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdamaxFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdamaxUpdateFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonSgdFloat64 steps float64 operands.
+//
+//go:noescape
+func neonSgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonSgdMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func neonSgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonLionFloat64 steps float64 operands.
+//
+//go:noescape
+func neonLionFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdagradFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdagradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRmspropFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRmspropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRmspropMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRmspropCenteredFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRmspropCenteredMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonNadamFloat64 steps float64 operands.
+//
+//go:noescape
+func neonNadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRadamFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdadeltaFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAsgdFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAsgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonRpropFloat64 steps float64 operands.
+//
+//go:noescape
+func neonRpropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdamwScheduleFreeFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonScheduleFreeSwitchFloat64 steps float64 operands.
+//
+//go:noescape
+func neonScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonSparseAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func neonSparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func neonDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdafactorDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func neonDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonMuonFloat64 steps float64 operands.
+//
+//go:noescape
+func neonMuonFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdafactorDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonAdamWithCopyFloat64 steps float64 operands.
+//
+//go:noescape
+func neonAdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonLionBySignBitFloat64 steps float64 operands.
+//
+//go:noescape
+func neonLionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonTouchFloat64 steps float64 operands.
+//
+//go:noescape
+func neonTouchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// neonPrimitiveCopyFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAbsFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveSignFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveSqrtFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAddFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveMulFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveDivFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveMaxFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveMinFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveLessFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveLessEqualFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveEqualFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveWhereFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAddProductFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAddQuotientFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAddOverRootFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveBlendFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveBlendProductFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonPrimitiveAddSquareFloat64 is a step of a program.
+//
+//go:noescape
+func neonPrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// neonFactoredAddSquaresFloat64 adds the square of each weight to the tile.
+//
+//go:noescape
+func neonFactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// neonFactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func neonFactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// neonFactoredWeighFloat64 adds the square of each direction to the tile.
+//
+//go:noescape
+func neonFactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// neonFactoredNormaliseFloat64 stores each direction in the tile.
+//
+//go:noescape
+func neonFactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// neonFactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func neonFactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// neonWidenFloat64 converts float32s.
+//
+//go:noescape
+func neonWidenFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonNarrowFloat64 rounds to float32.
+//
+//go:noescape
+func neonNarrowFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonAddFloat64 adds the sources.
+//
+//go:noescape
+func neonAddFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonInverseRootsFloat64 stores those of the sources.
+//
+//go:noescape
+func neonInverseRootsFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonDivideIntoFloat64 divides the sources by the targets.
+//
+//go:noescape
+func neonDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonAverageFloat64 moves the sources toward the means of the targets, which are sums.
+//
+//go:noescape
+func neonAverageFloat64(streams *call.Streams, args *call.Average, n int)

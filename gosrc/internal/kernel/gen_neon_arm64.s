@@ -111,6 +111,16 @@ DATA constants<>+344(SB)/4, $0xffffff04
 DATA constants<>+348(SB)/4, $0x000000fc
 GLOBL constants<>(SB), RODATA|NOPTR, $352
 
+DATA doubles<>+0(SB)/4, $0x00000000
+DATA doubles<>+4(SB)/4, $0x00000000
+DATA doubles<>+8(SB)/4, $0x00000000
+DATA doubles<>+12(SB)/4, $0x3fe00000
+DATA doubles<>+16(SB)/4, $0x00000000
+DATA doubles<>+20(SB)/4, $0x3ff00000
+DATA doubles<>+24(SB)/4, $0x00000000
+DATA doubles<>+28(SB)/4, $0x7ff00000
+GLOBL doubles<>(SB), RODATA|NOPTR, $32
+
 TEXT ·neonAdamFloat32Float32Nearest(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -9820,6 +9830,173 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonDescentMomentumFloat32Float32Nearest(SB), 0, $64-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-64(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	B test
+
+loop:
+	FMOVQ 0(R6), F3
+	FMOVQ 16(R6), F4
+	FMOVQ 0(R7), F5
+	FMOVQ 16(R7), F6
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x6e21dcc6 // fmul v6.4s, v6.4s, v1.4s
+	WORD $0x6e22dc63 // fmul v3.4s, v3.4s, v2.4s
+	WORD $0x6e22dc84 // fmul v4.4s, v4.4s, v2.4s
+	WORD $0x4e23d4a5 // fadd v5.4s, v5.4s, v3.4s
+	WORD $0x4e24d4c6 // fadd v6.4s, v6.4s, v4.4s
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x4ea5d4e7 // fsub v7.4s, v7.4s, v5.4s
+	WORD $0x4ea6d508 // fsub v8.4s, v8.4s, v6.4s
+	FMOVQ F5, 0(R7)
+	FMOVQ F6, 16(R7)
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdafactorDescentMomentumFloat32Float32Nearest(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e24dd08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
+	WORD $0x6e25dd4a // fmul v10.4s, v10.4s, v5.4s
+	WORD $0x6e25dd6b // fmul v11.4s, v11.4s, v5.4s
+	WORD $0x6e26dd10 // fmul v16.4s, v8.4s, v6.4s
+	WORD $0x6e26dd31 // fmul v17.4s, v9.4s, v6.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e27d54a // fadd v10.4s, v10.4s, v7.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x6ea0e550 // fcmgt v16.4s, v10.4s, v0.4s
+	WORD $0x6e601d50 // bsl v16.16b, v10.16b, v0.16b
+	WORD $0x6ea0e571 // fcmgt v17.4s, v11.4s, v0.4s
+	WORD $0x6e601d71 // bsl v17.16b, v11.16b, v0.16b
+	WORD $0x4e2ae552 // fcmeq v18.4s, v10.4s, v10.4s
+	WORD $0x6e6a1e12 // bsl v18.16b, v16.16b, v10.16b
+	WORD $0x4e2be570 // fcmeq v16.4s, v11.4s, v11.4s
+	WORD $0x6e6b1e30 // bsl v16.16b, v17.16b, v11.16b
+	WORD $0x6ea1fa52 // fsqrt v18.4s, v18.4s
+	WORD $0x6ea1fa10 // fsqrt v16.4s, v16.4s
+	WORD $0x6e32fd08 // fdiv v8.4s, v8.4s, v18.4s
+	WORD $0x6e30fd29 // fdiv v9.4s, v9.4s, v16.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e22ddad // fmul v13.4s, v13.4s, v2.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x4e28d58c // fadd v12.4s, v12.4s, v8.4s
+	WORD $0x4e29d5ad // fadd v13.4s, v13.4s, v9.4s
+	WORD $0x6e21ddce // fmul v14.4s, v14.4s, v1.4s
+	WORD $0x6e21ddef // fmul v15.4s, v15.4s, v1.4s
+	WORD $0x4eacd5ce // fsub v14.4s, v14.4s, v12.4s
+	WORD $0x4eadd5ef // fsub v15.4s, v15.4s, v13.4s
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F13, 16(R8)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonDescentFloat32Float32Nearest(SB), 0, $48-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -9932,7 +10109,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdafactorDescentFloat32Float32Nearest(SB), 0, $112-24
+TEXT ·neonAdafactorDescentFloat32Float32Nearest(SB), 0, $128-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -9940,7 +10117,7 @@ TEXT ·neonAdafactorDescentFloat32Float32Nearest(SB), 0, $112-24
 	MOVD 16(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-112(SP), R4
+	MOVD $slots-128(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -9960,53 +10137,59 @@ TEXT ·neonAdafactorDescentFloat32Float32Nearest(SB), 0, $112-24
 	MOVWU 20(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
-	FMOVQ 80(R4), F0
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	FMOVQ 96(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 32(R4), F3
 	FMOVQ 48(R4), F4
 	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
 	B test
 
 loop:
-	FMOVQ 0(R6), F6
-	FMOVQ 16(R6), F7
-	FMOVQ 0(R7), F8
-	FMOVQ 16(R7), F9
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
 	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e24dd08 // fmul v8.4s, v8.4s, v4.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
 	WORD $0x6e24dd29 // fmul v9.4s, v9.4s, v4.4s
-	WORD $0x6e25dccc // fmul v12.4s, v6.4s, v5.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
 	WORD $0x6e25dced // fmul v13.4s, v7.4s, v5.4s
-	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e25dd0e // fmul v14.4s, v8.4s, v5.4s
 	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
 	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
-	WORD $0x6ea0e50c // fcmgt v12.4s, v8.4s, v0.4s
-	WORD $0x6e601d0c // bsl v12.16b, v8.16b, v0.16b
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x4e26d529 // fadd v9.4s, v9.4s, v6.4s
+	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
 	WORD $0x6ea0e52d // fcmgt v13.4s, v9.4s, v0.4s
 	WORD $0x6e601d2d // bsl v13.16b, v9.16b, v0.16b
-	WORD $0x4e28e50e // fcmeq v14.4s, v8.4s, v8.4s
-	WORD $0x6e681d8e // bsl v14.16b, v12.16b, v8.16b
-	WORD $0x4e29e52c // fcmeq v12.4s, v9.4s, v9.4s
-	WORD $0x6e691dac // bsl v12.16b, v13.16b, v9.16b
-	WORD $0x6ea1f9ce // fsqrt v14.4s, v14.4s
-	WORD $0x6ea1f98c // fsqrt v12.4s, v12.4s
-	WORD $0x6e2efcc6 // fdiv v6.4s, v6.4s, v14.4s
-	WORD $0x6e2cfce7 // fdiv v7.4s, v7.4s, v12.4s
-	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6ea0e54e // fcmgt v14.4s, v10.4s, v0.4s
+	WORD $0x6e601d4e // bsl v14.16b, v10.16b, v0.16b
+	WORD $0x4e29e52f // fcmeq v15.4s, v9.4s, v9.4s
+	WORD $0x6e691daf // bsl v15.16b, v13.16b, v9.16b
+	WORD $0x4e2ae54d // fcmeq v13.4s, v10.4s, v10.4s
+	WORD $0x6e6a1dcd // bsl v13.16b, v14.16b, v10.16b
+	WORD $0x6ea1f9ef // fsqrt v15.4s, v15.4s
+	WORD $0x6ea1f9ad // fsqrt v13.4s, v13.4s
+	WORD $0x6e2ffce7 // fdiv v7.4s, v7.4s, v15.4s
+	WORD $0x6e2dfd08 // fdiv v8.4s, v8.4s, v13.4s
 	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
-	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6e21dd8c // fmul v12.4s, v12.4s, v1.4s
 	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
-	WORD $0x4ea6d54a // fsub v10.4s, v10.4s, v6.4s
+	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
 	WORD $0x4ea7d56b // fsub v11.4s, v11.4s, v7.4s
-	FMOVQ F8, 0(R7)
-	FMOVQ F9, 16(R7)
-	FMOVQ F10, 0(R5)
-	FMOVQ F11, 16(R5)
+	WORD $0x4ea8d58c // fsub v12.4s, v12.4s, v8.4s
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -17340,317 +17523,6 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonMeasureRow(SB), 0, $160-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD 32(R0), R9
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
-	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	FMOVQ 0(R9), F0
-	FMOVQ F0, 16(R4)
-	FMOVQ 16(R9), F0
-	FMOVQ F0, 32(R4)
-	FMOVQ 32(R9), F0
-	FMOVQ F0, 48(R4)
-	FMOVQ 48(R9), F0
-	FMOVQ F0, 64(R4)
-	FMOVQ 64(R9), F0
-	FMOVQ F0, 80(R4)
-	FMOVQ 80(R9), F0
-	FMOVQ F0, 96(R4)
-	FMOVQ 96(R9), F0
-	FMOVQ F0, 112(R4)
-	FMOVQ 112(R9), F0
-	FMOVQ F0, 128(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 32(R4), F1
-	FMOVQ 48(R4), F2
-	FMOVQ 64(R4), F3
-	FMOVQ 80(R4), F4
-	FMOVQ 96(R4), F5
-	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 0(R4), F8
-	B test
-
-loop:
-	FMOVQ 0(R5), F9
-	FMOVQ 16(R5), F10
-	FMOVQ 32(R5), F11
-	FMOVQ 48(R5), F12
-	WORD $0x6e28dd29 // fmul v9.4s, v9.4s, v8.4s
-	WORD $0x6e28dd4a // fmul v10.4s, v10.4s, v8.4s
-	WORD $0x6e28dd6b // fmul v11.4s, v11.4s, v8.4s
-	WORD $0x6e28dd8c // fmul v12.4s, v12.4s, v8.4s
-	FMOVQ 0(R7), F13
-	FMOVQ 16(R7), F14
-	FMOVQ 32(R7), F15
-	FMOVQ 48(R7), F16
-	WORD $0x6e29dd31 // fmul v17.4s, v9.4s, v9.4s
-	WORD $0x6e2add52 // fmul v18.4s, v10.4s, v10.4s
-	WORD $0x6e2bdd73 // fmul v19.4s, v11.4s, v11.4s
-	WORD $0x6e2cdd94 // fmul v20.4s, v12.4s, v12.4s
-	WORD $0x4e31d5ad // fadd v13.4s, v13.4s, v17.4s
-	WORD $0x4e32d5ce // fadd v14.4s, v14.4s, v18.4s
-	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
-	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
-	FMOVQ F13, 0(R7)
-	FMOVQ F14, 16(R7)
-	FMOVQ F15, 32(R7)
-	FMOVQ F16, 48(R7)
-	FMOVQ 0(R6), F13
-	FMOVQ 16(R6), F14
-	FMOVQ 32(R6), F15
-	FMOVQ 48(R6), F16
-	FMOVQ 0(R8), F17
-	FMOVQ 16(R8), F18
-	FMOVQ 32(R8), F19
-	FMOVQ 48(R8), F20
-	WORD $0x6e2dddad // fmul v13.4s, v13.4s, v13.4s
-	WORD $0x6e2eddce // fmul v14.4s, v14.4s, v14.4s
-	WORD $0x6e2fddef // fmul v15.4s, v15.4s, v15.4s
-	WORD $0x6e30de10 // fmul v16.4s, v16.4s, v16.4s
-	WORD $0x4e2dd631 // fadd v17.4s, v17.4s, v13.4s
-	WORD $0x4e2ed652 // fadd v18.4s, v18.4s, v14.4s
-	WORD $0x4e2fd673 // fadd v19.4s, v19.4s, v15.4s
-	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
-	FMOVQ F17, 0(R8)
-	FMOVQ F18, 16(R8)
-	FMOVQ F19, 32(R8)
-	FMOVQ F20, 48(R8)
-	WORD $0x0e61792d // fcvtl v13.2d, v9.2s
-	WORD $0x6e6dddad // fmul v13.2d, v13.2d, v13.2d
-	WORD $0x4e6dd400 // fadd v0.2d, v0.2d, v13.2d
-	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d421 // fadd v1.2d, v1.2d, v9.2d
-	WORD $0x0e617949 // fcvtl v9.2d, v10.2s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d442 // fadd v2.2d, v2.2d, v9.2d
-	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
-	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
-	WORD $0x4e6ad463 // fadd v3.2d, v3.2d, v10.2d
-	WORD $0x0e617969 // fcvtl v9.2d, v11.2s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d484 // fadd v4.2d, v4.2d, v9.2d
-	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
-	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
-	WORD $0x4e6bd4a5 // fadd v5.2d, v5.2d, v11.2d
-	WORD $0x0e617989 // fcvtl v9.2d, v12.2s
-	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
-	WORD $0x4e69d4c6 // fadd v6.2d, v6.2d, v9.2d
-	WORD $0x4e61798c // fcvtl2 v12.2d, v12.4s
-	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
-	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $64, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $64, R6
-	ADD $64, R7
-	ADD $64, R8
-	ADD $16, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	FMOVQ F0, 0(R9)
-	FMOVQ F1, 16(R9)
-	FMOVQ F2, 32(R9)
-	FMOVQ F3, 48(R9)
-	FMOVQ F4, 64(R9)
-	FMOVQ F5, 80(R9)
-	FMOVQ F6, 96(R9)
-	FMOVQ F7, 112(R9)
-	RET
-
-TEXT ·neonWeighRow(SB), 0, $64-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 16(R0), R6
-	MOVD 24(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-64(SP), R4
-	MOVD ZR, R0
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 32(R4), F2
-	B test
-
-loop:
-	FMOVQ 0(R6), F3
-	FMOVQ 16(R6), F4
-	WORD $0x6e21dc63 // fmul v3.4s, v3.4s, v1.4s
-	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
-	FMOVQ 0(R5), F5
-	FMOVQ 16(R5), F6
-	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
-	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
-	WORD $0x6ea0e467 // fcmgt v7.4s, v3.4s, v0.4s
-	WORD $0x6e631c07 // bsl v7.16b, v0.16b, v3.16b
-	WORD $0x6ea0e483 // fcmgt v3.4s, v4.4s, v0.4s
-	WORD $0x6e641c03 // bsl v3.16b, v0.16b, v4.16b
-	WORD $0x6e27dca5 // fmul v5.4s, v5.4s, v7.4s
-	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
-	FMOVQ 0(R7), F3
-	FMOVQ 16(R7), F4
-	WORD $0x6e25dca5 // fmul v5.4s, v5.4s, v5.4s
-	WORD $0x6e26dcc6 // fmul v6.4s, v6.4s, v6.4s
-	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
-	WORD $0x4e26d484 // fadd v4.4s, v4.4s, v6.4s
-	FMOVQ F3, 0(R7)
-	FMOVQ F4, 16(R7)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	ADD $32, R6
-	ADD $32, R7
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonNormaliseRow(SB), 0, $64-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 16(R0), R6
-	MOVD 24(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-64(SP), R4
-	MOVD ZR, R0
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 32(R4), F2
-	B test
-
-loop:
-	FMOVQ 0(R6), F3
-	FMOVQ 16(R6), F4
-	WORD $0x6e21dc63 // fmul v3.4s, v3.4s, v1.4s
-	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
-	FMOVQ 0(R5), F5
-	FMOVQ 16(R5), F6
-	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
-	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
-	WORD $0x6ea0e467 // fcmgt v7.4s, v3.4s, v0.4s
-	WORD $0x6e631c07 // bsl v7.16b, v0.16b, v3.16b
-	WORD $0x6ea0e483 // fcmgt v3.4s, v4.4s, v0.4s
-	WORD $0x6e641c03 // bsl v3.16b, v0.16b, v4.16b
-	WORD $0x6e27dca5 // fmul v5.4s, v5.4s, v7.4s
-	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
-	FMOVQ F5, 0(R7)
-	FMOVQ F6, 16(R7)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	ADD $32, R6
-	ADD $32, R7
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonDescendRow(SB), 0, $96-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-96(SP), R4
-	MOVD ZR, R0
-	MOVWU 4(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	FMOVQ 16(R4), F0
-	FMOVQ 0(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	B test
-
-loop:
-	FMOVQ 0(R7), F5
-	FMOVQ 16(R7), F6
-	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
-	WORD $0x6e21dcc6 // fmul v6.4s, v6.4s, v1.4s
-	FMOVQ 0(R5), F7
-	FMOVQ 16(R5), F8
-	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
-	WORD $0x6e22dd08 // fmul v8.4s, v8.4s, v2.4s
-	WORD $0x6ea0e4a9 // fcmgt v9.4s, v5.4s, v0.4s
-	WORD $0x6e651c09 // bsl v9.16b, v0.16b, v5.16b
-	WORD $0x6ea0e4c5 // fcmgt v5.4s, v6.4s, v0.4s
-	WORD $0x6e661c05 // bsl v5.16b, v0.16b, v6.16b
-	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
-	WORD $0x6e25dd08 // fmul v8.4s, v8.4s, v5.4s
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ 0(R6), F5
-	FMOVQ 16(R6), F6
-	WORD $0x6e24dca5 // fmul v5.4s, v5.4s, v4.4s
-	WORD $0x6e24dcc6 // fmul v6.4s, v6.4s, v4.4s
-	WORD $0x4ea7d4a5 // fsub v5.4s, v5.4s, v7.4s
-	WORD $0x4ea8d4c6 // fsub v6.4s, v6.4s, v8.4s
-	FMOVQ F5, 0(R6)
-	FMOVQ F6, 16(R6)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $32, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $32, R6
-	ADD $32, R7
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
 TEXT ·neonPrimitiveCopy(SB), 0, $48-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -18863,6 +18735,4868 @@ loop:
 	ADD $32, R8
 	PRFM 2048(R9), PLDL1KEEP
 	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredAddSquares(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 8(R0), R5
+	MOVD 24(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e20dc00 // fmul v0.4s, v0.4s, v0.4s
+	WORD $0x6e21dc21 // fmul v1.4s, v1.4s, v1.4s
+	WORD $0x4e20d442 // fadd v2.4s, v2.4s, v0.4s
+	WORD $0x4e21d463 // fadd v3.4s, v3.4s, v1.4s
+	FMOVQ F2, 0(R6)
+	FMOVQ F3, 16(R6)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredMultiplyRow(SB), 0, $32-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 16(R0), R5
+	MOVD 24(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-32(SP), R4
+	MOVD ZR, R0
+	MOVWU 4(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R4), F0
+	B test
+
+loop:
+	FMOVQ 0(R5), F1
+	FMOVQ 16(R5), F2
+	WORD $0x6e20dc21 // fmul v1.4s, v1.4s, v0.4s
+	WORD $0x6e20dc42 // fmul v2.4s, v2.4s, v0.4s
+	FMOVQ F1, 0(R6)
+	FMOVQ F2, 16(R6)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredWeigh(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x6ea0e446 // fcmgt v6.4s, v2.4s, v0.4s
+	WORD $0x6e621c06 // bsl v6.16b, v0.16b, v2.16b
+	WORD $0x6ea0e462 // fcmgt v2.4s, v3.4s, v0.4s
+	WORD $0x6e631c02 // bsl v2.16b, v0.16b, v3.16b
+	WORD $0x6e26dc84 // fmul v4.4s, v4.4s, v6.4s
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	FMOVQ 0(R7), F2
+	FMOVQ 16(R7), F3
+	WORD $0x6e24dc84 // fmul v4.4s, v4.4s, v4.4s
+	WORD $0x6e25dca5 // fmul v5.4s, v5.4s, v5.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e25d463 // fadd v3.4s, v3.4s, v5.4s
+	FMOVQ F2, 0(R7)
+	FMOVQ F3, 16(R7)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredNormalise(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e21dc84 // fmul v4.4s, v4.4s, v1.4s
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	WORD $0x6ea0e446 // fcmgt v6.4s, v2.4s, v0.4s
+	WORD $0x6e621c06 // bsl v6.16b, v0.16b, v2.16b
+	WORD $0x6ea0e462 // fcmgt v2.4s, v3.4s, v0.4s
+	WORD $0x6e631c02 // bsl v2.16b, v0.16b, v3.16b
+	WORD $0x6e26dc84 // fmul v4.4s, v4.4s, v6.4s
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	FMOVQ F4, 0(R7)
+	FMOVQ F5, 16(R7)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredDescend(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R7), F4
+	FMOVQ 16(R7), F5
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	WORD $0x6e21dcc6 // fmul v6.4s, v6.4s, v1.4s
+	WORD $0x6e21dce7 // fmul v7.4s, v7.4s, v1.4s
+	WORD $0x6ea0e488 // fcmgt v8.4s, v4.4s, v0.4s
+	WORD $0x6e641c08 // bsl v8.16b, v0.16b, v4.16b
+	WORD $0x6ea0e4a4 // fcmgt v4.4s, v5.4s, v0.4s
+	WORD $0x6e651c04 // bsl v4.16b, v0.16b, v5.16b
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e24dce7 // fmul v7.4s, v7.4s, v4.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6e22dce7 // fmul v7.4s, v7.4s, v2.4s
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e23dc84 // fmul v4.4s, v4.4s, v3.4s
+	WORD $0x6e23dca5 // fmul v5.4s, v5.4s, v3.4s
+	WORD $0x4ea6d484 // fsub v4.4s, v4.4s, v6.4s
+	WORD $0x4ea7d4a5 // fsub v5.4s, v5.4s, v7.4s
+	FMOVQ F4, 0(R6)
+	FMOVQ F5, 16(R6)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMeasureRow(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 32(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R7), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 16(R7), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 32(R7), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 48(R7), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 64(R7), F0
+	FMOVQ F0, 80(R4)
+	FMOVQ 80(R7), F0
+	FMOVQ F0, 96(R4)
+	FMOVQ 96(R7), F0
+	FMOVQ F0, 112(R4)
+	FMOVQ 112(R7), F0
+	FMOVQ F0, 128(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 64(R4), F3
+	FMOVQ 80(R4), F4
+	FMOVQ 96(R4), F5
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
+	FMOVQ 0(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	FMOVQ 32(R5), F11
+	FMOVQ 48(R5), F12
+	WORD $0x6e28dd29 // fmul v9.4s, v9.4s, v8.4s
+	WORD $0x6e28dd4a // fmul v10.4s, v10.4s, v8.4s
+	WORD $0x6e28dd6b // fmul v11.4s, v11.4s, v8.4s
+	WORD $0x6e28dd8c // fmul v12.4s, v12.4s, v8.4s
+	FMOVQ 0(R6), F13
+	FMOVQ 16(R6), F14
+	FMOVQ 32(R6), F15
+	FMOVQ 48(R6), F16
+	WORD $0x6e29dd31 // fmul v17.4s, v9.4s, v9.4s
+	WORD $0x6e2add52 // fmul v18.4s, v10.4s, v10.4s
+	WORD $0x6e2bdd73 // fmul v19.4s, v11.4s, v11.4s
+	WORD $0x6e2cdd94 // fmul v20.4s, v12.4s, v12.4s
+	WORD $0x4e31d5ad // fadd v13.4s, v13.4s, v17.4s
+	WORD $0x4e32d5ce // fadd v14.4s, v14.4s, v18.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	FMOVQ F13, 0(R6)
+	FMOVQ F14, 16(R6)
+	FMOVQ F15, 32(R6)
+	FMOVQ F16, 48(R6)
+	WORD $0x0e61792d // fcvtl v13.2d, v9.2s
+	WORD $0x6e6dddad // fmul v13.2d, v13.2d, v13.2d
+	WORD $0x4e6dd400 // fadd v0.2d, v0.2d, v13.2d
+	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d421 // fadd v1.2d, v1.2d, v9.2d
+	WORD $0x0e617949 // fcvtl v9.2d, v10.2s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d442 // fadd v2.2d, v2.2d, v9.2d
+	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
+	WORD $0x6e6add4a // fmul v10.2d, v10.2d, v10.2d
+	WORD $0x4e6ad463 // fadd v3.2d, v3.2d, v10.2d
+	WORD $0x0e617969 // fcvtl v9.2d, v11.2s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d484 // fadd v4.2d, v4.2d, v9.2d
+	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
+	WORD $0x6e6bdd6b // fmul v11.2d, v11.2d, v11.2d
+	WORD $0x4e6bd4a5 // fadd v5.2d, v5.2d, v11.2d
+	WORD $0x0e617989 // fcvtl v9.2d, v12.2s
+	WORD $0x6e69dd29 // fmul v9.2d, v9.2d, v9.2d
+	WORD $0x4e69d4c6 // fadd v6.2d, v6.2d, v9.2d
+	WORD $0x4e61798c // fcvtl2 v12.2d, v12.4s
+	WORD $0x6e6cdd8c // fmul v12.2d, v12.2d, v12.2d
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $64, R5
+	ADD $64, R6
+	ADD $16, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	FMOVQ F0, 0(R7)
+	FMOVQ F1, 16(R7)
+	FMOVQ F2, 32(R7)
+	FMOVQ F3, 48(R7)
+	FMOVQ F4, 64(R7)
+	FMOVQ F5, 80(R7)
+	FMOVQ F6, 96(R7)
+	FMOVQ F7, 112(R7)
+	RET
+
+TEXT ·neonAdamFloat64(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 112(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 128(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 144(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e69de33 // fmul v19.2d, v17.2d, v9.2d
+	WORD $0x6e69de54 // fmul v20.2d, v18.2d, v9.2d
+	WORD $0x4e6a1e73 // bic v19.16b, v19.16b, v10.16b
+	WORD $0x4e6a1e94 // bic v20.16b, v20.16b, v10.16b
+	WORD $0x4ef3d56b // fsub v11.2d, v11.2d, v19.2d
+	WORD $0x4ef4d58c // fsub v12.2d, v12.2d, v20.2d
+	WORD $0x6e64ddef // fmul v15.2d, v15.2d, v4.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x6e65dd73 // fmul v19.2d, v11.2d, v5.2d
+	WORD $0x6e65dd94 // fmul v20.2d, v12.2d, v5.2d
+	WORD $0x6e6bde73 // fmul v19.2d, v19.2d, v11.2d
+	WORD $0x6e6cde94 // fmul v20.2d, v20.2d, v12.2d
+	WORD $0x4e73d5ef // fadd v15.2d, v15.2d, v19.2d
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x4e6bd5ad // fadd v13.2d, v13.2d, v11.2d
+	WORD $0x4e6cd5ce // fadd v14.2d, v14.2d, v12.2d
+	WORD $0x6ee1f9eb // fsqrt v11.2d, v15.2d
+	WORD $0x6ee1fa0c // fsqrt v12.2d, v16.2d
+	WORD $0x6e66dd6b // fmul v11.2d, v11.2d, v6.2d
+	WORD $0x6e66dd8c // fmul v12.2d, v12.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e67d58c // fadd v12.2d, v12.2d, v7.2d
+	WORD $0x6e68ddb3 // fmul v19.2d, v13.2d, v8.2d
+	WORD $0x6e68ddd4 // fmul v20.2d, v14.2d, v8.2d
+	WORD $0x6e6bfe73 // fdiv v19.2d, v19.2d, v11.2d
+	WORD $0x6e6cfe94 // fdiv v20.2d, v20.2d, v12.2d
+	WORD $0x6e61de31 // fmul v17.2d, v17.2d, v1.2d
+	WORD $0x6e61de52 // fmul v18.2d, v18.2d, v1.2d
+	WORD $0x4ef3d631 // fsub v17.2d, v17.2d, v19.2d
+	WORD $0x4ef4d652 // fsub v18.2d, v18.2d, v20.2d
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F17, 0(R5)
+	FMOVQ F18, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradFloat64(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 112(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 128(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 144(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e69de75 // fmul v21.2d, v19.2d, v9.2d
+	WORD $0x6e69de96 // fmul v22.2d, v20.2d, v9.2d
+	WORD $0x4e6a1eb5 // bic v21.16b, v21.16b, v10.16b
+	WORD $0x4e6a1ed6 // bic v22.16b, v22.16b, v10.16b
+	WORD $0x4ef5d56b // fsub v11.2d, v11.2d, v21.2d
+	WORD $0x4ef6d58c // fsub v12.2d, v12.2d, v22.2d
+	WORD $0x6e64ddef // fmul v15.2d, v15.2d, v4.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x6e65dd75 // fmul v21.2d, v11.2d, v5.2d
+	WORD $0x6e65dd96 // fmul v22.2d, v12.2d, v5.2d
+	WORD $0x6e6bdeb5 // fmul v21.2d, v21.2d, v11.2d
+	WORD $0x6e6cded6 // fmul v22.2d, v22.2d, v12.2d
+	WORD $0x4e75d5ef // fadd v15.2d, v15.2d, v21.2d
+	WORD $0x4e76d610 // fadd v16.2d, v16.2d, v22.2d
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x4e6bd5ad // fadd v13.2d, v13.2d, v11.2d
+	WORD $0x4e6cd5ce // fadd v14.2d, v14.2d, v12.2d
+	WORD $0x6eefe62b // fcmgt v11.2d, v17.2d, v15.2d
+	WORD $0x6e6f1e2b // bsl v11.16b, v17.16b, v15.16b
+	WORD $0x6ef0e64c // fcmgt v12.2d, v18.2d, v16.2d
+	WORD $0x6e701e4c // bsl v12.16b, v18.16b, v16.16b
+	WORD $0x4e71e635 // fcmeq v21.2d, v17.2d, v17.2d
+	WORD $0x6e711d75 // bsl v21.16b, v11.16b, v17.16b
+	WORD $0x4e72e64b // fcmeq v11.2d, v18.2d, v18.2d
+	WORD $0x6e721d8b // bsl v11.16b, v12.16b, v18.16b
+	WORD $0x6ee1faac // fsqrt v12.2d, v21.2d
+	WORD $0x6ee1f971 // fsqrt v17.2d, v11.2d
+	WORD $0x6e66dd8c // fmul v12.2d, v12.2d, v6.2d
+	WORD $0x6e66de31 // fmul v17.2d, v17.2d, v6.2d
+	WORD $0x4e67d58c // fadd v12.2d, v12.2d, v7.2d
+	WORD $0x4e67d631 // fadd v17.2d, v17.2d, v7.2d
+	WORD $0x6e68ddb2 // fmul v18.2d, v13.2d, v8.2d
+	WORD $0x6e68ddd6 // fmul v22.2d, v14.2d, v8.2d
+	WORD $0x6e6cfe52 // fdiv v18.2d, v18.2d, v12.2d
+	WORD $0x6e71fed6 // fdiv v22.2d, v22.2d, v17.2d
+	WORD $0x6e61de73 // fmul v19.2d, v19.2d, v1.2d
+	WORD $0x6e61de94 // fmul v20.2d, v20.2d, v1.2d
+	WORD $0x4ef2d673 // fsub v19.2d, v19.2d, v18.2d
+	WORD $0x4ef6d694 // fsub v20.2d, v20.2d, v22.2d
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F21, 0(R9)
+	FMOVQ F11, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxFloat64(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	FMOVQ F1, 112(R4)
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 128(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 144(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
+	WORD $0x6e60dd4a // fmul v10.2d, v10.2d, v0.2d
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e68de12 // fmul v18.2d, v16.2d, v8.2d
+	WORD $0x6e68de33 // fmul v19.2d, v17.2d, v8.2d
+	WORD $0x4e691e52 // bic v18.16b, v18.16b, v9.16b
+	WORD $0x4e691e73 // bic v19.16b, v19.16b, v9.16b
+	WORD $0x4ef2d54a // fsub v10.2d, v10.2d, v18.2d
+	WORD $0x4ef3d56b // fsub v11.2d, v11.2d, v19.2d
+	WORD $0x6e64ddce // fmul v14.2d, v14.2d, v4.2d
+	WORD $0x6e64ddef // fmul v15.2d, v15.2d, v4.2d
+	WORD $0x4ee0f952 // fabs v18.2d, v10.2d
+	WORD $0x4ee0f973 // fabs v19.2d, v11.2d
+	WORD $0x4e65d652 // fadd v18.2d, v18.2d, v5.2d
+	WORD $0x4e65d673 // fadd v19.2d, v19.2d, v5.2d
+	WORD $0x6ef2e5d4 // fcmgt v20.2d, v14.2d, v18.2d
+	WORD $0x6e721dd4 // bsl v20.16b, v14.16b, v18.16b
+	WORD $0x6ef3e5f2 // fcmgt v18.2d, v15.2d, v19.2d
+	WORD $0x6e731df2 // bsl v18.16b, v15.16b, v19.16b
+	WORD $0x4e6ee5d3 // fcmeq v19.2d, v14.2d, v14.2d
+	WORD $0x6e6e1e93 // bsl v19.16b, v20.16b, v14.16b
+	WORD $0x4e6fe5ee // fcmeq v14.2d, v15.2d, v15.2d
+	WORD $0x6e6f1e4e // bsl v14.16b, v18.16b, v15.16b
+	WORD $0x6e62dd8c // fmul v12.2d, v12.2d, v2.2d
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e63dd4a // fmul v10.2d, v10.2d, v3.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x4e6ad58c // fadd v12.2d, v12.2d, v10.2d
+	WORD $0x4e6bd5ad // fadd v13.2d, v13.2d, v11.2d
+	WORD $0x6e66dd8a // fmul v10.2d, v12.2d, v6.2d
+	WORD $0x6e66ddab // fmul v11.2d, v13.2d, v6.2d
+	WORD $0x6e73fd4a // fdiv v10.2d, v10.2d, v19.2d
+	WORD $0x6e6efd6b // fdiv v11.2d, v11.2d, v14.2d
+	WORD $0x4e67e66f // fcmeq v15.2d, v19.2d, v7.2d
+	WORD $0x4e6f1d4a // bic v10.16b, v10.16b, v15.16b
+	WORD $0x4e67e5cf // fcmeq v15.2d, v14.2d, v7.2d
+	WORD $0x4e6f1d6b // bic v11.16b, v11.16b, v15.16b
+	WORD $0x6e61de10 // fmul v16.2d, v16.2d, v1.2d
+	WORD $0x6e61de31 // fmul v17.2d, v17.2d, v1.2d
+	WORD $0x4eead610 // fsub v16.2d, v16.2d, v10.2d
+	WORD $0x4eebd631 // fsub v17.2d, v17.2d, v11.2d
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F14, 16(R8)
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxUpdateFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x4ee0f8ed // fabs v13.2d, v7.2d
+	WORD $0x4ee0f90e // fabs v14.2d, v8.2d
+	WORD $0x4e64d5ad // fadd v13.2d, v13.2d, v4.2d
+	WORD $0x4e64d5ce // fadd v14.2d, v14.2d, v4.2d
+	WORD $0x6eede56f // fcmgt v15.2d, v11.2d, v13.2d
+	WORD $0x6e6d1d6f // bsl v15.16b, v11.16b, v13.16b
+	WORD $0x6eeee58d // fcmgt v13.2d, v12.2d, v14.2d
+	WORD $0x6e6e1d8d // bsl v13.16b, v12.16b, v14.16b
+	WORD $0x4e6be56e // fcmeq v14.2d, v11.2d, v11.2d
+	WORD $0x6e6b1dee // bsl v14.16b, v15.16b, v11.16b
+	WORD $0x4e6ce58b // fcmeq v11.2d, v12.2d, v12.2d
+	WORD $0x6e6c1dab // bsl v11.16b, v13.16b, v12.16b
+	WORD $0x6e61dd29 // fmul v9.2d, v9.2d, v1.2d
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4e67d529 // fadd v9.2d, v9.2d, v7.2d
+	WORD $0x4e68d54a // fadd v10.2d, v10.2d, v8.2d
+	WORD $0x6e65dd27 // fmul v7.2d, v9.2d, v5.2d
+	WORD $0x6e65dd48 // fmul v8.2d, v10.2d, v5.2d
+	WORD $0x6e6efce7 // fdiv v7.2d, v7.2d, v14.2d
+	WORD $0x6e6bfd08 // fdiv v8.2d, v8.2d, v11.2d
+	WORD $0x4e66e5cc // fcmeq v12.2d, v14.2d, v6.2d
+	WORD $0x4e6c1ce7 // bic v7.16b, v7.16b, v12.16b
+	WORD $0x4e66e56c // fcmeq v12.2d, v11.2d, v6.2d
+	WORD $0x4e6c1d08 // bic v8.16b, v8.16b, v12.16b
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F14, 0(R8)
+	FMOVQ F11, 16(R8)
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 32(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e62dcc8 // fmul v8.2d, v6.2d, v2.2d
+	WORD $0x6e62dce9 // fmul v9.2d, v7.2d, v2.2d
+	WORD $0x4e631d08 // bic v8.16b, v8.16b, v3.16b
+	WORD $0x4e631d29 // bic v9.16b, v9.16b, v3.16b
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee9d4a5 // fsub v5.2d, v5.2d, v9.2d
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee5d4e7 // fsub v7.2d, v7.2d, v5.2d
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdMomentumFloat64(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4ee0d443 // fsub v3.2d, v2.2d, v0.2d
+	FMOVQ F3, 80(R4)
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 96(R4)
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	FMOVQ F1, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R5), F12
+	FMOVQ 16(R5), F13
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e60dd29 // fmul v9.2d, v9.2d, v0.2d
+	WORD $0x6e65dd8e // fmul v14.2d, v12.2d, v5.2d
+	WORD $0x6e65ddaf // fmul v15.2d, v13.2d, v5.2d
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4e661def // bic v15.16b, v15.16b, v6.16b
+	WORD $0x4eeed508 // fsub v8.2d, v8.2d, v14.2d
+	WORD $0x4eefd529 // fsub v9.2d, v9.2d, v15.2d
+	WORD $0x6e63dd4a // fmul v10.2d, v10.2d, v3.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e64dd0e // fmul v14.2d, v8.2d, v4.2d
+	WORD $0x6e64dd2f // fmul v15.2d, v9.2d, v4.2d
+	WORD $0x4e6ed54a // fadd v10.2d, v10.2d, v14.2d
+	WORD $0x4e6fd56b // fadd v11.2d, v11.2d, v15.2d
+	WORD $0x6e62dd4e // fmul v14.2d, v10.2d, v2.2d
+	WORD $0x6e62dd6f // fmul v15.2d, v11.2d, v2.2d
+	WORD $0x4e6ed508 // fadd v8.2d, v8.2d, v14.2d
+	WORD $0x4e6fd529 // fadd v9.2d, v9.2d, v15.2d
+	VMOV V7.B16, V14.B16
+	WORD $0x6e681d4e // bsl v14.16b, v10.16b, v8.16b
+	VMOV V7.B16, V8.B16
+	WORD $0x6e691d68 // bsl v8.16b, v11.16b, v9.16b
+	WORD $0x6e61ddce // fmul v14.2d, v14.2d, v1.2d
+	WORD $0x6e61dd08 // fmul v8.2d, v8.2d, v1.2d
+	WORD $0x4eeed58c // fsub v12.2d, v12.2d, v14.2d
+	WORD $0x4ee8d5ad // fsub v13.2d, v13.2d, v8.2d
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R5)
+	FMOVQ F13, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonLionFloat64(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	FMOVQ F1, 112(R4)
+	WORD $0x4ee0d421 // fsub v1.2d, v1.2d, v0.2d
+	FMOVQ F1, 128(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e61dd29 // fmul v9.2d, v9.2d, v1.2d
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e63dd6f // fmul v15.2d, v11.2d, v3.2d
+	WORD $0x6e63dd90 // fmul v16.2d, v12.2d, v3.2d
+	WORD $0x6e64dd31 // fmul v17.2d, v9.2d, v4.2d
+	WORD $0x6e64dd52 // fmul v18.2d, v10.2d, v4.2d
+	WORD $0x4e71d5ef // fadd v15.2d, v15.2d, v17.2d
+	WORD $0x4e72d610 // fadd v16.2d, v16.2d, v18.2d
+	WORD $0x6eefe411 // fcmgt v17.2d, v0.2d, v15.2d
+	WORD $0x4e311d11 // and v17.16b, v8.16b, v17.16b
+	WORD $0x6ef0e412 // fcmgt v18.2d, v0.2d, v16.2d
+	WORD $0x4e321d12 // and v18.16b, v8.16b, v18.16b
+	WORD $0x6ee0e5ef // fcmgt v15.2d, v15.2d, v0.2d
+	WORD $0x6e711cef // bsl v15.16b, v7.16b, v17.16b
+	WORD $0x6ee0e610 // fcmgt v16.2d, v16.2d, v0.2d
+	WORD $0x6e721cf0 // bsl v16.16b, v7.16b, v18.16b
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x4eefd5ad // fsub v13.2d, v13.2d, v15.2d
+	WORD $0x4ef0d5ce // fsub v14.2d, v14.2d, v16.2d
+	WORD $0x6e65dd6b // fmul v11.2d, v11.2d, v5.2d
+	WORD $0x6e65dd8c // fmul v12.2d, v12.2d, v5.2d
+	WORD $0x6e66dd29 // fmul v9.2d, v9.2d, v6.2d
+	WORD $0x6e66dd4a // fmul v10.2d, v10.2d, v6.2d
+	WORD $0x4e69d56b // fadd v11.2d, v11.2d, v9.2d
+	WORD $0x4e6ad58c // fadd v12.2d, v12.2d, v10.2d
+	FMOVQ F11, 0(R7)
+	FMOVQ F12, 16(R7)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdagradFloat64(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 48(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e60dcc6 // fmul v6.2d, v6.2d, v0.2d
+	WORD $0x6e63dd2b // fmul v11.2d, v9.2d, v3.2d
+	WORD $0x6e63dd4c // fmul v12.2d, v10.2d, v3.2d
+	WORD $0x4e641d6b // bic v11.16b, v11.16b, v4.16b
+	WORD $0x4e641d8c // bic v12.16b, v12.16b, v4.16b
+	WORD $0x4eebd4a5 // fsub v5.2d, v5.2d, v11.2d
+	WORD $0x4eecd4c6 // fsub v6.2d, v6.2d, v12.2d
+	WORD $0x6e65dcab // fmul v11.2d, v5.2d, v5.2d
+	WORD $0x6e66dccc // fmul v12.2d, v6.2d, v6.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	WORD $0x6e62dca5 // fmul v5.2d, v5.2d, v2.2d
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6ee1f8eb // fsqrt v11.2d, v7.2d
+	WORD $0x6ee1f90c // fsqrt v12.2d, v8.2d
+	WORD $0x4e61d56b // fadd v11.2d, v11.2d, v1.2d
+	WORD $0x4e61d58c // fadd v12.2d, v12.2d, v1.2d
+	WORD $0x6e6bfca5 // fdiv v5.2d, v5.2d, v11.2d
+	WORD $0x6e6cfcc6 // fdiv v6.2d, v6.2d, v12.2d
+	WORD $0x4ee5d529 // fsub v9.2d, v9.2d, v5.2d
+	WORD $0x4ee6d54a // fsub v10.2d, v10.2d, v6.2d
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F9, 0(R5)
+	FMOVQ F10, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 80(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e65dd6d // fmul v13.2d, v11.2d, v5.2d
+	WORD $0x6e65dd8e // fmul v14.2d, v12.2d, v5.2d
+	WORD $0x4e661dad // bic v13.16b, v13.16b, v6.16b
+	WORD $0x4e661dce // bic v14.16b, v14.16b, v6.16b
+	WORD $0x4eedd4e7 // fsub v7.2d, v7.2d, v13.2d
+	WORD $0x4eeed508 // fsub v8.2d, v8.2d, v14.2d
+	WORD $0x6e61dd29 // fmul v9.2d, v9.2d, v1.2d
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e62dced // fmul v13.2d, v7.2d, v2.2d
+	WORD $0x6e62dd0e // fmul v14.2d, v8.2d, v2.2d
+	WORD $0x6e67ddad // fmul v13.2d, v13.2d, v7.2d
+	WORD $0x6e68ddce // fmul v14.2d, v14.2d, v8.2d
+	WORD $0x4e6dd529 // fadd v9.2d, v9.2d, v13.2d
+	WORD $0x4e6ed54a // fadd v10.2d, v10.2d, v14.2d
+	WORD $0x6ee1f92d // fsqrt v13.2d, v9.2d
+	WORD $0x6ee1f94e // fsqrt v14.2d, v10.2d
+	WORD $0x4e63d5ad // fadd v13.2d, v13.2d, v3.2d
+	WORD $0x4e63d5ce // fadd v14.2d, v14.2d, v3.2d
+	WORD $0x6e6dfce7 // fdiv v7.2d, v7.2d, v13.2d
+	WORD $0x6e6efd08 // fdiv v8.2d, v8.2d, v14.2d
+	WORD $0x6e64dce7 // fmul v7.2d, v7.2d, v4.2d
+	WORD $0x6e64dd08 // fmul v8.2d, v8.2d, v4.2d
+	WORD $0x4ee7d56b // fsub v11.2d, v11.2d, v7.2d
+	WORD $0x4ee8d58c // fsub v12.2d, v12.2d, v8.2d
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropMomentumFloat64(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 96(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e60dd29 // fmul v9.2d, v9.2d, v0.2d
+	WORD $0x6e66ddd0 // fmul v16.2d, v14.2d, v6.2d
+	WORD $0x6e66ddf1 // fmul v17.2d, v15.2d, v6.2d
+	WORD $0x4e671e10 // bic v16.16b, v16.16b, v7.16b
+	WORD $0x4e671e31 // bic v17.16b, v17.16b, v7.16b
+	WORD $0x4ef0d508 // fsub v8.2d, v8.2d, v16.2d
+	WORD $0x4ef1d529 // fsub v9.2d, v9.2d, v17.2d
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e61dd6b // fmul v11.2d, v11.2d, v1.2d
+	WORD $0x6e62dd10 // fmul v16.2d, v8.2d, v2.2d
+	WORD $0x6e62dd31 // fmul v17.2d, v9.2d, v2.2d
+	WORD $0x6e68de10 // fmul v16.2d, v16.2d, v8.2d
+	WORD $0x6e69de31 // fmul v17.2d, v17.2d, v9.2d
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	WORD $0x4e71d56b // fadd v11.2d, v11.2d, v17.2d
+	WORD $0x6ee1f950 // fsqrt v16.2d, v10.2d
+	WORD $0x6ee1f971 // fsqrt v17.2d, v11.2d
+	WORD $0x4e63d610 // fadd v16.2d, v16.2d, v3.2d
+	WORD $0x4e63d631 // fadd v17.2d, v17.2d, v3.2d
+	WORD $0x6e70fd08 // fdiv v8.2d, v8.2d, v16.2d
+	WORD $0x6e71fd29 // fdiv v9.2d, v9.2d, v17.2d
+	WORD $0x6e64dd8c // fmul v12.2d, v12.2d, v4.2d
+	WORD $0x6e64ddad // fmul v13.2d, v13.2d, v4.2d
+	WORD $0x4e68d58c // fadd v12.2d, v12.2d, v8.2d
+	WORD $0x4e69d5ad // fadd v13.2d, v13.2d, v9.2d
+	WORD $0x6e65dd88 // fmul v8.2d, v12.2d, v5.2d
+	WORD $0x6e65dda9 // fmul v9.2d, v13.2d, v5.2d
+	WORD $0x4ee8d5ce // fsub v14.2d, v14.2d, v8.2d
+	WORD $0x4ee9d5ef // fsub v15.2d, v15.2d, v9.2d
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F13, 16(R8)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredFloat64(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 48(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 64(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4ee0d443 // fsub v3.2d, v2.2d, v0.2d
+	FMOVQ F3, 80(R4)
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 96(R4)
+	WORD $0x4ee0f820 // fabs v0.2d, v1.2d
+	MOVD $doubles<>+8(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x6ee0e442 // fcmgt v2.2d, v2.2d, v0.2d
+	FMOVQ F2, 112(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 128(R4)
+	MOVD $doubles<>+24(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 144(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R8), F14
+	FMOVQ 16(R8), F15
+	FMOVQ 0(R5), F16
+	FMOVQ 16(R5), F17
+	WORD $0x6e60dd4a // fmul v10.2d, v10.2d, v0.2d
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e65de12 // fmul v18.2d, v16.2d, v5.2d
+	WORD $0x6e65de33 // fmul v19.2d, v17.2d, v5.2d
+	WORD $0x4e661e52 // bic v18.16b, v18.16b, v6.16b
+	WORD $0x4e661e73 // bic v19.16b, v19.16b, v6.16b
+	WORD $0x4ef2d54a // fsub v10.2d, v10.2d, v18.2d
+	WORD $0x4ef3d56b // fsub v11.2d, v11.2d, v19.2d
+	WORD $0x6e61dd8c // fmul v12.2d, v12.2d, v1.2d
+	WORD $0x6e61ddad // fmul v13.2d, v13.2d, v1.2d
+	WORD $0x6e62dd52 // fmul v18.2d, v10.2d, v2.2d
+	WORD $0x6e62dd73 // fmul v19.2d, v11.2d, v2.2d
+	WORD $0x6e6ade52 // fmul v18.2d, v18.2d, v10.2d
+	WORD $0x6e6bde73 // fmul v19.2d, v19.2d, v11.2d
+	WORD $0x4e72d58c // fadd v12.2d, v12.2d, v18.2d
+	WORD $0x4e73d5ad // fadd v13.2d, v13.2d, v19.2d
+	VMOV V7.B16, V18.B16
+	WORD $0x6e6a1dd2 // bsl v18.16b, v14.16b, v10.16b
+	VMOV V7.B16, V19.B16
+	WORD $0x6e6b1df3 // bsl v19.16b, v15.16b, v11.16b
+	WORD $0x4eeed54e // fsub v14.2d, v10.2d, v14.2d
+	WORD $0x4eefd56f // fsub v15.2d, v11.2d, v15.2d
+	WORD $0x6e68ddce // fmul v14.2d, v14.2d, v8.2d
+	WORD $0x6e68ddef // fmul v15.2d, v15.2d, v8.2d
+	WORD $0x4e6ed652 // fadd v18.2d, v18.2d, v14.2d
+	WORD $0x4e6fd673 // fadd v19.2d, v19.2d, v15.2d
+	WORD $0x6e72de4e // fmul v14.2d, v18.2d, v18.2d
+	WORD $0x6e73de6f // fmul v15.2d, v19.2d, v19.2d
+	WORD $0x4eeed58e // fsub v14.2d, v12.2d, v14.2d
+	WORD $0x4eefd5af // fsub v15.2d, v13.2d, v15.2d
+	WORD $0x4e69e594 // fcmeq v20.2d, v12.2d, v9.2d
+	WORD $0x6e6e1d94 // bsl v20.16b, v12.16b, v14.16b
+	WORD $0x4e69e5ae // fcmeq v14.2d, v13.2d, v9.2d
+	WORD $0x6e6f1dae // bsl v14.16b, v13.16b, v15.16b
+	WORD $0x6ee1fa94 // fsqrt v20.2d, v20.2d
+	WORD $0x6ee1f9ce // fsqrt v14.2d, v14.2d
+	WORD $0x4e63d694 // fadd v20.2d, v20.2d, v3.2d
+	WORD $0x4e63d5ce // fadd v14.2d, v14.2d, v3.2d
+	WORD $0x6e74fd4a // fdiv v10.2d, v10.2d, v20.2d
+	WORD $0x6e6efd6b // fdiv v11.2d, v11.2d, v14.2d
+	WORD $0x6e64dd4a // fmul v10.2d, v10.2d, v4.2d
+	WORD $0x6e64dd6b // fmul v11.2d, v11.2d, v4.2d
+	WORD $0x4eead610 // fsub v16.2d, v16.2d, v10.2d
+	WORD $0x4eebd631 // fsub v17.2d, v17.2d, v11.2d
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	FMOVQ F16, 0(R5)
+	FMOVQ F17, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRmspropCenteredMomentumFloat64(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 48(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 64(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 80(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4ee0d443 // fsub v3.2d, v2.2d, v0.2d
+	FMOVQ F3, 96(R4)
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 112(R4)
+	WORD $0x4ee0f820 // fabs v0.2d, v1.2d
+	MOVD $doubles<>+8(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x6ee0e442 // fcmgt v2.2d, v2.2d, v0.2d
+	FMOVQ F2, 128(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 144(R4)
+	MOVD $doubles<>+24(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R9), F17
+	FMOVQ 16(R9), F18
+	FMOVQ 0(R5), F19
+	FMOVQ 16(R5), F20
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e66de75 // fmul v21.2d, v19.2d, v6.2d
+	WORD $0x6e66de96 // fmul v22.2d, v20.2d, v6.2d
+	WORD $0x4e671eb5 // bic v21.16b, v21.16b, v7.16b
+	WORD $0x4e671ed6 // bic v22.16b, v22.16b, v7.16b
+	WORD $0x4ef5d56b // fsub v11.2d, v11.2d, v21.2d
+	WORD $0x4ef6d58c // fsub v12.2d, v12.2d, v22.2d
+	WORD $0x6e61ddad // fmul v13.2d, v13.2d, v1.2d
+	WORD $0x6e61ddce // fmul v14.2d, v14.2d, v1.2d
+	WORD $0x6e62dd75 // fmul v21.2d, v11.2d, v2.2d
+	WORD $0x6e62dd96 // fmul v22.2d, v12.2d, v2.2d
+	WORD $0x6e6bdeb5 // fmul v21.2d, v21.2d, v11.2d
+	WORD $0x6e6cded6 // fmul v22.2d, v22.2d, v12.2d
+	WORD $0x4e75d5ad // fadd v13.2d, v13.2d, v21.2d
+	WORD $0x4e76d5ce // fadd v14.2d, v14.2d, v22.2d
+	VMOV V8.B16, V21.B16
+	WORD $0x6e6b1df5 // bsl v21.16b, v15.16b, v11.16b
+	VMOV V8.B16, V22.B16
+	WORD $0x6e6c1e16 // bsl v22.16b, v16.16b, v12.16b
+	WORD $0x4eefd56f // fsub v15.2d, v11.2d, v15.2d
+	WORD $0x4ef0d590 // fsub v16.2d, v12.2d, v16.2d
+	WORD $0x6e69ddef // fmul v15.2d, v15.2d, v9.2d
+	WORD $0x6e69de10 // fmul v16.2d, v16.2d, v9.2d
+	WORD $0x4e6fd6b5 // fadd v21.2d, v21.2d, v15.2d
+	WORD $0x4e70d6d6 // fadd v22.2d, v22.2d, v16.2d
+	WORD $0x6e75deaf // fmul v15.2d, v21.2d, v21.2d
+	WORD $0x6e76ded0 // fmul v16.2d, v22.2d, v22.2d
+	WORD $0x4eefd5af // fsub v15.2d, v13.2d, v15.2d
+	WORD $0x4ef0d5d0 // fsub v16.2d, v14.2d, v16.2d
+	WORD $0x4e6ae5b7 // fcmeq v23.2d, v13.2d, v10.2d
+	WORD $0x6e6f1db7 // bsl v23.16b, v13.16b, v15.16b
+	WORD $0x4e6ae5cf // fcmeq v15.2d, v14.2d, v10.2d
+	WORD $0x6e701dcf // bsl v15.16b, v14.16b, v16.16b
+	WORD $0x6ee1faf7 // fsqrt v23.2d, v23.2d
+	WORD $0x6ee1f9ef // fsqrt v15.2d, v15.2d
+	WORD $0x4e63d6f7 // fadd v23.2d, v23.2d, v3.2d
+	WORD $0x4e63d5ef // fadd v15.2d, v15.2d, v3.2d
+	WORD $0x6e77fd6b // fdiv v11.2d, v11.2d, v23.2d
+	WORD $0x6e6ffd8c // fdiv v12.2d, v12.2d, v15.2d
+	WORD $0x6e64de31 // fmul v17.2d, v17.2d, v4.2d
+	WORD $0x6e64de52 // fmul v18.2d, v18.2d, v4.2d
+	WORD $0x4e6bd631 // fadd v17.2d, v17.2d, v11.2d
+	WORD $0x4e6cd652 // fadd v18.2d, v18.2d, v12.2d
+	WORD $0x6e65de2b // fmul v11.2d, v17.2d, v5.2d
+	WORD $0x6e65de4c // fmul v12.2d, v18.2d, v5.2d
+	WORD $0x4eebd673 // fsub v19.2d, v19.2d, v11.2d
+	WORD $0x4eecd694 // fsub v20.2d, v20.2d, v12.2d
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F21, 0(R8)
+	FMOVQ F22, 16(R8)
+	FMOVQ F17, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonNadamFloat64(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 112(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 128(R4)
+	MOVD 80(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 144(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 160(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e60ddad // fmul v13.2d, v13.2d, v0.2d
+	WORD $0x6e6ade54 // fmul v20.2d, v18.2d, v10.2d
+	WORD $0x6e6ade75 // fmul v21.2d, v19.2d, v10.2d
+	WORD $0x4e6b1e94 // bic v20.16b, v20.16b, v11.16b
+	WORD $0x4e6b1eb5 // bic v21.16b, v21.16b, v11.16b
+	WORD $0x4ef4d58c // fsub v12.2d, v12.2d, v20.2d
+	WORD $0x4ef5d5ad // fsub v13.2d, v13.2d, v21.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e62ddef // fmul v15.2d, v15.2d, v2.2d
+	WORD $0x6e63dd94 // fmul v20.2d, v12.2d, v3.2d
+	WORD $0x6e63ddb5 // fmul v21.2d, v13.2d, v3.2d
+	WORD $0x4e74d5ce // fadd v14.2d, v14.2d, v20.2d
+	WORD $0x4e75d5ef // fadd v15.2d, v15.2d, v21.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x6e64de31 // fmul v17.2d, v17.2d, v4.2d
+	WORD $0x6e65dd94 // fmul v20.2d, v12.2d, v5.2d
+	WORD $0x6e65ddb5 // fmul v21.2d, v13.2d, v5.2d
+	WORD $0x6e6cde94 // fmul v20.2d, v20.2d, v12.2d
+	WORD $0x6e6ddeb5 // fmul v21.2d, v21.2d, v13.2d
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	WORD $0x4e75d631 // fadd v17.2d, v17.2d, v21.2d
+	WORD $0x6e69dd8c // fmul v12.2d, v12.2d, v9.2d
+	WORD $0x6e69ddad // fmul v13.2d, v13.2d, v9.2d
+	WORD $0x6e68ddd4 // fmul v20.2d, v14.2d, v8.2d
+	WORD $0x6e68ddf5 // fmul v21.2d, v15.2d, v8.2d
+	WORD $0x4e74d58c // fadd v12.2d, v12.2d, v20.2d
+	WORD $0x4e75d5ad // fadd v13.2d, v13.2d, v21.2d
+	WORD $0x6ee1fa14 // fsqrt v20.2d, v16.2d
+	WORD $0x6ee1fa35 // fsqrt v21.2d, v17.2d
+	WORD $0x6e66de94 // fmul v20.2d, v20.2d, v6.2d
+	WORD $0x6e66deb5 // fmul v21.2d, v21.2d, v6.2d
+	WORD $0x4e67d694 // fadd v20.2d, v20.2d, v7.2d
+	WORD $0x4e67d6b5 // fadd v21.2d, v21.2d, v7.2d
+	WORD $0x6e74fd8c // fdiv v12.2d, v12.2d, v20.2d
+	WORD $0x6e75fdad // fdiv v13.2d, v13.2d, v21.2d
+	WORD $0x6e61de52 // fmul v18.2d, v18.2d, v1.2d
+	WORD $0x6e61de73 // fmul v19.2d, v19.2d, v1.2d
+	WORD $0x4eecd652 // fsub v18.2d, v18.2d, v12.2d
+	WORD $0x4eedd673 // fsub v19.2d, v19.2d, v13.2d
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRadamFloat64(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 112(R4)
+	MOVD 80(R1), R3
+	VDUP R3, V1.D2
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4ee0d443 // fsub v3.2d, v2.2d, v0.2d
+	FMOVQ F3, 128(R4)
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 144(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 160(R4)
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	FMOVQ F1, 176(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	FMOVQ 176(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	FMOVQ 16(R6), F13
+	FMOVQ 0(R7), F14
+	FMOVQ 16(R7), F15
+	FMOVQ 0(R8), F16
+	FMOVQ 16(R8), F17
+	FMOVQ 0(R5), F18
+	FMOVQ 16(R5), F19
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e60ddad // fmul v13.2d, v13.2d, v0.2d
+	WORD $0x6e68de54 // fmul v20.2d, v18.2d, v8.2d
+	WORD $0x6e68de75 // fmul v21.2d, v19.2d, v8.2d
+	WORD $0x4e691e94 // bic v20.16b, v20.16b, v9.16b
+	WORD $0x4e691eb5 // bic v21.16b, v21.16b, v9.16b
+	WORD $0x4ef4d58c // fsub v12.2d, v12.2d, v20.2d
+	WORD $0x4ef5d5ad // fsub v13.2d, v13.2d, v21.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x6e64de31 // fmul v17.2d, v17.2d, v4.2d
+	WORD $0x6e65dd94 // fmul v20.2d, v12.2d, v5.2d
+	WORD $0x6e65ddb5 // fmul v21.2d, v13.2d, v5.2d
+	WORD $0x6e6cde94 // fmul v20.2d, v20.2d, v12.2d
+	WORD $0x6e6ddeb5 // fmul v21.2d, v21.2d, v13.2d
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	WORD $0x4e75d631 // fadd v17.2d, v17.2d, v21.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e62ddef // fmul v15.2d, v15.2d, v2.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x6e63ddad // fmul v13.2d, v13.2d, v3.2d
+	WORD $0x4e6cd5ce // fadd v14.2d, v14.2d, v12.2d
+	WORD $0x4e6dd5ef // fadd v15.2d, v15.2d, v13.2d
+	WORD $0x6ee1fa0c // fsqrt v12.2d, v16.2d
+	WORD $0x6ee1fa2d // fsqrt v13.2d, v17.2d
+	WORD $0x4e66d58c // fadd v12.2d, v12.2d, v6.2d
+	WORD $0x4e66d5ad // fadd v13.2d, v13.2d, v6.2d
+	VMOV V11.B16, V20.B16
+	WORD $0x6e6c1d54 // bsl v20.16b, v10.16b, v12.16b
+	VMOV V11.B16, V12.B16
+	WORD $0x6e6d1d4c // bsl v12.16b, v10.16b, v13.16b
+	WORD $0x6e67ddcd // fmul v13.2d, v14.2d, v7.2d
+	WORD $0x6e67ddf5 // fmul v21.2d, v15.2d, v7.2d
+	WORD $0x6e74fdad // fdiv v13.2d, v13.2d, v20.2d
+	WORD $0x6e6cfeb5 // fdiv v21.2d, v21.2d, v12.2d
+	WORD $0x6e61de52 // fmul v18.2d, v18.2d, v1.2d
+	WORD $0x6e61de73 // fmul v19.2d, v19.2d, v1.2d
+	WORD $0x4eedd652 // fsub v18.2d, v18.2d, v13.2d
+	WORD $0x4ef5d673 // fsub v19.2d, v19.2d, v21.2d
+	FMOVQ F14, 0(R7)
+	FMOVQ F15, 16(R7)
+	FMOVQ F16, 0(R8)
+	FMOVQ F17, 16(R8)
+	FMOVQ F18, 0(R5)
+	FMOVQ F19, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdadeltaFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 80(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 96(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 0(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e63dce7 // fmul v7.2d, v7.2d, v3.2d
+	WORD $0x6e63dd08 // fmul v8.2d, v8.2d, v3.2d
+	WORD $0x6e65ddaf // fmul v15.2d, v13.2d, v5.2d
+	WORD $0x6e65ddd0 // fmul v16.2d, v14.2d, v5.2d
+	WORD $0x4e661def // bic v15.16b, v15.16b, v6.16b
+	WORD $0x4e661e10 // bic v16.16b, v16.16b, v6.16b
+	WORD $0x4eefd4e7 // fsub v7.2d, v7.2d, v15.2d
+	WORD $0x4ef0d508 // fsub v8.2d, v8.2d, v16.2d
+	WORD $0x6e60dd29 // fmul v9.2d, v9.2d, v0.2d
+	WORD $0x6e60dd4a // fmul v10.2d, v10.2d, v0.2d
+	WORD $0x6e61dcef // fmul v15.2d, v7.2d, v1.2d
+	WORD $0x6e61dd10 // fmul v16.2d, v8.2d, v1.2d
+	WORD $0x6e67ddef // fmul v15.2d, v15.2d, v7.2d
+	WORD $0x6e68de10 // fmul v16.2d, v16.2d, v8.2d
+	WORD $0x4e6fd529 // fadd v9.2d, v9.2d, v15.2d
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	WORD $0x4e62d56f // fadd v15.2d, v11.2d, v2.2d
+	WORD $0x4e62d590 // fadd v16.2d, v12.2d, v2.2d
+	WORD $0x6ee1f9ef // fsqrt v15.2d, v15.2d
+	WORD $0x6ee1fa10 // fsqrt v16.2d, v16.2d
+	WORD $0x4e62d531 // fadd v17.2d, v9.2d, v2.2d
+	WORD $0x4e62d552 // fadd v18.2d, v10.2d, v2.2d
+	WORD $0x6ee1fa31 // fsqrt v17.2d, v17.2d
+	WORD $0x6ee1fa52 // fsqrt v18.2d, v18.2d
+	WORD $0x6e71fdef // fdiv v15.2d, v15.2d, v17.2d
+	WORD $0x6e72fe10 // fdiv v16.2d, v16.2d, v18.2d
+	WORD $0x6e67ddef // fmul v15.2d, v15.2d, v7.2d
+	WORD $0x6e68de10 // fmul v16.2d, v16.2d, v8.2d
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e61dde7 // fmul v7.2d, v15.2d, v1.2d
+	WORD $0x6e61de08 // fmul v8.2d, v16.2d, v1.2d
+	WORD $0x6e6fdce7 // fmul v7.2d, v7.2d, v15.2d
+	WORD $0x6e70dd08 // fmul v8.2d, v8.2d, v16.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e68d58c // fadd v12.2d, v12.2d, v8.2d
+	WORD $0x6e64ddef // fmul v15.2d, v15.2d, v4.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x4eefd5ad // fsub v13.2d, v13.2d, v15.2d
+	WORD $0x4ef0d5ce // fsub v14.2d, v14.2d, v16.2d
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAsgdFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4ee0d443 // fsub v3.2d, v2.2d, v0.2d
+	FMOVQ F3, 64(R4)
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 80(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	WORD $0x4e60e421 // fcmeq v1.2d, v1.2d, v0.2d
+	FMOVQ F1, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e64dd6d // fmul v13.2d, v11.2d, v4.2d
+	WORD $0x6e64dd8e // fmul v14.2d, v12.2d, v4.2d
+	WORD $0x4e651dad // bic v13.16b, v13.16b, v5.16b
+	WORD $0x4e651dce // bic v14.16b, v14.16b, v5.16b
+	WORD $0x4eedd4e7 // fsub v7.2d, v7.2d, v13.2d
+	WORD $0x4eeed508 // fsub v8.2d, v8.2d, v14.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x6e61dd6b // fmul v11.2d, v11.2d, v1.2d
+	WORD $0x6e61dd8c // fmul v12.2d, v12.2d, v1.2d
+	WORD $0x4ee7d56b // fsub v11.2d, v11.2d, v7.2d
+	WORD $0x4ee8d58c // fsub v12.2d, v12.2d, v8.2d
+	WORD $0x4ee9d567 // fsub v7.2d, v11.2d, v9.2d
+	WORD $0x4eead588 // fsub v8.2d, v12.2d, v10.2d
+	WORD $0x6e63dce7 // fmul v7.2d, v7.2d, v3.2d
+	WORD $0x6e63dd08 // fmul v8.2d, v8.2d, v3.2d
+	WORD $0x4e67d529 // fadd v9.2d, v9.2d, v7.2d
+	WORD $0x4e68d54a // fadd v10.2d, v10.2d, v8.2d
+	VMOV V6.B16, V7.B16
+	WORD $0x6e691d67 // bsl v7.16b, v11.16b, v9.16b
+	VMOV V6.B16, V8.B16
+	WORD $0x6e6a1d88 // bsl v8.16b, v12.16b, v10.16b
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonRpropFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 80(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 96(R4)
+	FMOVQ 80(R4), F0
+	FMOVQ 48(R4), F1
+	FMOVQ 64(R4), F2
+	FMOVQ 0(R4), F3
+	FMOVQ 16(R4), F4
+	FMOVQ 32(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e63dce7 // fmul v7.2d, v7.2d, v3.2d
+	WORD $0x6e63dd08 // fmul v8.2d, v8.2d, v3.2d
+	WORD $0x6e69dce9 // fmul v9.2d, v7.2d, v9.2d
+	WORD $0x6e6add0a // fmul v10.2d, v8.2d, v10.2d
+	WORD $0x6ee0e52f // fcmgt v15.2d, v9.2d, v0.2d
+	WORD $0x6e661caf // bsl v15.16b, v5.16b, v6.16b
+	WORD $0x6ee0e550 // fcmgt v16.2d, v10.2d, v0.2d
+	WORD $0x6e661cb0 // bsl v16.16b, v5.16b, v6.16b
+	WORD $0x6ee9e409 // fcmgt v9.2d, v0.2d, v9.2d
+	VMOV V9.B16, V17.B16
+	WORD $0x6e6f1c91 // bsl v17.16b, v4.16b, v15.16b
+	WORD $0x6eeae40a // fcmgt v10.2d, v0.2d, v10.2d
+	VMOV V10.B16, V15.B16
+	WORD $0x6e701c8f // bsl v15.16b, v4.16b, v16.16b
+	WORD $0x6e71dd6b // fmul v11.2d, v11.2d, v17.2d
+	WORD $0x6e6fdd8c // fmul v12.2d, v12.2d, v15.2d
+	WORD $0x6eebe42f // fcmgt v15.2d, v1.2d, v11.2d
+	WORD $0x6e6b1c2f // bsl v15.16b, v1.16b, v11.16b
+	WORD $0x6eece42b // fcmgt v11.2d, v1.2d, v12.2d
+	WORD $0x6e6c1c2b // bsl v11.16b, v1.16b, v12.16b
+	WORD $0x6ee2e5ec // fcmgt v12.2d, v15.2d, v2.2d
+	WORD $0x6e6f1c4c // bsl v12.16b, v2.16b, v15.16b
+	WORD $0x6ee2e56f // fcmgt v15.2d, v11.2d, v2.2d
+	WORD $0x6e6b1c4f // bsl v15.16b, v2.16b, v11.16b
+	WORD $0x4e691ce7 // bic v7.16b, v7.16b, v9.16b
+	WORD $0x4e6a1d08 // bic v8.16b, v8.16b, v10.16b
+	WORD $0x4eecd409 // fsub v9.2d, v0.2d, v12.2d
+	WORD $0x4eefd40a // fsub v10.2d, v0.2d, v15.2d
+	WORD $0x6ee0e4eb // fcmgt v11.2d, v7.2d, v0.2d
+	WORD $0x4e2b1d8b // and v11.16b, v12.16b, v11.16b
+	WORD $0x6ee0e510 // fcmgt v16.2d, v8.2d, v0.2d
+	WORD $0x4e301df0 // and v16.16b, v15.16b, v16.16b
+	WORD $0x6ee7e411 // fcmgt v17.2d, v0.2d, v7.2d
+	WORD $0x6e6b1d31 // bsl v17.16b, v9.16b, v11.16b
+	WORD $0x6ee8e409 // fcmgt v9.2d, v0.2d, v8.2d
+	WORD $0x6e701d49 // bsl v9.16b, v10.16b, v16.16b
+	WORD $0x4ef1d5ad // fsub v13.2d, v13.2d, v17.2d
+	WORD $0x4ee9d5ce // fsub v14.2d, v14.2d, v9.2d
+	FMOVQ F7, 0(R7)
+	FMOVQ F8, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F15, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamwScheduleFreeFloat64(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	MOVD 56(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 96(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V2.D2
+	FMOVQ F2, 112(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x4e62e400 // fcmeq v0.2d, v0.2d, v2.2d
+	FMOVQ F0, 128(R4)
+	WORD $0x4ee0f820 // fabs v0.2d, v1.2d
+	MOVD $doubles<>+8(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x6ee0e442 // fcmgt v2.2d, v2.2d, v0.2d
+	FMOVQ F2, 144(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
+	FMOVQ F2, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e61ddef // fmul v15.2d, v15.2d, v1.2d
+	WORD $0x6e61de10 // fmul v16.2d, v16.2d, v1.2d
+	WORD $0x6e62dd73 // fmul v19.2d, v11.2d, v2.2d
+	WORD $0x6e62dd94 // fmul v20.2d, v12.2d, v2.2d
+	WORD $0x6e6bde73 // fmul v19.2d, v19.2d, v11.2d
+	WORD $0x6e6cde94 // fmul v20.2d, v20.2d, v12.2d
+	WORD $0x4e73d5ef // fadd v15.2d, v15.2d, v19.2d
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	WORD $0x6ee1f9f3 // fsqrt v19.2d, v15.2d
+	WORD $0x6ee1fa14 // fsqrt v20.2d, v16.2d
+	WORD $0x6e63de73 // fmul v19.2d, v19.2d, v3.2d
+	WORD $0x6e63de94 // fmul v20.2d, v20.2d, v3.2d
+	WORD $0x4e64d673 // fadd v19.2d, v19.2d, v4.2d
+	WORD $0x4e64d694 // fadd v20.2d, v20.2d, v4.2d
+	WORD $0x6e73fd6b // fdiv v11.2d, v11.2d, v19.2d
+	WORD $0x6e74fd8c // fdiv v12.2d, v12.2d, v20.2d
+	WORD $0x6e65de33 // fmul v19.2d, v17.2d, v5.2d
+	WORD $0x6e65de54 // fmul v20.2d, v18.2d, v5.2d
+	WORD $0x4e681e73 // bic v19.16b, v19.16b, v8.16b
+	WORD $0x4e681e94 // bic v20.16b, v20.16b, v8.16b
+	WORD $0x4e73d56b // fadd v11.2d, v11.2d, v19.2d
+	WORD $0x4e74d58c // fadd v12.2d, v12.2d, v20.2d
+	VMOV V9.B16, V19.B16
+	WORD $0x6e6d1e33 // bsl v19.16b, v17.16b, v13.16b
+	VMOV V9.B16, V20.B16
+	WORD $0x6e6e1e54 // bsl v20.16b, v18.16b, v14.16b
+	WORD $0x4ef1d5b1 // fsub v17.2d, v13.2d, v17.2d
+	WORD $0x4ef2d5d2 // fsub v18.2d, v14.2d, v18.2d
+	WORD $0x6e6ade31 // fmul v17.2d, v17.2d, v10.2d
+	WORD $0x6e6ade52 // fmul v18.2d, v18.2d, v10.2d
+	WORD $0x4e71d673 // fadd v19.2d, v19.2d, v17.2d
+	WORD $0x4e72d694 // fadd v20.2d, v20.2d, v18.2d
+	WORD $0x6e67dd71 // fmul v17.2d, v11.2d, v7.2d
+	WORD $0x6e67dd92 // fmul v18.2d, v12.2d, v7.2d
+	WORD $0x4ef1d673 // fsub v19.2d, v19.2d, v17.2d
+	WORD $0x4ef2d694 // fsub v20.2d, v20.2d, v18.2d
+	WORD $0x6e66dd6b // fmul v11.2d, v11.2d, v6.2d
+	WORD $0x6e66dd8c // fmul v12.2d, v12.2d, v6.2d
+	WORD $0x4eebd5ad // fsub v13.2d, v13.2d, v11.2d
+	WORD $0x4eecd5ce // fsub v14.2d, v14.2d, v12.2d
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F19, 0(R5)
+	FMOVQ F20, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonScheduleFreeSwitchFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	WORD $0x4ee0f801 // fabs v1.2d, v0.2d
+	MOVD $doubles<>+8(SB), R3
+	VLD1R (R3), [V2.D2]
+	WORD $0x6ee1e442 // fcmgt v2.2d, v2.2d, v1.2d
+	FMOVQ F2, 0(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee1d401 // fsub v1.2d, v0.2d, v1.2d
+	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
+	FMOVQ F2, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	VMOV V0.B16, V6.B16
+	WORD $0x6e621c86 // bsl v6.16b, v4.16b, v2.16b
+	VMOV V0.B16, V7.B16
+	WORD $0x6e631ca7 // bsl v7.16b, v5.16b, v3.16b
+	WORD $0x4ee4d444 // fsub v4.2d, v2.2d, v4.2d
+	WORD $0x4ee5d465 // fsub v5.2d, v3.2d, v5.2d
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
+	FMOVQ F2, 0(R6)
+	FMOVQ F3, 16(R6)
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSparseAdamFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	FMOVQ 0(R5), F13
+	FMOVQ 16(R5), F14
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x6e64dcef // fmul v15.2d, v7.2d, v4.2d
+	WORD $0x6e64dd10 // fmul v16.2d, v8.2d, v4.2d
+	WORD $0x6e67ddef // fmul v15.2d, v15.2d, v7.2d
+	WORD $0x6e68de10 // fmul v16.2d, v16.2d, v8.2d
+	WORD $0x4e6fd56b // fadd v11.2d, v11.2d, v15.2d
+	WORD $0x4e70d58c // fadd v12.2d, v12.2d, v16.2d
+	WORD $0x6e61dd29 // fmul v9.2d, v9.2d, v1.2d
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4e67d529 // fadd v9.2d, v9.2d, v7.2d
+	WORD $0x4e68d54a // fadd v10.2d, v10.2d, v8.2d
+	WORD $0x6e66dd27 // fmul v7.2d, v9.2d, v6.2d
+	WORD $0x6e66dd48 // fmul v8.2d, v10.2d, v6.2d
+	WORD $0x6ee1f96f // fsqrt v15.2d, v11.2d
+	WORD $0x6ee1f990 // fsqrt v16.2d, v12.2d
+	WORD $0x4e65d5ef // fadd v15.2d, v15.2d, v5.2d
+	WORD $0x4e65d610 // fadd v16.2d, v16.2d, v5.2d
+	WORD $0x6e6ffce7 // fdiv v7.2d, v7.2d, v15.2d
+	WORD $0x6e70fd08 // fdiv v8.2d, v8.2d, v16.2d
+	WORD $0x4ee7d5ad // fsub v13.2d, v13.2d, v7.2d
+	WORD $0x4ee8d5ce // fsub v14.2d, v14.2d, v8.2d
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R8)
+	FMOVQ F12, 16(R8)
+	FMOVQ F13, 0(R5)
+	FMOVQ F14, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonDescentMomentumFloat64(SB), 0, $64-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-64(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	B test
+
+loop:
+	FMOVQ 0(R6), F3
+	FMOVQ 16(R6), F4
+	FMOVQ 0(R7), F5
+	FMOVQ 16(R7), F6
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x6e61dcc6 // fmul v6.2d, v6.2d, v1.2d
+	WORD $0x6e62dc63 // fmul v3.2d, v3.2d, v2.2d
+	WORD $0x6e62dc84 // fmul v4.2d, v4.2d, v2.2d
+	WORD $0x4e63d4a5 // fadd v5.2d, v5.2d, v3.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x4ee5d4e7 // fsub v7.2d, v7.2d, v5.2d
+	WORD $0x4ee6d508 // fsub v8.2d, v8.2d, v6.2d
+	FMOVQ F5, 0(R7)
+	FMOVQ F6, 16(R7)
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdafactorDescentMomentumFloat64(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 112(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	FMOVQ 16(R6), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	FMOVQ 0(R8), F12
+	FMOVQ 16(R8), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e64dd08 // fmul v8.2d, v8.2d, v4.2d
+	WORD $0x6e64dd29 // fmul v9.2d, v9.2d, v4.2d
+	WORD $0x6e65dd4a // fmul v10.2d, v10.2d, v5.2d
+	WORD $0x6e65dd6b // fmul v11.2d, v11.2d, v5.2d
+	WORD $0x6e66dd10 // fmul v16.2d, v8.2d, v6.2d
+	WORD $0x6e66dd31 // fmul v17.2d, v9.2d, v6.2d
+	WORD $0x6e68de10 // fmul v16.2d, v16.2d, v8.2d
+	WORD $0x6e69de31 // fmul v17.2d, v17.2d, v9.2d
+	WORD $0x4e70d54a // fadd v10.2d, v10.2d, v16.2d
+	WORD $0x4e71d56b // fadd v11.2d, v11.2d, v17.2d
+	WORD $0x4e67d54a // fadd v10.2d, v10.2d, v7.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x6ee0e550 // fcmgt v16.2d, v10.2d, v0.2d
+	WORD $0x6e601d50 // bsl v16.16b, v10.16b, v0.16b
+	WORD $0x6ee0e571 // fcmgt v17.2d, v11.2d, v0.2d
+	WORD $0x6e601d71 // bsl v17.16b, v11.16b, v0.16b
+	WORD $0x4e6ae552 // fcmeq v18.2d, v10.2d, v10.2d
+	WORD $0x6e6a1e12 // bsl v18.16b, v16.16b, v10.16b
+	WORD $0x4e6be570 // fcmeq v16.2d, v11.2d, v11.2d
+	WORD $0x6e6b1e30 // bsl v16.16b, v17.16b, v11.16b
+	WORD $0x6ee1fa52 // fsqrt v18.2d, v18.2d
+	WORD $0x6ee1fa10 // fsqrt v16.2d, v16.2d
+	WORD $0x6e72fd08 // fdiv v8.2d, v8.2d, v18.2d
+	WORD $0x6e70fd29 // fdiv v9.2d, v9.2d, v16.2d
+	WORD $0x6e62dd8c // fmul v12.2d, v12.2d, v2.2d
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e63dd08 // fmul v8.2d, v8.2d, v3.2d
+	WORD $0x6e63dd29 // fmul v9.2d, v9.2d, v3.2d
+	WORD $0x4e68d58c // fadd v12.2d, v12.2d, v8.2d
+	WORD $0x4e69d5ad // fadd v13.2d, v13.2d, v9.2d
+	WORD $0x6e61ddce // fmul v14.2d, v14.2d, v1.2d
+	WORD $0x6e61ddef // fmul v15.2d, v15.2d, v1.2d
+	WORD $0x4eecd5ce // fsub v14.2d, v14.2d, v12.2d
+	WORD $0x4eedd5ef // fsub v15.2d, v15.2d, v13.2d
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	FMOVQ F12, 0(R8)
+	FMOVQ F13, 16(R8)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonDescentFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e61dc42 // fmul v2.2d, v2.2d, v1.2d
+	WORD $0x6e61dc63 // fmul v3.2d, v3.2d, v1.2d
+	WORD $0x4ee2d484 // fsub v4.2d, v4.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMuonFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 48(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x6e60dcc6 // fmul v6.2d, v6.2d, v0.2d
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e62dc84 // fmul v4.2d, v4.2d, v2.2d
+	WORD $0x6e62dca5 // fmul v5.2d, v5.2d, v2.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
+	WORD $0x6e60dcc8 // fmul v8.2d, v6.2d, v0.2d
+	WORD $0x6e60dce9 // fmul v9.2d, v7.2d, v0.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
+	VMOV V3.B16, V4.B16
+	WORD $0x6e681cc4 // bsl v4.16b, v6.16b, v8.16b
+	VMOV V3.B16, V5.B16
+	WORD $0x6e691ce5 // bsl v5.16b, v7.16b, v9.16b
+	FMOVQ F6, 0(R7)
+	FMOVQ F7, 16(R7)
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdafactorDescentFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	FMOVQ 96(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 0(R5), F11
+	FMOVQ 16(R5), F12
+	WORD $0x6e63dce7 // fmul v7.2d, v7.2d, v3.2d
+	WORD $0x6e63dd08 // fmul v8.2d, v8.2d, v3.2d
+	WORD $0x6e64dd29 // fmul v9.2d, v9.2d, v4.2d
+	WORD $0x6e64dd4a // fmul v10.2d, v10.2d, v4.2d
+	WORD $0x6e65dced // fmul v13.2d, v7.2d, v5.2d
+	WORD $0x6e65dd0e // fmul v14.2d, v8.2d, v5.2d
+	WORD $0x6e67ddad // fmul v13.2d, v13.2d, v7.2d
+	WORD $0x6e68ddce // fmul v14.2d, v14.2d, v8.2d
+	WORD $0x4e6dd529 // fadd v9.2d, v9.2d, v13.2d
+	WORD $0x4e6ed54a // fadd v10.2d, v10.2d, v14.2d
+	WORD $0x4e66d529 // fadd v9.2d, v9.2d, v6.2d
+	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
+	WORD $0x6ee0e52d // fcmgt v13.2d, v9.2d, v0.2d
+	WORD $0x6e601d2d // bsl v13.16b, v9.16b, v0.16b
+	WORD $0x6ee0e54e // fcmgt v14.2d, v10.2d, v0.2d
+	WORD $0x6e601d4e // bsl v14.16b, v10.16b, v0.16b
+	WORD $0x4e69e52f // fcmeq v15.2d, v9.2d, v9.2d
+	WORD $0x6e691daf // bsl v15.16b, v13.16b, v9.16b
+	WORD $0x4e6ae54d // fcmeq v13.2d, v10.2d, v10.2d
+	WORD $0x6e6a1dcd // bsl v13.16b, v14.16b, v10.16b
+	WORD $0x6ee1f9ef // fsqrt v15.2d, v15.2d
+	WORD $0x6ee1f9ad // fsqrt v13.2d, v13.2d
+	WORD $0x6e6ffce7 // fdiv v7.2d, v7.2d, v15.2d
+	WORD $0x6e6dfd08 // fdiv v8.2d, v8.2d, v13.2d
+	WORD $0x6e61dd6b // fmul v11.2d, v11.2d, v1.2d
+	WORD $0x6e61dd8c // fmul v12.2d, v12.2d, v1.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4ee7d56b // fsub v11.2d, v11.2d, v7.2d
+	WORD $0x4ee8d58c // fsub v12.2d, v12.2d, v8.2d
+	FMOVQ F9, 0(R7)
+	FMOVQ F10, 16(R7)
+	FMOVQ F11, 0(R5)
+	FMOVQ F12, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamWithCopyFloat64(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	MOVD 16(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 96(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 112(R4)
+	MOVD 72(R1), R3
+	VDUP R3, V1.D2
+	FMOVQ F1, 128(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	WORD $0x4ee0d422 // fsub v2.2d, v1.2d, v0.2d
+	FMOVQ F2, 144(R4)
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	FMOVQ F0, 160(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	FMOVQ 160(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	FMOVQ 16(R6), F12
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 0(R8), F15
+	FMOVQ 16(R8), F16
+	FMOVQ 0(R5), F17
+	FMOVQ 16(R5), F18
+	WORD $0x6e60dd6b // fmul v11.2d, v11.2d, v0.2d
+	WORD $0x6e60dd8c // fmul v12.2d, v12.2d, v0.2d
+	WORD $0x6e69de33 // fmul v19.2d, v17.2d, v9.2d
+	WORD $0x6e69de54 // fmul v20.2d, v18.2d, v9.2d
+	WORD $0x4e6a1e73 // bic v19.16b, v19.16b, v10.16b
+	WORD $0x4e6a1e94 // bic v20.16b, v20.16b, v10.16b
+	WORD $0x4ef3d56b // fsub v11.2d, v11.2d, v19.2d
+	WORD $0x4ef4d58c // fsub v12.2d, v12.2d, v20.2d
+	WORD $0x6e64ddef // fmul v15.2d, v15.2d, v4.2d
+	WORD $0x6e64de10 // fmul v16.2d, v16.2d, v4.2d
+	WORD $0x6e65dd73 // fmul v19.2d, v11.2d, v5.2d
+	WORD $0x6e65dd94 // fmul v20.2d, v12.2d, v5.2d
+	WORD $0x6e6bde73 // fmul v19.2d, v19.2d, v11.2d
+	WORD $0x6e6cde94 // fmul v20.2d, v20.2d, v12.2d
+	WORD $0x4e73d5ef // fadd v15.2d, v15.2d, v19.2d
+	WORD $0x4e74d610 // fadd v16.2d, v16.2d, v20.2d
+	WORD $0x6e62ddad // fmul v13.2d, v13.2d, v2.2d
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e63dd6b // fmul v11.2d, v11.2d, v3.2d
+	WORD $0x6e63dd8c // fmul v12.2d, v12.2d, v3.2d
+	WORD $0x4e6bd5ad // fadd v13.2d, v13.2d, v11.2d
+	WORD $0x4e6cd5ce // fadd v14.2d, v14.2d, v12.2d
+	WORD $0x6ee1f9eb // fsqrt v11.2d, v15.2d
+	WORD $0x6ee1fa0c // fsqrt v12.2d, v16.2d
+	WORD $0x6e66dd6b // fmul v11.2d, v11.2d, v6.2d
+	WORD $0x6e66dd8c // fmul v12.2d, v12.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e67d58c // fadd v12.2d, v12.2d, v7.2d
+	WORD $0x6e68ddb3 // fmul v19.2d, v13.2d, v8.2d
+	WORD $0x6e68ddd4 // fmul v20.2d, v14.2d, v8.2d
+	WORD $0x6e6bfe73 // fdiv v19.2d, v19.2d, v11.2d
+	WORD $0x6e6cfe94 // fdiv v20.2d, v20.2d, v12.2d
+	WORD $0x6e61de31 // fmul v17.2d, v17.2d, v1.2d
+	WORD $0x6e61de52 // fmul v18.2d, v18.2d, v1.2d
+	WORD $0x4ef3d631 // fsub v17.2d, v17.2d, v19.2d
+	WORD $0x4ef4d652 // fsub v18.2d, v18.2d, v20.2d
+	FMOVQ F13, 0(R7)
+	FMOVQ F14, 16(R7)
+	FMOVQ F15, 0(R8)
+	FMOVQ F16, 16(R8)
+	FMOVQ F17, 0(R9)
+	FMOVQ F18, 16(R9)
+	FMOVQ F17, 0(R5)
+	FMOVQ F18, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonLionBySignBitFloat64(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V1.D2]
+	FMOVQ F1, 112(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V2.D2]
+	FMOVQ F2, 128(R4)
+	WORD $0x4ee0d421 // fsub v1.2d, v1.2d, v0.2d
+	FMOVQ F1, 144(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 80(R4), F6
+	FMOVQ 96(R4), F7
+	FMOVQ 128(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	FMOVQ 0(R7), F12
+	FMOVQ 16(R7), F13
+	FMOVQ 0(R5), F14
+	FMOVQ 16(R5), F15
+	WORD $0x6e61dd4a // fmul v10.2d, v10.2d, v1.2d
+	WORD $0x6e61dd6b // fmul v11.2d, v11.2d, v1.2d
+	WORD $0x6e63dd90 // fmul v16.2d, v12.2d, v3.2d
+	WORD $0x6e63ddb1 // fmul v17.2d, v13.2d, v3.2d
+	WORD $0x6e64dd52 // fmul v18.2d, v10.2d, v4.2d
+	WORD $0x6e64dd73 // fmul v19.2d, v11.2d, v4.2d
+	WORD $0x4e72d610 // fadd v16.2d, v16.2d, v18.2d
+	WORD $0x4e73d631 // fadd v17.2d, v17.2d, v19.2d
+	WORD $0x6e70fd12 // fdiv v18.2d, v8.2d, v16.2d
+	WORD $0x6e71fd13 // fdiv v19.2d, v8.2d, v17.2d
+	WORD $0x4e60e614 // fcmeq v20.2d, v16.2d, v0.2d
+	WORD $0x6e701e54 // bsl v20.16b, v18.16b, v16.16b
+	WORD $0x4e60e630 // fcmeq v16.2d, v17.2d, v0.2d
+	WORD $0x6e711e70 // bsl v16.16b, v19.16b, v17.16b
+	WORD $0x6ef4e414 // fcmgt v20.2d, v0.2d, v20.2d
+	WORD $0x6e671d34 // bsl v20.16b, v9.16b, v7.16b
+	WORD $0x6ef0e410 // fcmgt v16.2d, v0.2d, v16.2d
+	WORD $0x6e671d30 // bsl v16.16b, v9.16b, v7.16b
+	WORD $0x6e62ddce // fmul v14.2d, v14.2d, v2.2d
+	WORD $0x6e62ddef // fmul v15.2d, v15.2d, v2.2d
+	WORD $0x4ef4d5ce // fsub v14.2d, v14.2d, v20.2d
+	WORD $0x4ef0d5ef // fsub v15.2d, v15.2d, v16.2d
+	WORD $0x6e65dd8c // fmul v12.2d, v12.2d, v5.2d
+	WORD $0x6e65ddad // fmul v13.2d, v13.2d, v5.2d
+	WORD $0x6e66dd4a // fmul v10.2d, v10.2d, v6.2d
+	WORD $0x6e66dd6b // fmul v11.2d, v11.2d, v6.2d
+	WORD $0x4e6ad58c // fadd v12.2d, v12.2d, v10.2d
+	WORD $0x4e6bd5ad // fadd v13.2d, v13.2d, v11.2d
+	FMOVQ F12, 0(R7)
+	FMOVQ F13, 16(R7)
+	FMOVQ F14, 0(R5)
+	FMOVQ F15, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonTouchFloat64(SB), 0, $32-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-32(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	WORD $0x4e60e400 // fcmeq v0.2d, v0.2d, v0.2d
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R4), F0
+	B test
+
+loop:
+	FMOVQ 0(R6), F1
+	FMOVQ 16(R6), F2
+	FMOVQ 0(R7), F3
+	FMOVQ 16(R7), F4
+	FMOVQ 0(R8), F5
+	FMOVQ 16(R8), F6
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	VMOV V0.B16, V9.B16
+	WORD $0x6e611c69 // bsl v9.16b, v3.16b, v1.16b
+	VMOV V0.B16, V3.B16
+	WORD $0x6e621c83 // bsl v3.16b, v4.16b, v2.16b
+	VMOV V0.B16, V4.B16
+	WORD $0x6e611ca4 // bsl v4.16b, v5.16b, v1.16b
+	VMOV V0.B16, V5.B16
+	WORD $0x6e621cc5 // bsl v5.16b, v6.16b, v2.16b
+	VMOV V0.B16, V6.B16
+	WORD $0x6e611ce6 // bsl v6.16b, v7.16b, v1.16b
+	VMOV V0.B16, V1.B16
+	WORD $0x6e621d01 // bsl v1.16b, v8.16b, v2.16b
+	FMOVQ F9, 0(R7)
+	FMOVQ F3, 16(R7)
+	FMOVQ F4, 0(R8)
+	FMOVQ F5, 16(R8)
+	FMOVQ F6, 0(R5)
+	FMOVQ F1, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveCopyFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 32(R0), R7
+	MOVD 40(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e60dc42 // fmul v2.2d, v2.2d, v0.2d
+	WORD $0x6e60dc63 // fmul v3.2d, v3.2d, v0.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4e61d463 // fadd v3.2d, v3.2d, v1.2d
+	FMOVQ F2, 0(R5)
+	FMOVQ F3, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAbsFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 32(R0), R7
+	MOVD 40(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e60dc42 // fmul v2.2d, v2.2d, v0.2d
+	WORD $0x6e60dc63 // fmul v3.2d, v3.2d, v0.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4e61d463 // fadd v3.2d, v3.2d, v1.2d
+	WORD $0x4ee0f842 // fabs v2.2d, v2.2d
+	WORD $0x4ee0f863 // fabs v3.2d, v3.2d
+	FMOVQ F2, 0(R5)
+	FMOVQ F3, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveSignFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 32(R0), R7
+	MOVD 40(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 32(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 48(R4)
+	FMOVQ 32(R4), F0
+	FMOVQ 48(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e62dc84 // fmul v4.2d, v4.2d, v2.2d
+	WORD $0x6e62dca5 // fmul v5.2d, v5.2d, v2.2d
+	WORD $0x4e63d484 // fadd v4.2d, v4.2d, v3.2d
+	WORD $0x4e63d4a5 // fadd v5.2d, v5.2d, v3.2d
+	WORD $0x6ee0e486 // fcmgt v6.2d, v4.2d, v0.2d
+	WORD $0x4e261c26 // and v6.16b, v1.16b, v6.16b
+	WORD $0x6ee0e4a7 // fcmgt v7.2d, v5.2d, v0.2d
+	WORD $0x4e271c27 // and v7.16b, v1.16b, v7.16b
+	WORD $0x6ee4e404 // fcmgt v4.2d, v0.2d, v4.2d
+	WORD $0x4e241c24 // and v4.16b, v1.16b, v4.16b
+	WORD $0x6ee5e405 // fcmgt v5.2d, v0.2d, v5.2d
+	WORD $0x4e251c25 // and v5.16b, v1.16b, v5.16b
+	WORD $0x4ee4d4c6 // fsub v6.2d, v6.2d, v4.2d
+	WORD $0x4ee5d4e7 // fsub v7.2d, v7.2d, v5.2d
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveSqrtFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 32(R0), R7
+	MOVD 40(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e60dc42 // fmul v2.2d, v2.2d, v0.2d
+	WORD $0x6e60dc63 // fmul v3.2d, v3.2d, v0.2d
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4e61d463 // fadd v3.2d, v3.2d, v1.2d
+	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
+	WORD $0x6ee1f863 // fsqrt v3.2d, v3.2d
+	FMOVQ F2, 0(R5)
+	FMOVQ F3, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAddFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x4e63d4c6 // fadd v6.2d, v6.2d, v3.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x4e66d484 // fadd v4.2d, v4.2d, v6.2d
+	WORD $0x4e67d4a5 // fadd v5.2d, v5.2d, v7.2d
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveMulFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x4e63d4c6 // fadd v6.2d, v6.2d, v3.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x6e66dc84 // fmul v4.2d, v4.2d, v6.2d
+	WORD $0x6e67dca5 // fmul v5.2d, v5.2d, v7.2d
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveDivFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x4e63d4c6 // fadd v6.2d, v6.2d, v3.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x6e66fc84 // fdiv v4.2d, v4.2d, v6.2d
+	WORD $0x6e67fca5 // fdiv v5.2d, v5.2d, v7.2d
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveMaxFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x4e63d4c6 // fadd v6.2d, v6.2d, v3.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x6ee6e488 // fcmgt v8.2d, v4.2d, v6.2d
+	WORD $0x6e661c88 // bsl v8.16b, v4.16b, v6.16b
+	WORD $0x6ee7e4a6 // fcmgt v6.2d, v5.2d, v7.2d
+	WORD $0x6e671ca6 // bsl v6.16b, v5.16b, v7.16b
+	WORD $0x4e64e487 // fcmeq v7.2d, v4.2d, v4.2d
+	WORD $0x6e641d07 // bsl v7.16b, v8.16b, v4.16b
+	WORD $0x4e65e4a4 // fcmeq v4.2d, v5.2d, v5.2d
+	WORD $0x6e651cc4 // bsl v4.16b, v6.16b, v5.16b
+	FMOVQ F7, 0(R5)
+	FMOVQ F4, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveMinFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x4e63d4c6 // fadd v6.2d, v6.2d, v3.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x6ee4e4c8 // fcmgt v8.2d, v6.2d, v4.2d
+	WORD $0x6e661c88 // bsl v8.16b, v4.16b, v6.16b
+	WORD $0x6ee5e4e6 // fcmgt v6.2d, v7.2d, v5.2d
+	WORD $0x6e671ca6 // bsl v6.16b, v5.16b, v7.16b
+	WORD $0x4e64e487 // fcmeq v7.2d, v4.2d, v4.2d
+	WORD $0x6e641d07 // bsl v7.16b, v8.16b, v4.16b
+	WORD $0x4e65e4a4 // fcmeq v4.2d, v5.2d, v5.2d
+	WORD $0x6e651cc4 // bsl v4.16b, v6.16b, v5.16b
+	FMOVQ F7, 0(R5)
+	FMOVQ F4, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveLessFloat64(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e60dcc6 // fmul v6.2d, v6.2d, v0.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	WORD $0x4e61d4c6 // fadd v6.2d, v6.2d, v1.2d
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x4e63d508 // fadd v8.2d, v8.2d, v3.2d
+	WORD $0x6ee5e4e7 // fcmgt v7.2d, v7.2d, v5.2d
+	WORD $0x4e271c87 // and v7.16b, v4.16b, v7.16b
+	WORD $0x6ee6e508 // fcmgt v8.2d, v8.2d, v6.2d
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveLessEqualFloat64(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e60dcc6 // fmul v6.2d, v6.2d, v0.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	WORD $0x4e61d4c6 // fadd v6.2d, v6.2d, v1.2d
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x4e63d508 // fadd v8.2d, v8.2d, v3.2d
+	WORD $0x6e65e4e7 // fcmge v7.2d, v7.2d, v5.2d
+	WORD $0x4e271c87 // and v7.16b, v4.16b, v7.16b
+	WORD $0x6e66e508 // fcmge v8.2d, v8.2d, v6.2d
+	WORD $0x4e281c88 // and v8.16b, v4.16b, v8.16b
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveEqualFloat64(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	WORD $0x6e60dcc6 // fmul v6.2d, v6.2d, v0.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	WORD $0x4e61d4c6 // fadd v6.2d, v6.2d, v1.2d
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x4e63d4e7 // fadd v7.2d, v7.2d, v3.2d
+	WORD $0x4e63d508 // fadd v8.2d, v8.2d, v3.2d
+	WORD $0x4e67e4a5 // fcmeq v5.2d, v5.2d, v7.2d
+	WORD $0x4e251c85 // and v5.16b, v4.16b, v5.16b
+	WORD $0x4e68e4c6 // fcmeq v6.2d, v6.2d, v8.2d
+	WORD $0x4e261c86 // and v6.16b, v4.16b, v6.16b
+	FMOVQ F5, 0(R5)
+	FMOVQ F6, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveWhereFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD 40(R0), R10
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD $doubles<>+0(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x4e61d4e7 // fadd v7.2d, v7.2d, v1.2d
+	WORD $0x4e61d508 // fadd v8.2d, v8.2d, v1.2d
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	WORD $0x6e62dd29 // fmul v9.2d, v9.2d, v2.2d
+	WORD $0x6e62dd4a // fmul v10.2d, v10.2d, v2.2d
+	WORD $0x4e63d529 // fadd v9.2d, v9.2d, v3.2d
+	WORD $0x4e63d54a // fadd v10.2d, v10.2d, v3.2d
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	WORD $0x6e64dd6b // fmul v11.2d, v11.2d, v4.2d
+	WORD $0x6e64dd8c // fmul v12.2d, v12.2d, v4.2d
+	WORD $0x4e65d56b // fadd v11.2d, v11.2d, v5.2d
+	WORD $0x4e65d58c // fadd v12.2d, v12.2d, v5.2d
+	WORD $0x4e66e4e7 // fcmeq v7.2d, v7.2d, v6.2d
+	WORD $0x6e691d67 // bsl v7.16b, v11.16b, v9.16b
+	WORD $0x4e66e508 // fcmeq v8.2d, v8.2d, v6.2d
+	WORD $0x6e6a1d88 // bsl v8.16b, v12.16b, v10.16b
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAddProductFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD 40(R0), R10
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x4e61d4e7 // fadd v7.2d, v7.2d, v1.2d
+	WORD $0x4e61d508 // fadd v8.2d, v8.2d, v1.2d
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	WORD $0x6e62dd29 // fmul v9.2d, v9.2d, v2.2d
+	WORD $0x6e62dd4a // fmul v10.2d, v10.2d, v2.2d
+	WORD $0x4e63d529 // fadd v9.2d, v9.2d, v3.2d
+	WORD $0x4e63d54a // fadd v10.2d, v10.2d, v3.2d
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	WORD $0x6e64dd6b // fmul v11.2d, v11.2d, v4.2d
+	WORD $0x6e64dd8c // fmul v12.2d, v12.2d, v4.2d
+	WORD $0x4e65d56b // fadd v11.2d, v11.2d, v5.2d
+	WORD $0x4e65d58c // fadd v12.2d, v12.2d, v5.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6add08 // fmul v8.2d, v8.2d, v10.2d
+	WORD $0x6e66dce7 // fmul v7.2d, v7.2d, v6.2d
+	WORD $0x6e66dd08 // fmul v8.2d, v8.2d, v6.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAddQuotientFloat64(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD 40(R0), R10
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	FMOVQ 16(R6), F8
+	WORD $0x6e60dce7 // fmul v7.2d, v7.2d, v0.2d
+	WORD $0x6e60dd08 // fmul v8.2d, v8.2d, v0.2d
+	WORD $0x4e61d4e7 // fadd v7.2d, v7.2d, v1.2d
+	WORD $0x4e61d508 // fadd v8.2d, v8.2d, v1.2d
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	WORD $0x6e62dd29 // fmul v9.2d, v9.2d, v2.2d
+	WORD $0x6e62dd4a // fmul v10.2d, v10.2d, v2.2d
+	WORD $0x4e63d529 // fadd v9.2d, v9.2d, v3.2d
+	WORD $0x4e63d54a // fadd v10.2d, v10.2d, v3.2d
+	FMOVQ 0(R8), F11
+	FMOVQ 16(R8), F12
+	WORD $0x6e64dd6b // fmul v11.2d, v11.2d, v4.2d
+	WORD $0x6e64dd8c // fmul v12.2d, v12.2d, v4.2d
+	WORD $0x4e65d56b // fadd v11.2d, v11.2d, v5.2d
+	WORD $0x4e65d58c // fadd v12.2d, v12.2d, v5.2d
+	WORD $0x6e69fce7 // fdiv v7.2d, v7.2d, v9.2d
+	WORD $0x6e6afd08 // fdiv v8.2d, v8.2d, v10.2d
+	WORD $0x6e66dce7 // fmul v7.2d, v7.2d, v6.2d
+	WORD $0x6e66dd08 // fmul v8.2d, v8.2d, v6.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ F7, 0(R5)
+	FMOVQ F8, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAddOverRootFloat64(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD 40(R0), R10
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 64(R4)
+	MOVD 40(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 80(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 96(R4)
+	MOVD 56(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 112(R4)
+	MOVD 64(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	WORD $0x6e60dd29 // fmul v9.2d, v9.2d, v0.2d
+	WORD $0x6e60dd4a // fmul v10.2d, v10.2d, v0.2d
+	WORD $0x4e61d529 // fadd v9.2d, v9.2d, v1.2d
+	WORD $0x4e61d54a // fadd v10.2d, v10.2d, v1.2d
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	WORD $0x6e62dd6b // fmul v11.2d, v11.2d, v2.2d
+	WORD $0x6e62dd8c // fmul v12.2d, v12.2d, v2.2d
+	WORD $0x4e63d56b // fadd v11.2d, v11.2d, v3.2d
+	WORD $0x4e63d58c // fadd v12.2d, v12.2d, v3.2d
+	FMOVQ 0(R8), F13
+	FMOVQ 16(R8), F14
+	WORD $0x6e64ddad // fmul v13.2d, v13.2d, v4.2d
+	WORD $0x6e64ddce // fmul v14.2d, v14.2d, v4.2d
+	WORD $0x4e65d5ad // fadd v13.2d, v13.2d, v5.2d
+	WORD $0x4e65d5ce // fadd v14.2d, v14.2d, v5.2d
+	WORD $0x6ee1f96b // fsqrt v11.2d, v11.2d
+	WORD $0x6ee1f98c // fsqrt v12.2d, v12.2d
+	WORD $0x6e67dd6b // fmul v11.2d, v11.2d, v7.2d
+	WORD $0x6e67dd8c // fmul v12.2d, v12.2d, v7.2d
+	WORD $0x4e68d56b // fadd v11.2d, v11.2d, v8.2d
+	WORD $0x4e68d58c // fadd v12.2d, v12.2d, v8.2d
+	WORD $0x6e6bfd29 // fdiv v9.2d, v9.2d, v11.2d
+	WORD $0x6e6cfd4a // fdiv v10.2d, v10.2d, v12.2d
+	WORD $0x6e66dd29 // fmul v9.2d, v9.2d, v6.2d
+	WORD $0x6e66dd4a // fmul v10.2d, v10.2d, v6.2d
+	WORD $0x4e6dd529 // fadd v9.2d, v9.2d, v13.2d
+	WORD $0x4e6ed54a // fadd v10.2d, v10.2d, v14.2d
+	FMOVQ F9, 0(R5)
+	FMOVQ F10, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveBlendFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e60dc42 // fmul v2.2d, v2.2d, v0.2d
+	WORD $0x6e60dc63 // fmul v3.2d, v3.2d, v0.2d
+	FMOVQ 0(R7), F4
+	FMOVQ 16(R7), F5
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e65d463 // fadd v3.2d, v3.2d, v5.2d
+	FMOVQ F2, 0(R5)
+	FMOVQ F3, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveBlendProductFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD 40(R0), R10
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 48(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e60dc84 // fmul v4.2d, v4.2d, v0.2d
+	WORD $0x6e60dca5 // fmul v5.2d, v5.2d, v0.2d
+	FMOVQ 0(R7), F6
+	FMOVQ 16(R7), F7
+	WORD $0x6e61dcc6 // fmul v6.2d, v6.2d, v1.2d
+	WORD $0x6e61dce7 // fmul v7.2d, v7.2d, v1.2d
+	FMOVQ 0(R8), F8
+	FMOVQ 16(R8), F9
+	WORD $0x6e62dd08 // fmul v8.2d, v8.2d, v2.2d
+	WORD $0x6e62dd29 // fmul v9.2d, v9.2d, v2.2d
+	WORD $0x6e66dc84 // fmul v4.2d, v4.2d, v6.2d
+	WORD $0x6e67dca5 // fmul v5.2d, v5.2d, v7.2d
+	WORD $0x6e63dc84 // fmul v4.2d, v4.2d, v3.2d
+	WORD $0x6e63dca5 // fmul v5.2d, v5.2d, v3.2d
+	WORD $0x4e68d484 // fadd v4.2d, v4.2d, v8.2d
+	WORD $0x4e69d4a5 // fadd v5.2d, v5.2d, v9.2d
+	FMOVQ F4, 0(R5)
+	FMOVQ F5, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonPrimitiveAddSquareFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 32(R0), R8
+	MOVD 40(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R6), F0
+	FMOVQ 16(R6), F1
+	FMOVQ 0(R7), F2
+	FMOVQ 16(R7), F3
+	WORD $0x6e60dc00 // fmul v0.2d, v0.2d, v0.2d
+	WORD $0x6e61dc21 // fmul v1.2d, v1.2d, v1.2d
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredAddSquaresFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 8(R0), R5
+	MOVD 24(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e60dc00 // fmul v0.2d, v0.2d, v0.2d
+	WORD $0x6e61dc21 // fmul v1.2d, v1.2d, v1.2d
+	WORD $0x4e60d442 // fadd v2.2d, v2.2d, v0.2d
+	WORD $0x4e61d463 // fadd v3.2d, v3.2d, v1.2d
+	FMOVQ F2, 0(R6)
+	FMOVQ F3, 16(R6)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredMultiplyRowFloat64(SB), 0, $32-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 16(R0), R5
+	MOVD 24(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-32(SP), R4
+	MOVD ZR, R0
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R4), F0
+	B test
+
+loop:
+	FMOVQ 0(R5), F1
+	FMOVQ 16(R5), F2
+	WORD $0x6e60dc21 // fmul v1.2d, v1.2d, v0.2d
+	WORD $0x6e60dc42 // fmul v2.2d, v2.2d, v0.2d
+	FMOVQ F1, 0(R6)
+	FMOVQ F2, 16(R6)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredWeighFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x6ee0e446 // fcmgt v6.2d, v2.2d, v0.2d
+	WORD $0x6e621c06 // bsl v6.16b, v0.16b, v2.16b
+	WORD $0x6ee0e462 // fcmgt v2.2d, v3.2d, v0.2d
+	WORD $0x6e631c02 // bsl v2.16b, v0.16b, v3.16b
+	WORD $0x6e66dc84 // fmul v4.2d, v4.2d, v6.2d
+	WORD $0x6e62dca5 // fmul v5.2d, v5.2d, v2.2d
+	FMOVQ 0(R7), F2
+	FMOVQ 16(R7), F3
+	WORD $0x6e64dc84 // fmul v4.2d, v4.2d, v4.2d
+	WORD $0x6e65dca5 // fmul v5.2d, v5.2d, v5.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e65d463 // fadd v3.2d, v3.2d, v5.2d
+	FMOVQ F2, 0(R7)
+	FMOVQ F3, 16(R7)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredNormaliseFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 16(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e61dc84 // fmul v4.2d, v4.2d, v1.2d
+	WORD $0x6e61dca5 // fmul v5.2d, v5.2d, v1.2d
+	WORD $0x6ee0e446 // fcmgt v6.2d, v2.2d, v0.2d
+	WORD $0x6e621c06 // bsl v6.16b, v0.16b, v2.16b
+	WORD $0x6ee0e462 // fcmgt v2.2d, v3.2d, v0.2d
+	WORD $0x6e631c02 // bsl v2.16b, v0.16b, v3.16b
+	WORD $0x6e66dc84 // fmul v4.2d, v4.2d, v6.2d
+	WORD $0x6e62dca5 // fmul v5.2d, v5.2d, v2.2d
+	FMOVQ F4, 0(R7)
+	FMOVQ F5, 16(R7)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonFactoredDescendFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 32(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R7), F4
+	FMOVQ 16(R7), F5
+	FMOVQ 0(R5), F6
+	FMOVQ 16(R5), F7
+	WORD $0x6e61dcc6 // fmul v6.2d, v6.2d, v1.2d
+	WORD $0x6e61dce7 // fmul v7.2d, v7.2d, v1.2d
+	WORD $0x6ee0e488 // fcmgt v8.2d, v4.2d, v0.2d
+	WORD $0x6e641c08 // bsl v8.16b, v0.16b, v4.16b
+	WORD $0x6ee0e4a4 // fcmgt v4.2d, v5.2d, v0.2d
+	WORD $0x6e651c04 // bsl v4.16b, v0.16b, v5.16b
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e64dce7 // fmul v7.2d, v7.2d, v4.2d
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	FMOVQ 0(R6), F4
+	FMOVQ 16(R6), F5
+	WORD $0x6e63dc84 // fmul v4.2d, v4.2d, v3.2d
+	WORD $0x6e63dca5 // fmul v5.2d, v5.2d, v3.2d
+	WORD $0x4ee6d484 // fsub v4.2d, v4.2d, v6.2d
+	WORD $0x4ee7d4a5 // fsub v5.2d, v5.2d, v7.2d
+	FMOVQ F4, 0(R6)
+	FMOVQ F5, 16(R6)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonWidenFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVD 0(R6), F0
+	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
+	FMOVD 8(R6), F1
+	WORD $0x0e617821 // fcvtl v1.2d, v1.2s
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonNarrowFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R6), F0
+	FMOVQ 16(R6), F1
+	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
+	FMOVD F0, 0(R5)
+	WORD $0x0e616821 // fcvtn v1.2s, v1.2d
+	FMOVD F1, 8(R5)
+	ADD $16, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAddFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonInverseRootsFloat64(SB), 0, $32-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-32(SP), R4
+	MOVD ZR, R0
+	MOVD $doubles<>+16(SB), R3
+	VLD1R (R3), [V0.D2]
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R4), F0
+	B test
+
+loop:
+	FMOVQ 0(R6), F1
+	FMOVQ 16(R6), F2
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
+	WORD $0x6e61fc01 // fdiv v1.2d, v0.2d, v1.2d
+	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
+	FMOVQ F1, 0(R5)
+	FMOVQ F2, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonDivideIntoFloat64(SB), 0, $16-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-16(SP), R4
+	MOVD ZR, R0
+	B test
+
+loop:
+	FMOVQ 0(R6), F0
+	FMOVQ 16(R6), F1
+	FMOVQ 0(R5), F2
+	FMOVQ 16(R5), F3
+	WORD $0x6e62fc00 // fdiv v0.2d, v0.2d, v2.2d
+	WORD $0x6e63fc21 // fdiv v1.2d, v1.2d, v3.2d
+	FMOVQ F0, 0(R5)
+	FMOVQ F1, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAverageFloat64(SB), 0, $80-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-80(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	MOVD 16(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 32(R4)
+	MOVD 24(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 48(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	B test
+
+loop:
+	FMOVQ 0(R5), F4
+	FMOVQ 16(R5), F5
+	WORD $0x6e60fc84 // fdiv v4.2d, v4.2d, v0.2d
+	WORD $0x6e60fca5 // fdiv v5.2d, v5.2d, v0.2d
+	WORD $0x4e61d484 // fadd v4.2d, v4.2d, v1.2d
+	WORD $0x4e61d4a5 // fadd v5.2d, v5.2d, v1.2d
+	FMOVQ 0(R6), F6
+	FMOVQ 16(R6), F7
+	WORD $0x6e62dcc6 // fmul v6.2d, v6.2d, v2.2d
+	WORD $0x6e62dce7 // fmul v7.2d, v7.2d, v2.2d
+	WORD $0x6e63dc84 // fmul v4.2d, v4.2d, v3.2d
+	WORD $0x6e63dca5 // fmul v5.2d, v5.2d, v3.2d
+	WORD $0x4e64d4c6 // fadd v6.2d, v6.2d, v4.2d
+	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
+	FMOVQ F6, 0(R5)
+	FMOVQ F7, 16(R5)
+	ADD $32, R5
+	ADD $32, R6
 	ADD $8, R0
 
 test:

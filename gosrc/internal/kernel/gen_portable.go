@@ -74,6 +74,8 @@ func portableKernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = portableScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = portableSparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = portableDescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = portableDescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = portableMuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdafactorDescentFloat32Float32Nearest
@@ -132,10 +134,6 @@ func portableKernels() *Set {
 	s.Sample[rng.BoxMuller] = portableSampleBoxMuller
 	s.Sample[rng.Inversion] = portableSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = portableSampleChambersMallowsStuck
-	s.MeasureRow = portableMeasureRow
-	s.WeighRow = portableWeighRow
-	s.NormaliseRow = portableNormaliseRow
-	s.DescendRow = portableDescendRow
 	s.Primitives[0] = portablePrimitiveCopy
 	s.Primitives[1] = portablePrimitiveAbs
 	s.Primitives[2] = portablePrimitiveSign
@@ -155,6 +153,70 @@ func portableKernels() *Set {
 	s.Primitives[16] = portablePrimitiveBlend
 	s.Primitives[17] = portablePrimitiveBlendProduct
 	s.Primitives[18] = portablePrimitiveAddSquare
+	s.Factored.AddSquares = portableFactoredAddSquares
+	s.Factored.MultiplyRow = portableFactoredMultiplyRow
+	s.Factored.Weigh = portableFactoredWeigh
+	s.Factored.Normalise = portableFactoredNormalise
+	s.Factored.Descend = portableFactoredDescend
+	s.MeasureRow = portableMeasureRow
+	s.Float64.Update[0] = portableAdamFloat64
+	s.Float64.Update[1] = portableAmsgradFloat64
+	s.Float64.Update[2] = portableAdamaxFloat64
+	s.Float64.Update[3] = portableAdamaxUpdateFloat64
+	s.Float64.Update[4] = portableSgdFloat64
+	s.Float64.Update[5] = portableSgdMomentumFloat64
+	s.Float64.Update[6] = portableLionFloat64
+	s.Float64.Update[10] = portableAdagradFloat64
+	s.Float64.Update[11] = portableRmspropFloat64
+	s.Float64.Update[12] = portableRmspropMomentumFloat64
+	s.Float64.Update[13] = portableRmspropCenteredFloat64
+	s.Float64.Update[14] = portableRmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = portableNadamFloat64
+	s.Float64.Update[16] = portableRadamFloat64
+	s.Float64.Update[17] = portableAdadeltaFloat64
+	s.Float64.Update[18] = portableAsgdFloat64
+	s.Float64.Update[19] = portableRpropFloat64
+	s.Float64.Update[20] = portableAdamwScheduleFreeFloat64
+	s.Float64.Update[21] = portableScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = portableSparseAdamFloat64
+	s.Float64.Update[45] = portableDescentMomentumFloat64
+	s.Float64.Update[46] = portableAdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = portableDescentFloat64
+	s.Float64.Update[51] = portableMuonFloat64
+	s.Float64.Update[54] = portableAdafactorDescentFloat64
+	s.Float64.Update[55] = portableAdamWithCopyFloat64
+	s.Float64.Update[56] = portableLionBySignBitFloat64
+	s.Float64.Update[63] = portableTouchFloat64
+	s.Float64.Primitives[0] = portablePrimitiveCopyFloat64
+	s.Float64.Primitives[1] = portablePrimitiveAbsFloat64
+	s.Float64.Primitives[2] = portablePrimitiveSignFloat64
+	s.Float64.Primitives[3] = portablePrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = portablePrimitiveAddFloat64
+	s.Float64.Primitives[5] = portablePrimitiveMulFloat64
+	s.Float64.Primitives[6] = portablePrimitiveDivFloat64
+	s.Float64.Primitives[7] = portablePrimitiveMaxFloat64
+	s.Float64.Primitives[8] = portablePrimitiveMinFloat64
+	s.Float64.Primitives[9] = portablePrimitiveLessFloat64
+	s.Float64.Primitives[10] = portablePrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = portablePrimitiveEqualFloat64
+	s.Float64.Primitives[12] = portablePrimitiveWhereFloat64
+	s.Float64.Primitives[13] = portablePrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = portablePrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = portablePrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = portablePrimitiveBlendFloat64
+	s.Float64.Primitives[17] = portablePrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = portablePrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = portableFactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = portableFactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = portableFactoredWeighFloat64
+	s.Float64.Factored.Normalise = portableFactoredNormaliseFloat64
+	s.Float64.Factored.Descend = portableFactoredDescendFloat64
+	s.Float64.Widen = portableWidenFloat64
+	s.Float64.Narrow = portableNarrowFloat64
+	s.Float64.Add = portableAddFloat64
+	s.Float64.InverseRoots = portableInverseRootsFloat64
+	s.Float64.DivideInto = portableDivideIntoFloat64
+	s.Float64.Average = portableAverageFloat64
 	return s
 }
 
@@ -5062,6 +5124,68 @@ func portableSparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.U
 	}
 }
 
+// portableDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v6 := float32(v1 * v4)
+		v7 := float32(v0 * v5)
+		v8 := v6 + v7
+		v9 := float32(v2 * v3)
+		v10 := v9 - v8
+		*at[float32](s2, i) = float32(v8)
+		*at[float32](s0, i) = float32(v10)
+	}
+}
+
+// portableAdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+func portableAdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s2, i)
+		v2 := *at[float32](s3, i)
+		v3 := *at[float32](s0, i)
+		v12 := float32(v0 * v7)
+		v13 := float32(v1 * v8)
+		v14 := float32(v12 * v9)
+		v15 := float32(v14 * v12)
+		v16 := v13 + v15
+		v17 := v16 + v10
+		v18 := pick(v17 > v11, v17, v11)
+		v19 := pick(v17 != v17, v17, v18)
+		v20 := float32(math.Sqrt(float64(v19)))
+		v21 := float32(v12 / v20)
+		v22 := float32(v2 * v5)
+		v23 := float32(v21 * v6)
+		v24 := v22 + v23
+		v25 := float32(v3 * v4)
+		v26 := v25 - v24
+		*at[float32](s2, i) = float32(v17)
+		*at[float32](s3, i) = float32(v24)
+		*at[float32](s0, i) = float32(v26)
+	}
+}
+
 // portableDescentFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableDescentFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -5115,24 +5239,26 @@ func portableAdafactorDescentFloat32Float32Nearest(streams *call.Streams, args *
 	v6 := args.Coefficients[3]
 	v7 := args.Coefficients[4]
 	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
 	for i := range n {
 		v0 := *at[float32](s1, i)
 		v1 := *at[float32](s2, i)
 		v2 := *at[float32](s0, i)
-		v9 := float32(v0 * v5)
-		v10 := float32(v1 * v6)
-		v11 := float32(v9 * v7)
-		v12 := float32(v11 * v9)
-		v13 := v10 + v12
-		v14 := pick(v13 > v8, v13, v8)
-		v15 := pick(v13 != v13, v13, v14)
-		v16 := float32(math.Sqrt(float64(v15)))
-		v17 := float32(v9 / v16)
-		v18 := float32(v2 * v3)
-		v19 := float32(v17 * v4)
-		v20 := v18 - v19
-		*at[float32](s2, i) = float32(v13)
-		*at[float32](s0, i) = float32(v20)
+		v10 := float32(v0 * v5)
+		v11 := float32(v1 * v6)
+		v12 := float32(v10 * v7)
+		v13 := float32(v12 * v10)
+		v14 := v11 + v13
+		v15 := v14 + v8
+		v16 := pick(v15 > v9, v15, v9)
+		v17 := pick(v15 != v15, v15, v16)
+		v18 := float32(math.Sqrt(float64(v17)))
+		v19 := float32(v10 / v18)
+		v20 := float32(v2 * v3)
+		v21 := float32(v19 * v4)
+		v22 := v20 - v21
+		*at[float32](s2, i) = float32(v15)
+		*at[float32](s0, i) = float32(v22)
 	}
 }
 
@@ -8262,96 +8388,6 @@ func portableSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars
 	}
 }
 
-// portableMeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-func portableMeasureRow(streams *call.Streams, args *call.Row, n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	v1 := args.GradScale
-	for i := range n {
-		v0 := *at[float32](s0, i)
-		v2 := float32(v0 * v1)
-		v3 := *at[float32](s2, i)
-		v4 := float32(v2 * v2)
-		v5 := v3 + v4
-		*at[float32](s2, i) = float32(v5)
-		v7 := *at[float32](s1, i)
-		v8 := *at[float32](s3, i)
-		v9 := float32(v7 * v7)
-		v10 := v8 + v9
-		*at[float32](s3, i) = float32(v10)
-		*at[float64](s4, i%call.SumLanes) += float64(v2) * float64(v2)
-	}
-}
-
-// portableWeighRow adds the square of each direction to the tile.
-func portableWeighRow(streams *call.Streams, args *call.Row, n int) {
-	s0 := streams[0]
-	s2 := streams[2]
-	s3 := streams[3]
-	v1 := args.Factor
-	v3 := args.Limit
-	v5 := args.GradScale
-	for i := range n {
-		v0 := *at[float32](s2, i)
-		v2 := float32(v0 * v1)
-		v4 := *at[float32](s0, i)
-		v6 := float32(v4 * v5)
-		v7 := pick(v3 < v2, v3, v2)
-		v8 := float32(v6 * v7)
-		v9 := *at[float32](s3, i)
-		v10 := float32(v8 * v8)
-		v11 := v9 + v10
-		*at[float32](s3, i) = float32(v11)
-	}
-}
-
-// portableNormaliseRow stores each direction in the tile.
-func portableNormaliseRow(streams *call.Streams, args *call.Row, n int) {
-	s0 := streams[0]
-	s2 := streams[2]
-	s3 := streams[3]
-	v1 := args.Factor
-	v3 := args.Limit
-	v5 := args.GradScale
-	for i := range n {
-		v0 := *at[float32](s2, i)
-		v2 := float32(v0 * v1)
-		v4 := *at[float32](s0, i)
-		v6 := float32(v4 * v5)
-		v7 := pick(v3 < v2, v3, v2)
-		v8 := float32(v6 * v7)
-		*at[float32](s3, i) = float32(v8)
-	}
-}
-
-// portableDescendRow is NormaliseRow and the rule Descent in one loop.
-func portableDescendRow(streams *call.Streams, args *call.Row, n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	v1 := args.Factor
-	v3 := args.Limit
-	v5 := args.GradScale
-	v9 := args.StepSize
-	v12 := args.Decay
-	for i := range n {
-		v0 := *at[float32](s2, i)
-		v2 := float32(v0 * v1)
-		v4 := *at[float32](s0, i)
-		v6 := float32(v4 * v5)
-		v7 := pick(v3 < v2, v3, v2)
-		v8 := float32(v6 * v7)
-		v10 := float32(v8 * v9)
-		v11 := *at[float32](s1, i)
-		v13 := float32(v11 * v12)
-		v14 := v13 - v10
-		*at[float32](s1, i) = float32(v14)
-	}
-}
-
 // portablePrimitiveCopy is a step of a program.
 func portablePrimitiveCopy(streams *call.Streams, args *call.Operands[float32], n int) {
 	s0 := streams[0]
@@ -8773,58 +8809,110 @@ func portablePrimitiveAddSquare(streams *call.Streams, args *call.Operands[float
 	}
 }
 
-func float64Kernels() *Float64Updates {
-	s := new(Float64Updates)
-	s.Update[0] = float64Adam
-	s.Update[1] = float64Amsgrad
-	s.Update[2] = float64Adamax
-	s.Update[3] = float64AdamaxUpdate
-	s.Update[4] = float64Sgd
-	s.Update[5] = float64SgdMomentum
-	s.Update[6] = float64Lion
-	s.Update[10] = float64Adagrad
-	s.Update[11] = float64Rmsprop
-	s.Update[12] = float64RmspropMomentum
-	s.Update[13] = float64RmspropCentered
-	s.Update[14] = float64RmspropCenteredMomentum
-	s.Update[15] = float64Nadam
-	s.Update[16] = float64Radam
-	s.Update[17] = float64Adadelta
-	s.Update[18] = float64Asgd
-	s.Update[19] = float64Rprop
-	s.Update[20] = float64AdamwScheduleFree
-	s.Update[21] = float64ScheduleFreeSwitch
-	s.Update[40] = float64SparseAdam
-	s.Update[50] = float64Descent
-	s.Update[51] = float64Muon
-	s.Update[54] = float64AdafactorDescent
-	s.Update[55] = float64AdamWithCopy
-	s.Update[56] = float64LionBySignBit
-	s.Update[63] = float64Touch
-	s.Primitives[0] = float64PrimitiveCopy
-	s.Primitives[1] = float64PrimitiveAbs
-	s.Primitives[2] = float64PrimitiveSign
-	s.Primitives[3] = float64PrimitiveSqrt
-	s.Primitives[4] = float64PrimitiveAdd
-	s.Primitives[5] = float64PrimitiveMul
-	s.Primitives[6] = float64PrimitiveDiv
-	s.Primitives[7] = float64PrimitiveMax
-	s.Primitives[8] = float64PrimitiveMin
-	s.Primitives[9] = float64PrimitiveLess
-	s.Primitives[10] = float64PrimitiveLessEqual
-	s.Primitives[11] = float64PrimitiveEqual
-	s.Primitives[12] = float64PrimitiveWhere
-	s.Primitives[13] = float64PrimitiveAddProduct
-	s.Primitives[14] = float64PrimitiveAddQuotient
-	s.Primitives[15] = float64PrimitiveAddOverRoot
-	s.Primitives[16] = float64PrimitiveBlend
-	s.Primitives[17] = float64PrimitiveBlendProduct
-	s.Primitives[18] = float64PrimitiveAddSquare
-	return s
+// portableFactoredAddSquares adds the square of each weight to the tile.
+func portableFactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int) {
+	s1 := streams[1]
+	s3 := streams[3]
+	for i := range n {
+		v0 := *at[float32](s1, i)
+		v1 := *at[float32](s3, i)
+		v2 := float32(v0 * v0)
+		v3 := v1 + v2
+		*at[float32](s3, i) = float32(v3)
+	}
 }
 
-// float64Adam steps float64 operands.
-func float64Adam(streams *call.Streams, args *call.Update[float64], n int) {
+// portableFactoredMultiplyRow stores each column's factor times the row's in the tile.
+func portableFactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int) {
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Factor
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := float32(v0 * v1)
+		*at[float32](s3, i) = float32(v2)
+	}
+}
+
+// portableFactoredWeigh adds the square of each direction to the tile.
+func portableFactoredWeigh(streams *call.Streams, args *call.Row[float32], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Limit
+	v3 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v4 := float32(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float32(v4 * v5)
+		v7 := *at[float32](s3, i)
+		v8 := float32(v6 * v6)
+		v9 := v7 + v8
+		*at[float32](s3, i) = float32(v9)
+	}
+}
+
+// portableFactoredNormalise stores each direction in the tile.
+func portableFactoredNormalise(streams *call.Streams, args *call.Row[float32], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Limit
+	v3 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v4 := float32(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float32(v4 * v5)
+		*at[float32](s3, i) = float32(v6)
+	}
+}
+
+// portableFactoredDescend is Normalise and the rule Descent in one loop.
+func portableFactoredDescend(streams *call.Streams, args *call.Row[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Limit
+	v3 := args.GradScale
+	v7 := args.StepSize
+	v10 := args.Decay
+	for i := range n {
+		v0 := *at[float32](s2, i)
+		v2 := *at[float32](s0, i)
+		v4 := float32(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float32(v4 * v5)
+		v8 := float32(v6 * v7)
+		v9 := *at[float32](s1, i)
+		v11 := float32(v9 * v10)
+		v12 := v11 - v8
+		*at[float32](s1, i) = float32(v12)
+	}
+}
+
+// portableMeasureRow adds each scaled gradient's square to its column's and the row's sums.
+func portableMeasureRow(streams *call.Streams, args *call.Row[float32], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s4 := streams[4]
+	v1 := args.GradScale
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v2 := float32(v0 * v1)
+		v3 := *at[float32](s2, i)
+		v4 := float32(v2 * v2)
+		v5 := v3 + v4
+		*at[float32](s2, i) = float32(v5)
+		*at[float64](s4, i%call.SumLanes) += float64(v2) * float64(v2)
+	}
+}
+
+// portableAdamFloat64 steps float64 operands.
+func portableAdamFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -8870,8 +8958,8 @@ func float64Adam(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Amsgrad steps float64 operands.
-func float64Amsgrad(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAmsgradFloat64 steps float64 operands.
+func portableAmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -8922,8 +9010,8 @@ func float64Amsgrad(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Adamax steps float64 operands.
-func float64Adamax(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdamaxFloat64 steps float64 operands.
+func portableAdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -8967,8 +9055,8 @@ func float64Adamax(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64AdamaxUpdate steps float64 operands.
-func float64AdamaxUpdate(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdamaxUpdateFloat64 steps float64 operands.
+func portableAdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9002,8 +9090,8 @@ func float64AdamaxUpdate(streams *call.Streams, args *call.Update[float64], n in
 	}
 }
 
-// float64Sgd steps float64 operands.
-func float64Sgd(streams *call.Streams, args *call.Update[float64], n int) {
+// portableSgdFloat64 steps float64 operands.
+func portableSgdFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v2 := args.Coefficients[0]
@@ -9024,8 +9112,8 @@ func float64Sgd(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64SgdMomentum steps float64 operands.
-func float64SgdMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+// portableSgdMomentumFloat64 steps float64 operands.
+func portableSgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9060,8 +9148,8 @@ func float64SgdMomentum(streams *call.Streams, args *call.Update[float64], n int
 	}
 }
 
-// float64Lion steps float64 operands.
-func float64Lion(streams *call.Streams, args *call.Update[float64], n int) {
+// portableLionFloat64 steps float64 operands.
+func portableLionFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9094,8 +9182,8 @@ func float64Lion(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Adagrad steps float64 operands.
-func float64Adagrad(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdagradFloat64 steps float64 operands.
+func portableAdagradFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9125,8 +9213,8 @@ func float64Adagrad(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Rmsprop steps float64 operands.
-func float64Rmsprop(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRmspropFloat64 steps float64 operands.
+func portableRmspropFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9160,8 +9248,8 @@ func float64Rmsprop(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64RmspropMomentum steps float64 operands.
-func float64RmspropMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRmspropMomentumFloat64 steps float64 operands.
+func portableRmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9201,8 +9289,8 @@ func float64RmspropMomentum(streams *call.Streams, args *call.Update[float64], n
 	}
 }
 
-// float64RmspropCentered steps float64 operands.
-func float64RmspropCentered(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRmspropCenteredFloat64 steps float64 operands.
+func portableRmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9252,8 +9340,8 @@ func float64RmspropCentered(streams *call.Streams, args *call.Update[float64], n
 	}
 }
 
-// float64RmspropCenteredMomentum steps float64 operands.
-func float64RmspropCenteredMomentum(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRmspropCenteredMomentumFloat64 steps float64 operands.
+func portableRmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9309,8 +9397,8 @@ func float64RmspropCenteredMomentum(streams *call.Streams, args *call.Update[flo
 	}
 }
 
-// float64Nadam steps float64 operands.
-func float64Nadam(streams *call.Streams, args *call.Update[float64], n int) {
+// portableNadamFloat64 steps float64 operands.
+func portableNadamFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9359,8 +9447,8 @@ func float64Nadam(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Radam steps float64 operands.
-func float64Radam(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRadamFloat64 steps float64 operands.
+func portableRadamFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9408,8 +9496,8 @@ func float64Radam(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Adadelta steps float64 operands.
-func float64Adadelta(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdadeltaFloat64 steps float64 operands.
+func portableAdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9453,8 +9541,8 @@ func float64Adadelta(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Asgd steps float64 operands.
-func float64Asgd(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAsgdFloat64 steps float64 operands.
+func portableAsgdFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9486,8 +9574,8 @@ func float64Asgd(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Rprop steps float64 operands.
-func float64Rprop(streams *call.Streams, args *call.Update[float64], n int) {
+// portableRpropFloat64 steps float64 operands.
+func portableRpropFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9522,8 +9610,8 @@ func float64Rprop(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64AdamwScheduleFree steps float64 operands.
-func float64AdamwScheduleFree(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdamwScheduleFreeFloat64 steps float64 operands.
+func portableAdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9574,8 +9662,8 @@ func float64AdamwScheduleFree(streams *call.Streams, args *call.Update[float64],
 	}
 }
 
-// float64ScheduleFreeSwitch steps float64 operands.
-func float64ScheduleFreeSwitch(streams *call.Streams, args *call.Update[float64], n int) {
+// portableScheduleFreeSwitchFloat64 steps float64 operands.
+func portableScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s2 := streams[2]
 	v2 := args.Coefficients[0]
@@ -9596,8 +9684,8 @@ func float64ScheduleFreeSwitch(streams *call.Streams, args *call.Update[float64]
 	}
 }
 
-// float64SparseAdam steps float64 operands.
-func float64SparseAdam(streams *call.Streams, args *call.Update[float64], n int) {
+// portableSparseAdamFloat64 steps float64 operands.
+func portableSparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9633,8 +9721,70 @@ func float64SparseAdam(streams *call.Streams, args *call.Update[float64], n int)
 	}
 }
 
-// float64Descent steps float64 operands.
-func float64Descent(streams *call.Streams, args *call.Update[float64], n int) {
+// portableDescentMomentumFloat64 steps float64 operands.
+func portableDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v3 := args.Coefficients[0]
+	v4 := args.Coefficients[1]
+	v5 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v6 := float64(v1 * v4)
+		v7 := float64(v0 * v5)
+		v8 := v6 + v7
+		v9 := float64(v2 * v3)
+		v10 := v9 - v8
+		*at[float64](s2, i) = float64(v8)
+		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// portableAdafactorDescentMomentumFloat64 steps float64 operands.
+func portableAdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[1]
+	v6 := args.Coefficients[2]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[7]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s2, i)
+		v2 := *at[float64](s3, i)
+		v3 := *at[float64](s0, i)
+		v12 := float64(v0 * v7)
+		v13 := float64(v1 * v8)
+		v14 := float64(v12 * v9)
+		v15 := float64(v14 * v12)
+		v16 := v13 + v15
+		v17 := v16 + v10
+		v18 := pick(v17 > v11, v17, v11)
+		v19 := pick(v17 != v17, v17, v18)
+		v20 := float64(math.Sqrt(float64(v19)))
+		v21 := float64(v12 / v20)
+		v22 := float64(v2 * v5)
+		v23 := float64(v21 * v6)
+		v24 := v22 + v23
+		v25 := float64(v3 * v4)
+		v26 := v25 - v24
+		*at[float64](s2, i) = float64(v17)
+		*at[float64](s3, i) = float64(v24)
+		*at[float64](s0, i) = float64(v26)
+	}
+}
+
+// portableDescentFloat64 steps float64 operands.
+func portableDescentFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v2 := args.Coefficients[0]
@@ -9649,8 +9799,8 @@ func float64Descent(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64Muon steps float64 operands.
-func float64Muon(streams *call.Streams, args *call.Update[float64], n int) {
+// portableMuonFloat64 steps float64 operands.
+func portableMuonFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9675,8 +9825,8 @@ func float64Muon(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64AdafactorDescent steps float64 operands.
-func float64AdafactorDescent(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdafactorDescentFloat64 steps float64 operands.
+func portableAdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9686,29 +9836,31 @@ func float64AdafactorDescent(streams *call.Streams, args *call.Update[float64], 
 	v6 := args.Coefficients[3]
 	v7 := args.Coefficients[4]
 	v8 := args.Coefficients[5]
+	v9 := args.Coefficients[6]
 	for i := range n {
 		v0 := *at[float64](s1, i)
 		v1 := *at[float64](s2, i)
 		v2 := *at[float64](s0, i)
-		v9 := float64(v0 * v5)
-		v10 := float64(v1 * v6)
-		v11 := float64(v9 * v7)
-		v12 := float64(v11 * v9)
-		v13 := v10 + v12
-		v14 := pick(v13 > v8, v13, v8)
-		v15 := pick(v13 != v13, v13, v14)
-		v16 := float64(math.Sqrt(float64(v15)))
-		v17 := float64(v9 / v16)
-		v18 := float64(v2 * v3)
-		v19 := float64(v17 * v4)
-		v20 := v18 - v19
-		*at[float64](s2, i) = float64(v13)
-		*at[float64](s0, i) = float64(v20)
+		v10 := float64(v0 * v5)
+		v11 := float64(v1 * v6)
+		v12 := float64(v10 * v7)
+		v13 := float64(v12 * v10)
+		v14 := v11 + v13
+		v15 := v14 + v8
+		v16 := pick(v15 > v9, v15, v9)
+		v17 := pick(v15 != v15, v15, v16)
+		v18 := float64(math.Sqrt(float64(v17)))
+		v19 := float64(v10 / v18)
+		v20 := float64(v2 * v3)
+		v21 := float64(v19 * v4)
+		v22 := v20 - v21
+		*at[float64](s2, i) = float64(v15)
+		*at[float64](s0, i) = float64(v22)
 	}
 }
 
-// float64AdamWithCopy steps float64 operands.
-func float64AdamWithCopy(streams *call.Streams, args *call.Update[float64], n int) {
+// portableAdamWithCopyFloat64 steps float64 operands.
+func portableAdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9756,8 +9908,8 @@ func float64AdamWithCopy(streams *call.Streams, args *call.Update[float64], n in
 	}
 }
 
-// float64LionBySignBit steps float64 operands.
-func float64LionBySignBit(streams *call.Streams, args *call.Update[float64], n int) {
+// portableLionBySignBitFloat64 steps float64 operands.
+func portableLionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9792,8 +9944,8 @@ func float64LionBySignBit(streams *call.Streams, args *call.Update[float64], n i
 	}
 }
 
-// float64Touch steps float64 operands.
-func float64Touch(streams *call.Streams, args *call.Update[float64], n int) {
+// portableTouchFloat64 steps float64 operands.
+func portableTouchFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9813,8 +9965,8 @@ func float64Touch(streams *call.Streams, args *call.Update[float64], n int) {
 	}
 }
 
-// float64PrimitiveCopy is a step of a program.
-func float64PrimitiveCopy(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveCopyFloat64 is a step of a program.
+func portablePrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v1 := args.Scale[0]
@@ -9827,8 +9979,8 @@ func float64PrimitiveCopy(streams *call.Streams, args *call.Operands[float64], n
 	}
 }
 
-// float64PrimitiveAbs is a step of a program.
-func float64PrimitiveAbs(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAbsFloat64 is a step of a program.
+func portablePrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v1 := args.Scale[0]
@@ -9842,8 +9994,8 @@ func float64PrimitiveAbs(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveSign is a step of a program.
-func float64PrimitiveSign(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveSignFloat64 is a step of a program.
+func portablePrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v1 := args.Scale[0]
@@ -9865,8 +10017,8 @@ func float64PrimitiveSign(streams *call.Streams, args *call.Operands[float64], n
 	}
 }
 
-// float64PrimitiveSqrt is a step of a program.
-func float64PrimitiveSqrt(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveSqrtFloat64 is a step of a program.
+func portablePrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	v1 := args.Scale[0]
@@ -9880,8 +10032,8 @@ func float64PrimitiveSqrt(streams *call.Streams, args *call.Operands[float64], n
 	}
 }
 
-// float64PrimitiveAdd is a step of a program.
-func float64PrimitiveAdd(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAddFloat64 is a step of a program.
+func portablePrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9901,8 +10053,8 @@ func float64PrimitiveAdd(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveMul is a step of a program.
-func float64PrimitiveMul(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveMulFloat64 is a step of a program.
+func portablePrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9922,8 +10074,8 @@ func float64PrimitiveMul(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveDiv is a step of a program.
-func float64PrimitiveDiv(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveDivFloat64 is a step of a program.
+func portablePrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9943,8 +10095,8 @@ func float64PrimitiveDiv(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveMax is a step of a program.
-func float64PrimitiveMax(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveMaxFloat64 is a step of a program.
+func portablePrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9965,8 +10117,8 @@ func float64PrimitiveMax(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveMin is a step of a program.
-func float64PrimitiveMin(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveMinFloat64 is a step of a program.
+func portablePrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -9987,8 +10139,8 @@ func float64PrimitiveMin(streams *call.Streams, args *call.Operands[float64], n 
 	}
 }
 
-// float64PrimitiveLess is a step of a program.
-func float64PrimitiveLess(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveLessFloat64 is a step of a program.
+func portablePrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10010,8 +10162,8 @@ func float64PrimitiveLess(streams *call.Streams, args *call.Operands[float64], n
 	}
 }
 
-// float64PrimitiveLessEqual is a step of a program.
-func float64PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveLessEqualFloat64 is a step of a program.
+func portablePrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10033,8 +10185,8 @@ func float64PrimitiveLessEqual(streams *call.Streams, args *call.Operands[float6
 	}
 }
 
-// float64PrimitiveEqual is a step of a program.
-func float64PrimitiveEqual(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveEqualFloat64 is a step of a program.
+func portablePrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10056,8 +10208,8 @@ func float64PrimitiveEqual(streams *call.Streams, args *call.Operands[float64], 
 	}
 }
 
-// float64PrimitiveWhere is a step of a program.
-func float64PrimitiveWhere(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveWhereFloat64 is a step of a program.
+func portablePrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10084,8 +10236,8 @@ func float64PrimitiveWhere(streams *call.Streams, args *call.Operands[float64], 
 	}
 }
 
-// float64PrimitiveAddProduct is a step of a program.
-func float64PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAddProductFloat64 is a step of a program.
+func portablePrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10114,8 +10266,8 @@ func float64PrimitiveAddProduct(streams *call.Streams, args *call.Operands[float
 	}
 }
 
-// float64PrimitiveAddQuotient is a step of a program.
-func float64PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAddQuotientFloat64 is a step of a program.
+func portablePrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10144,8 +10296,8 @@ func float64PrimitiveAddQuotient(streams *call.Streams, args *call.Operands[floa
 	}
 }
 
-// float64PrimitiveAddOverRoot is a step of a program.
-func float64PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAddOverRootFloat64 is a step of a program.
+func portablePrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10179,8 +10331,8 @@ func float64PrimitiveAddOverRoot(streams *call.Streams, args *call.Operands[floa
 	}
 }
 
-// float64PrimitiveBlend is a step of a program.
-func float64PrimitiveBlend(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveBlendFloat64 is a step of a program.
+func portablePrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10196,8 +10348,8 @@ func float64PrimitiveBlend(streams *call.Streams, args *call.Operands[float64], 
 	}
 }
 
-// float64PrimitiveBlendProduct is a step of a program.
-func float64PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveBlendProductFloat64 is a step of a program.
+func portablePrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10220,8 +10372,8 @@ func float64PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[flo
 	}
 }
 
-// float64PrimitiveAddSquare is a step of a program.
-func float64PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float64], n int) {
+// portablePrimitiveAddSquareFloat64 is a step of a program.
+func portablePrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int) {
 	s0 := streams[0]
 	s1 := streams[1]
 	s2 := streams[2]
@@ -10231,5 +10383,167 @@ func float64PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float6
 		v2 := float64(v0 * v0)
 		v3 := v2 + v1
 		*at[float64](s0, i) = float64(v3)
+	}
+}
+
+// portableFactoredAddSquaresFloat64 adds the square of each weight to the tile.
+func portableFactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int) {
+	s1 := streams[1]
+	s3 := streams[3]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s3, i)
+		v2 := float64(v0 * v0)
+		v3 := v1 + v2
+		*at[float64](s3, i) = float64(v3)
+	}
+}
+
+// portableFactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+func portableFactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int) {
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Factor
+	for i := range n {
+		v0 := *at[float64](s2, i)
+		v2 := float64(v0 * v1)
+		*at[float64](s3, i) = float64(v2)
+	}
+}
+
+// portableFactoredWeighFloat64 adds the square of each direction to the tile.
+func portableFactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Limit
+	v3 := args.GradScale
+	for i := range n {
+		v0 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v4 := float64(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float64(v4 * v5)
+		v7 := *at[float64](s3, i)
+		v8 := float64(v6 * v6)
+		v9 := v7 + v8
+		*at[float64](s3, i) = float64(v9)
+	}
+}
+
+// portableFactoredNormaliseFloat64 stores each direction in the tile.
+func portableFactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int) {
+	s0 := streams[0]
+	s2 := streams[2]
+	s3 := streams[3]
+	v1 := args.Limit
+	v3 := args.GradScale
+	for i := range n {
+		v0 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v4 := float64(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float64(v4 * v5)
+		*at[float64](s3, i) = float64(v6)
+	}
+}
+
+// portableFactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+func portableFactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v1 := args.Limit
+	v3 := args.GradScale
+	v7 := args.StepSize
+	v10 := args.Decay
+	for i := range n {
+		v0 := *at[float64](s2, i)
+		v2 := *at[float64](s0, i)
+		v4 := float64(v2 * v3)
+		v5 := pick(v1 < v0, v1, v0)
+		v6 := float64(v4 * v5)
+		v8 := float64(v6 * v7)
+		v9 := *at[float64](s1, i)
+		v11 := float64(v9 * v10)
+		v12 := v11 - v8
+		*at[float64](s1, i) = float64(v12)
+	}
+}
+
+// portableWidenFloat64 converts float32s.
+func portableWidenFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := float64(*at[float32](s1, i))
+		*at[float64](s0, i) = float64(v0)
+	}
+}
+
+// portableNarrowFloat64 rounds to float32.
+func portableNarrowFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		*at[float32](s0, i) = float32(v0)
+	}
+}
+
+// portableAddFloat64 adds the sources.
+func portableAddFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float64](s0, i)
+		v1 := *at[float64](s1, i)
+		v2 := v0 + v1
+		*at[float64](s0, i) = float64(v2)
+	}
+}
+
+// portableInverseRootsFloat64 stores those of the sources.
+func portableInverseRootsFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := float64(math.Float32frombits(0x3f800000))
+		v1 := *at[float64](s1, i)
+		v2 := float64(math.Sqrt(float64(v1)))
+		v3 := float64(v0 / v2)
+		*at[float64](s0, i) = float64(v3)
+	}
+}
+
+// portableDivideIntoFloat64 divides the sources by the targets.
+func portableDivideIntoFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	for i := range n {
+		v0 := *at[float64](s1, i)
+		v1 := *at[float64](s0, i)
+		v2 := float64(v0 / v1)
+		*at[float64](s0, i) = float64(v2)
+	}
+}
+
+// portableAverageFloat64 moves the sources toward the means of the targets, which are sums.
+func portableAverageFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v1 := args.Terms
+	v3 := args.Offset
+	v6 := args.Beta
+	v8 := args.Gain
+	for i := range n {
+		v0 := *at[float64](s0, i)
+		v2 := float64(v0 / v1)
+		v4 := v2 + v3
+		v5 := *at[float64](s1, i)
+		v7 := float64(v5 * v6)
+		v9 := float64(v4 * v8)
+		v10 := v7 + v9
+		*at[float64](s0, i) = float64(v10)
 	}
 }

@@ -72,6 +72,8 @@ func sse2Kernels() *Set {
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = sse2ScheduleFreeSwitchFloat32Float32Nearest
 	s.Update[40][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SparseAdamFloat32Float32Nearest
+	s.Update[45][dtype.Float32][dtype.Float32][rule.Nearest] = sse2DescentMomentumFloat32Float32Nearest
+	s.Update[46][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdafactorDescentMomentumFloat32Float32Nearest
 	s.Update[50][dtype.Float32][dtype.Float32][rule.Nearest] = sse2DescentFloat32Float32Nearest
 	s.Update[51][dtype.Float32][dtype.Float32][rule.Nearest] = sse2MuonFloat32Float32Nearest
 	s.Update[54][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdafactorDescentFloat32Float32Nearest
@@ -130,10 +132,6 @@ func sse2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = sse2SampleBoxMuller
 	s.Sample[rng.Inversion] = sse2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = sse2SampleChambersMallowsStuck
-	s.MeasureRow = sse2MeasureRow
-	s.WeighRow = sse2WeighRow
-	s.NormaliseRow = sse2NormaliseRow
-	s.DescendRow = sse2DescendRow
 	s.Primitives[0] = sse2PrimitiveCopy
 	s.Primitives[1] = sse2PrimitiveAbs
 	s.Primitives[2] = sse2PrimitiveSign
@@ -153,6 +151,70 @@ func sse2Kernels() *Set {
 	s.Primitives[16] = sse2PrimitiveBlend
 	s.Primitives[17] = sse2PrimitiveBlendProduct
 	s.Primitives[18] = sse2PrimitiveAddSquare
+	s.Factored.AddSquares = sse2FactoredAddSquares
+	s.Factored.MultiplyRow = sse2FactoredMultiplyRow
+	s.Factored.Weigh = sse2FactoredWeigh
+	s.Factored.Normalise = sse2FactoredNormalise
+	s.Factored.Descend = sse2FactoredDescend
+	s.MeasureRow = sse2MeasureRow
+	s.Float64.Update[0] = sse2AdamFloat64
+	s.Float64.Update[1] = sse2AmsgradFloat64
+	s.Float64.Update[2] = sse2AdamaxFloat64
+	s.Float64.Update[3] = sse2AdamaxUpdateFloat64
+	s.Float64.Update[4] = sse2SgdFloat64
+	s.Float64.Update[5] = sse2SgdMomentumFloat64
+	s.Float64.Update[6] = sse2LionFloat64
+	s.Float64.Update[10] = sse2AdagradFloat64
+	s.Float64.Update[11] = sse2RmspropFloat64
+	s.Float64.Update[12] = sse2RmspropMomentumFloat64
+	s.Float64.Update[13] = sse2RmspropCenteredFloat64
+	s.Float64.Update[14] = sse2RmspropCenteredMomentumFloat64
+	s.Float64.Update[15] = sse2NadamFloat64
+	s.Float64.Update[16] = sse2RadamFloat64
+	s.Float64.Update[17] = sse2AdadeltaFloat64
+	s.Float64.Update[18] = sse2AsgdFloat64
+	s.Float64.Update[19] = sse2RpropFloat64
+	s.Float64.Update[20] = sse2AdamwScheduleFreeFloat64
+	s.Float64.Update[21] = sse2ScheduleFreeSwitchFloat64
+	s.Float64.Update[40] = sse2SparseAdamFloat64
+	s.Float64.Update[45] = sse2DescentMomentumFloat64
+	s.Float64.Update[46] = sse2AdafactorDescentMomentumFloat64
+	s.Float64.Update[50] = sse2DescentFloat64
+	s.Float64.Update[51] = sse2MuonFloat64
+	s.Float64.Update[54] = sse2AdafactorDescentFloat64
+	s.Float64.Update[55] = sse2AdamWithCopyFloat64
+	s.Float64.Update[56] = sse2LionBySignBitFloat64
+	s.Float64.Update[63] = sse2TouchFloat64
+	s.Float64.Primitives[0] = sse2PrimitiveCopyFloat64
+	s.Float64.Primitives[1] = sse2PrimitiveAbsFloat64
+	s.Float64.Primitives[2] = sse2PrimitiveSignFloat64
+	s.Float64.Primitives[3] = sse2PrimitiveSqrtFloat64
+	s.Float64.Primitives[4] = sse2PrimitiveAddFloat64
+	s.Float64.Primitives[5] = sse2PrimitiveMulFloat64
+	s.Float64.Primitives[6] = sse2PrimitiveDivFloat64
+	s.Float64.Primitives[7] = sse2PrimitiveMaxFloat64
+	s.Float64.Primitives[8] = sse2PrimitiveMinFloat64
+	s.Float64.Primitives[9] = sse2PrimitiveLessFloat64
+	s.Float64.Primitives[10] = sse2PrimitiveLessEqualFloat64
+	s.Float64.Primitives[11] = sse2PrimitiveEqualFloat64
+	s.Float64.Primitives[12] = sse2PrimitiveWhereFloat64
+	s.Float64.Primitives[13] = sse2PrimitiveAddProductFloat64
+	s.Float64.Primitives[14] = sse2PrimitiveAddQuotientFloat64
+	s.Float64.Primitives[15] = sse2PrimitiveAddOverRootFloat64
+	s.Float64.Primitives[16] = sse2PrimitiveBlendFloat64
+	s.Float64.Primitives[17] = sse2PrimitiveBlendProductFloat64
+	s.Float64.Primitives[18] = sse2PrimitiveAddSquareFloat64
+	s.Float64.Factored.AddSquares = sse2FactoredAddSquaresFloat64
+	s.Float64.Factored.MultiplyRow = sse2FactoredMultiplyRowFloat64
+	s.Float64.Factored.Weigh = sse2FactoredWeighFloat64
+	s.Float64.Factored.Normalise = sse2FactoredNormaliseFloat64
+	s.Float64.Factored.Descend = sse2FactoredDescendFloat64
+	s.Float64.Widen = sse2WidenFloat64
+	s.Float64.Narrow = sse2NarrowFloat64
+	s.Float64.Add = sse2AddFloat64
+	s.Float64.InverseRoots = sse2InverseRootsFloat64
+	s.Float64.DivideInto = sse2DivideIntoFloat64
+	s.Float64.Average = sse2AverageFloat64
 	return s
 }
 
@@ -461,6 +523,16 @@ func sse2ScheduleFreeSwitchFloat32Float32Nearest(streams *call.Streams, args *ca
 //go:noescape
 func sse2SparseAdamFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2DescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2DescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdafactorDescentMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
+//
+//go:noescape
+func sse2AdafactorDescentMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2DescentFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
@@ -751,26 +823,6 @@ func sse2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //go:noescape
 func sse2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
 
-// sse2MeasureRow adds each scaled gradient's square to its column's and the row's sums, and each weight's to the tile.
-//
-//go:noescape
-func sse2MeasureRow(streams *call.Streams, args *call.Row, n int)
-
-// sse2WeighRow adds the square of each direction to the tile.
-//
-//go:noescape
-func sse2WeighRow(streams *call.Streams, args *call.Row, n int)
-
-// sse2NormaliseRow stores each direction in the tile.
-//
-//go:noescape
-func sse2NormaliseRow(streams *call.Streams, args *call.Row, n int)
-
-// sse2DescendRow is NormaliseRow and the rule Descent in one loop.
-//
-//go:noescape
-func sse2DescendRow(streams *call.Streams, args *call.Row, n int)
-
 // sse2PrimitiveCopy is a step of a program.
 //
 //go:noescape
@@ -865,3 +917,323 @@ func sse2PrimitiveBlendProduct(streams *call.Streams, args *call.Operands[float3
 //
 //go:noescape
 func sse2PrimitiveAddSquare(streams *call.Streams, args *call.Operands[float32], n int)
+
+// sse2FactoredAddSquares adds the square of each weight to the tile.
+//
+//go:noescape
+func sse2FactoredAddSquares(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2FactoredMultiplyRow stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func sse2FactoredMultiplyRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2FactoredWeigh adds the square of each direction to the tile.
+//
+//go:noescape
+func sse2FactoredWeigh(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2FactoredNormalise stores each direction in the tile.
+//
+//go:noescape
+func sse2FactoredNormalise(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2FactoredDescend is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func sse2FactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2MeasureRow adds each scaled gradient's square to its column's and the row's sums.
+//
+//go:noescape
+func sse2MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
+
+// sse2AdamFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AmsgradFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AmsgradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdamaxFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdamaxFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdamaxUpdateFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdamaxUpdateFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2SgdFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2SgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2SgdMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2SgdMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2LionFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2LionFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdagradFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdagradFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RmspropFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RmspropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RmspropMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RmspropMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RmspropCenteredFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RmspropCenteredFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RmspropCenteredMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RmspropCenteredMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2NadamFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2NadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RadamFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RadamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdadeltaFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdadeltaFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AsgdFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AsgdFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2RpropFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2RpropFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdamwScheduleFreeFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdamwScheduleFreeFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2ScheduleFreeSwitchFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2ScheduleFreeSwitchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2SparseAdamFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2SparseAdamFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2DescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2DescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdafactorDescentMomentumFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdafactorDescentMomentumFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2DescentFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2DescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2MuonFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2MuonFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdafactorDescentFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdafactorDescentFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2AdamWithCopyFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2AdamWithCopyFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2LionBySignBitFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2LionBySignBitFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2TouchFloat64 steps float64 operands.
+//
+//go:noescape
+func sse2TouchFloat64(streams *call.Streams, args *call.Update[float64], n int)
+
+// sse2PrimitiveCopyFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveCopyFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAbsFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAbsFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveSignFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveSignFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveSqrtFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveSqrtFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAddFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveMulFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMulFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveDivFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveDivFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveMaxFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMaxFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveMinFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveMinFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveLessFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveLessFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveLessEqualFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveLessEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveEqualFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveEqualFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveWhereFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveWhereFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAddProductFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAddQuotientFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddQuotientFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAddOverRootFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddOverRootFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveBlendFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveBlendFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveBlendProductFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveBlendProductFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2PrimitiveAddSquareFloat64 is a step of a program.
+//
+//go:noescape
+func sse2PrimitiveAddSquareFloat64(streams *call.Streams, args *call.Operands[float64], n int)
+
+// sse2FactoredAddSquaresFloat64 adds the square of each weight to the tile.
+//
+//go:noescape
+func sse2FactoredAddSquaresFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// sse2FactoredMultiplyRowFloat64 stores each column's factor times the row's in the tile.
+//
+//go:noescape
+func sse2FactoredMultiplyRowFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// sse2FactoredWeighFloat64 adds the square of each direction to the tile.
+//
+//go:noescape
+func sse2FactoredWeighFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// sse2FactoredNormaliseFloat64 stores each direction in the tile.
+//
+//go:noescape
+func sse2FactoredNormaliseFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// sse2FactoredDescendFloat64 is Normalise and the rule Descent in one loop.
+//
+//go:noescape
+func sse2FactoredDescendFloat64(streams *call.Streams, args *call.Row[float64], n int)
+
+// sse2WidenFloat64 converts float32s.
+//
+//go:noescape
+func sse2WidenFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2NarrowFloat64 rounds to float32.
+//
+//go:noescape
+func sse2NarrowFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2AddFloat64 adds the sources.
+//
+//go:noescape
+func sse2AddFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2InverseRootsFloat64 stores those of the sources.
+//
+//go:noescape
+func sse2InverseRootsFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2DivideIntoFloat64 divides the sources by the targets.
+//
+//go:noescape
+func sse2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2AverageFloat64 moves the sources toward the means of the targets, which are sums.
+//
+//go:noescape
+func sse2AverageFloat64(streams *call.Streams, args *call.Average, n int)

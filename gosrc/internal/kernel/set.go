@@ -14,8 +14,10 @@ import (
 type (
 	// Update steps n elements in float32 arithmetic.
 	Update = func(streams *call.Streams, args *call.Update[float32], n int)
-	// RowKernel takes n elements of one row of a matrix.
-	RowKernel = func(streams *call.Streams, args *call.Row, n int)
+	// RowKernel takes n elements of a stack of matrices.
+	RowKernel[T float32 | float64] = func(streams *call.Streams, args *call.Row[T], n int)
+	// Loop writes n elements of one array, from its own and another's.
+	Loop = func(streams *call.Streams, args *call.Average, n int)
 	// Codec converts or reduces n elements.
 	Codec = func(streams *call.Streams, noise *rng.Noise, n int)
 )
@@ -47,7 +49,15 @@ type Set struct {
 	Samplers
 	Primitives Primitives[float32]
 
-	MeasureRow, WeighRow, NormaliseRow, DescendRow RowKernel
+	Factored   Factored[float32]
+	MeasureRow RowKernel[float32]
+
+	Float64 Float64
+}
+
+// Factored are Adafactor's loops.
+type Factored[T float32 | float64] struct {
+	AddSquares, MultiplyRow, Weigh, Normalise, Descend RowKernel[T]
 }
 
 // Fused returns the kernel that steps a mix of types in one loop, or nil.
@@ -58,14 +68,14 @@ func (s *Set) Fused(r *rule.Rule, m rule.Mix) Update {
 	return s.Update[r.Code][m.Weights][m.State][r.Simplest(m).Rounding]
 }
 
-// Float64Updates are the rules in float64 arithmetic, by code.
-type Float64Updates struct {
-	Update     [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int)
+// Float64 is the kernels in float64 arithmetic.
+type Float64 struct {
+	Update     [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int) // by code
+	Factored   Factored[float64]
 	Primitives Primitives[float64]
-}
 
-// Float64 serves every instruction set, and takes any n.
-var Float64 = float64Kernels()
+	Widen, Narrow, Add, InverseRoots, DivideInto, Average Loop
+}
 
 // at and pick serve the portable loops.
 

@@ -39,6 +39,11 @@ func randomFloat(r *rand.Rand) float32 {
 	}
 }
 
+// randomDouble keeps half of the values, and gives the others bits that no float32 has.
+func randomDouble(r *rand.Rand, x float32) float64 {
+	return float64(x) * []float64{1, 1 + r.Float64()}[r.IntN(2)]
+}
+
 // buffer is a stream inside random sentinels, at an offset that varies its alignment.
 type buffer struct {
 	dtype.Type
@@ -55,7 +60,7 @@ func newBuffer(r *rand.Rand, t dtype.Type, n int) buffer {
 		case dtype.Float32:
 			*at[float32](base, i) = x
 		case dtype.Float64:
-			*at[float64](base, i) = r.Float64()
+			*at[float64](base, i) = randomDouble(r, x)
 		case dtype.Float16:
 			*at[uint16](base, i) = dtype.NarrowHalf(x)
 		case dtype.BFloat16:
@@ -144,6 +149,25 @@ func randomUpdate(r *rand.Rand) *call.Update[float32] {
 	return args
 }
 
+func float64Twins() []twin {
+	var twins []twin
+	for _, of := range rules.All() {
+		k := twin{name: of.Name + "-float64", multiple: call.Multiple, types: map[int]dtype.Type{}}
+		for role := range batch.Slot(len(of.Slots)) {
+			k.types[int(role)] = dtype.Float64
+		}
+		k.run = func(s *Set, streams *call.Streams, r *rand.Rand, n int) {
+			var args call.Update[float64]
+			for i, x := range randomUpdate(r).Coefficients {
+				args.Coefficients[i] = randomDouble(r, x)
+			}
+			s.Float64.Update[of.Code](streams, &args, n)
+		}
+		twins = append(twins, k)
+	}
+	return twins
+}
+
 func codecTwins() []twin {
 	var twins []twin
 	add := func(name string, stored dtype.Type, find func(*Codecs) Codec) {
@@ -215,7 +239,7 @@ func TestEveryKernelEqualsItsPortableTwin(t *testing.T) {
 	}
 	portable := portableKernels()
 	forEachISA(t, func(t *testing.T, s *Set) {
-		for _, k := range slices.Concat(updateTwins(), codecTwins()) {
+		for _, k := range slices.Concat(updateTwins(), codecTwins(), float64Twins(), factoredTwins()) {
 			for seed := range seeds {
 				n := min(int(seed%12)*k.multiple, call.TileLength)
 				want, got := k.results(portable, seed, n, false), k.results(s, seed, n, false)

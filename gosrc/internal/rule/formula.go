@@ -2,6 +2,7 @@ package rule
 
 import (
 	"fmt"
+	"math"
 	"reflect"
 	"unsafe"
 
@@ -41,6 +42,17 @@ type Coefficients struct {
 	MayFlush bool
 	// Rare says that a rare coefficient is not zero, so that the kernels of Rule.Fused do not apply.
 	Rare bool
+}
+
+// Sums are the sums of squares of a tensor's weights and of its directions, which have Count elements.
+type Sums struct{ Weights, Directions, Count float64 }
+
+// WeightsRMS is the root of the weights' mean square.
+func (s Sums) WeightsRMS() float64 { return math.Sqrt(s.Weights) / math.Sqrt(s.Count) }
+
+// DirectionsOver is the root of the directions' mean square, over a threshold.
+func (s Sums) DirectionsOver(threshold float64) float64 {
+	return math.Sqrt(s.Directions) / (math.Sqrt(s.Count) * threshold)
 }
 
 // Coefficient describes a field of a formula's coefficients.

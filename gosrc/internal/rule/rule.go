@@ -40,6 +40,9 @@ type Rule struct {
 	// Program, if set, is the arithmetic of a rule that was recorded at run time, which has no kernel.
 	Program *program.Program
 
+	// LastPass, for a rule that takes Adafactor's passes, gives the settings of the element-wise rule that ends them.
+	// That rule takes this one's leading slots.
+	LastPass func(*Hyper, *Coefficients, Sums) Hyper
 	// Advance, if set, moves on the Values that count a group's iterations. Whoever holds them calls it once after
 	// each iteration that was not skipped.
 	Advance func(*Hyper)
@@ -55,14 +58,16 @@ type Slot struct {
 	Start    Start
 	Wide     bool // never narrower than float32
 	Reduced  int  // -1 or -2 if it has one element along that dimension of the weight, counted from the last
+	Squeezed bool // its shape leaves that dimension out
 	// SharesNoise rounds it with the noise of the slot before, which keeps a running maximum above its values.
 	SharesNoise bool
 }
 
 // Scalar is a number that a rule keeps for each tensor.
 type Scalar struct {
-	Name  string // torch's key
-	Start Start
+	Name   string // torch's key
+	Start  Start
+	Output bool // a step stores it but never reads it, so it may hold anything
 }
 
 // Start is the first value of some state: Number, unless From is set. Whoever makes the state fills it in.

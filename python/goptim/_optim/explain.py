@@ -14,7 +14,7 @@ from .._runtime.library import Row
 from .._runtime.tensors import local
 from .._state import formats, slots
 from .._step.groups import names
-from .._step.route import Way, Work
+from .._step.route import Way
 from .._step.sort import Lot, sort
 from . import advice
 from .base import NativeOptimizer
@@ -164,8 +164,4 @@ def _backend(lot: Lot, row: Row) -> tuple[str, str]:
         return way.name.lower(), reason
     if row.weight.is_mps:
         return "metal", ""
-    state_dtype = settings.options.state_dtype
-    stored = Work.of(row, settings).written().values() if state_dtype is None else [row.weight]
-    if torch.float64 in (state_dtype, *(tensor.dtype.to_real() for tensor in (row.grad, *stored))):
-        return "portable", "float64 arithmetic has one kernel for every CPU"
     return library.isa(), formats.chosen(settings).why_not_taken(row.weight)

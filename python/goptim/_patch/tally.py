@@ -15,7 +15,6 @@ import warnings
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -139,9 +138,7 @@ def _warn_of_idle_rounding(name: str, optimizer: Optimizer, reason: str) -> None
 
 def kernel_for(tensor: Tensor) -> str:
     """The kernel that has just taken the tensor."""
-    if tensor.is_mps:
-        return "metal"
-    return "portable" if tensor.dtype.to_real() == torch.float64 else _isa()
+    return "metal" if tensor.is_mps else _isa()
 
 
 _isa = functools.cache(library.isa)

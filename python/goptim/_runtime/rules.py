@@ -39,11 +39,13 @@ class Slot(NamedTuple):
     start: float | str  # a number, "weight", or the name of a hyperparameter
     wide: bool  # never narrower than float32
     reduced: int  # unless 0, the weight's dimension along which it has only one element
+    squeezed: bool = False  # whether its shape leaves that dimension out
 
     def shape(self, weight: Sequence[int]) -> tuple[int, ...]:
         sizes = list(weight)
         if self.reduced:
-            sizes[self.reduced] = 1
+            dimension = len(sizes) + self.reduced
+            sizes[dimension : dimension + 1] = [] if self.squeezed else [1]
         return tuple(sizes)
 
     @property
@@ -57,6 +59,7 @@ class Scalar(NamedTuple):
 
     name: str
     start: float | str  # a number, or the name of a hyperparameter
+    output: bool = False  # a step stores it but never reads it
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,23 +40,32 @@ type Update[T float32 | float64] struct {
 	rng.Noise
 }
 
-// The streams of a kernel that takes a row of a matrix.
+// The streams of one of Adafactor's kernels.
 const (
 	RowGrads = iota
 	RowWeights
-	Columns
+	Columns // their sums, their factors, or the products of those with the rows'
 	RowTile // the worker's scratch
 	RowSums
 )
 
 // Row holds the scalars of such a kernel.
-type Row struct {
-	GradScale float32
-	Factor    float32 // the row's
-	Limit     float32 // of a row's factor times a column's
-	Decay     float32
-	StepSize  float32
+type Row[T float32 | float64] struct {
+	GradScale T
+	Factor    T // the row's
+	Limit     T // of a row's factor times a column's
+	Decay     T
+	StepSize  T
 }
+
+// The streams of a loop over one or two arrays.
+const (
+	Targets = iota
+	Sources
+)
+
+// Average holds the scalars of such a loop, which only the running mean reads.
+type Average struct{ Terms, Offset, Beta, Gain float64 }
 
 // SumLanes is the number of partial sums of a reduction. Element i joins sum i % SumLanes on every CPU.
 const SumLanes = 16

@@ -173,7 +173,7 @@ def _steps(
     reference = _Reference(optimizer_class, keywords, param, mix) if compare else None
     for step in range(1, mix.steps + 1):
         param.grad = _looked_up(normal(step, mix.grad), step) if sparse else normal(step, mix.grad)
-        _require_backend(optimizer, "portable" if mix.weight == torch.float64 else backend)
+        _require_backend(optimizer, backend)
         optimizer.step(div_scale=_LOSS_SCALE if mix.awkward else None)
         if reference:
             reference.step(param.grad, optimizer.grad_norm)

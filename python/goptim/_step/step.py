@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .._runtime import memory
+from .._runtime import library, memory
 from .._runtime.errors import MemoryFault
 from .._runtime.library import Norm, Refusal
 from .._runtime.tensors import local
@@ -20,17 +20,25 @@ def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | No
 
     Only a `Refusal` says that nothing was written. An exception, such as a signal handler's, may come at any time.
     """
-    plan = Plan(caller)
     try:
-        for lot in lots:
-            if refusal := plan.add(lot):
-                return refusal
-        outcome = plan.write(call)
+        # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
+        sections = [lot.settings.section(lot.rows) for lot in lots if lot.plain is lot.rows]
+        if sections and len(sections) == len(lots):
+            max_norm = call.max_norm or 0.0
+            outcome = library.step(sections, call.grad_scale, call.seed, max_norm=max_norm, commits=caller.commits)
+        else:
+            outcome = _by_plan(lots, caller, call)
     except MemoryFault as fault:
         raise RuntimeError(f"{_owner(fault.address, lots, caller)}: {fault}. The step may be partly written") from None
+    return _in_our_words(outcome, lots) if isinstance(outcome, Refusal) else outcome
+
+
+def _by_plan(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | None:
+    plan = Plan(caller)
+    try:
+        return next(filter(None, map(plan.add, lots)), None) or plan.write(call)
     finally:
         plan.drop_empty_states()
-    return _in_our_words(outcome, lots) if isinstance(outcome, Refusal) else outcome
 
 
 def advance(runs: Iterable[Run], caller: Caller, call: Call) -> Norm | None:

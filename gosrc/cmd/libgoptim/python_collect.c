@@ -23,6 +23,7 @@ static int append_row(PyObject *rows, PyObject *blank, Py_ssize_t position, PyOb
     PyObject *given[] = {[POSITION] = number, [WEIGHT] = param, [GRAD] = grad, [STATE] = state};
     for (int field = 0; row && field < ROW_FIELDS; field++)
         PyTuple_SetItem(row, field, Py_NewRef(field <= STATE ? given[field] : PyTuple_GetItem(blank, field)));
+    if (row) PyObject_GC_UnTrack(row); /* it is in no cycle, and many rows would set the collector to walk them */
     int failed = !row || PyList_Append(rows, row);
     Py_XDECREF(number);
     Py_XDECREF(row);

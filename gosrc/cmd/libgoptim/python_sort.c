@@ -129,18 +129,22 @@ static unsigned long long kind_of(PyObject *row, const expected *all) {
 
 /* After a forward and a backward pass none of a row's objects is in the cache, so a block's are requested first. */
 static void prefetch_rows(PyObject *rows, Py_ssize_t start, const expected *all) {
-    PyObject *tensors[BLOCK * (2 + MAX_ENTRIES)];
-    Py_ssize_t found = 0;
+    PyObject *tensors[BLOCK * (2 + MAX_ENTRIES)], *with_values[BLOCK * (1 + MAX_ENTRIES)]; /* the latter's storages are read too */
+    Py_ssize_t found = 0, valued = 0;
     for (Py_ssize_t i = start; i < start + BLOCK && i < PyList_Size(rows); i++) {
         PyObject *row = PyList_GetItem(rows, i);
         if (!is_row(row)) continue;
         tensors[found++] = PyTuple_GetItem(row, WEIGHT);
-        tensors[found++] = PyTuple_GetItem(row, GRAD);
+        tensors[found++] = with_values[valued++] = PyTuple_GetItem(row, GRAD);
         PyObject *state = PyTuple_GetItem(row, STATE);
-        for (Py_ssize_t k = 0; k < all->count && PyDict_CheckExact(state); k++)
-            if (!(all->entries[k].flags & OPTIONAL) && (tensors[found] = PyDict_GetItem(state, all->entries[k].key))) found++;
+        for (const entry *e = all->entries; e < all->entries + all->count && PyDict_CheckExact(state); e++) {
+            PyObject *tensor = e->flags & OPTIONAL ? NULL : PyDict_GetItem(state, e->key);
+            if (tensor) tensors[found++] = tensor;
+            if (tensor && e->flags & COUNTS) with_values[valued++] = tensor;
+        }
     }
-    prefetch_storages(tensors, found);
+    prefetch_tensors(tensors, found);
+    prefetch_storages(with_values, valued);
 }
 
 /* Appends (index, kind, row) to the list, with the row as `describe` gives it if that makes it ready. */

@@ -155,11 +155,12 @@ int outline_of(PyObject *object, outline *tensor) {
     return 1;
 }
 
-static void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
+void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) {
         __builtin_prefetch(objects[i]);
         __builtin_prefetch((char *)objects[i] + torch.impl_offset);
     }
+    __asm__ volatile(""); /* or GCC takes the function for pure, and drops the calls to it in this file */
     for (Py_ssize_t i = 0; i < count; i++) {
         char *impl = impl_of(objects[i]);
         for (int line = 0; impl && line < IMPL_LINES; line++) __builtin_prefetch(impl + line * LINE);
@@ -167,7 +168,6 @@ static void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
 }
 
 void prefetch_storages(PyObject **objects, Py_ssize_t count) {
-    prefetch_tensors(objects, count);
     for (Py_ssize_t i = 0; i < count; i++) {
         char **words = impl_of(objects[i]);
         for (int line = 0; words && line < STORAGE_LINES; line++) __builtin_prefetch(words[STORAGE_WORD] + line * LINE);

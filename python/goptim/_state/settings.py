@@ -216,7 +216,7 @@ class Run(NamedTuple):
 
 def group_options(family: Family, rule: Rule, options: Options, group: Group) -> Options:
     """An optimizer's options as one of its groups overrides them, or a ValueError."""
-    own = overridden(options, group, family.option_keys)
+    own = options if NAMES.isdisjoint(group) else overridden(options, group, family.option_keys)
     # ZeroRedundancyOptimizer, SAM and skorch copy their keywords into the groups, so equal values are allowed.
     if own is not options and any(getattr(own, name) != getattr(options, name) for name in OF_WHOLE_OPTIMIZER):
         raise ValueError(

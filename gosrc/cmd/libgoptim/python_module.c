@@ -4,6 +4,9 @@
 #include "python_call.h"
 
 #include <stdlib.h>
+#ifndef _WIN32
+#include <sys/resource.h>
+#endif
 
 #include "_cgo_export.h"
 #include "python_signals.h"
@@ -151,6 +154,17 @@ static PyObject *bind_thread_number(PyObject *Py_UNUSED(module), PyObject *addre
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Whether a limit could keep Go from mapping memory. Asked through ctypes, this would cost a tenth of a small step. */
+static PyObject *is_limited(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+#ifdef _WIN32
+    return PyBool_FromLong(0);
+#else
+    struct rlimit space, data;
+    int failed = getrlimit(RLIMIT_AS, &space) || getrlimit(RLIMIT_DATA, &data);
+    return PyBool_FromLong(failed || space.rlim_cur != RLIM_INFINITY || data.rlim_cur != RLIM_INFINITY);
+#endif
+}
+
 static int initialise(PyObject *module) { return PyModule_AddIntConstant(module, "ABI_VERSION", goptim_abi_version()); }
 
 static PyMethodDef methods[] = {
@@ -164,6 +178,7 @@ static PyMethodDef methods[] = {
     {"sum_squares", sum_squares, METH_VARARGS, NULL},
     {"zero", zero, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},
+    {"is_limited", is_limited, METH_NOARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"clip_factor", clip_factor_of, METH_VARARGS, NULL},

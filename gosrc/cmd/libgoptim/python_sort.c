@@ -35,11 +35,12 @@ static int read_expected(PyObject *tuple, void *result) {
         return 0;
     }
     for (Py_ssize_t i = 0; i < e->count; i++) {
-        entry *one = &e->entries[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(listed, i), "Ulll", &one->key, &one->dtypes, &one->flags, &one->value))
-            return 0;
+        PyObject *fields = PyTuple_GetItem(listed, i);
+        if (!PyTuple_GetItem(fields, 3)) return 0;
+        e->entries[i] = (entry){PyTuple_GetItem(fields, 0), PyLong_AsLong(PyTuple_GetItem(fields, 1)),
+                                PyLong_AsLong(PyTuple_GetItem(fields, 2)), PyLong_AsLong(PyTuple_GetItem(fields, 3))};
     }
-    return 1;
+    return !PyErr_Occurred();
 }
 
 static int is_float(int dtype) { return dtype != NOT_PLAIN && dtype <= GOPTIM_FLOAT64; }

@@ -1,16 +1,17 @@
 """The step that goptim's optimizers share."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Protocol, overload
+from typing import Any, Protocol, overload
 
 import torch
 from torch import Tensor
 
 from .._runtime.library import Commit, Norm
 from .._runtime.tensors import refuse_tracing
-from .._runtime.torch_private import check_graph_capture, outside_graph
+from .._runtime.torch_private import check_graph_capture, is_under_dynamo, outside_graph
 from .._state.options import unscaling_factor
 from .._state.settings import Group
 from .._step import clip
@@ -32,14 +33,20 @@ class InBackward(Protocol):
 class NativeOptimizer(Saving):
     """A subclass names its `_family`, and also inherits from torch's class if there is one."""
 
-    grad_norm: Tensor | None = None
-    """The norm of the gradients before the last step clipped them, if `max_grad_norm` is set."""
-
     skipped_steps = 0
     """How many steps a non-finite norm has skipped."""
 
+    _norm: Norm | None = None
     _warned = False
     _in_backward: InBackward | None = None
+
+    @functools.cached_property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of the gradients before the last step clipped them, if `max_grad_norm` is set."""
+        return None if self._norm is None else clip.reported(self._norm)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"grad_norm": self.grad_norm}
 
     @staticmethod
     def profile_hook_step(func: Callable[Arguments, Loss]) -> Callable[Arguments, Loss]:
@@ -74,10 +81,14 @@ class NativeOptimizer(Saving):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_eagerly(grad_scale)
+        # Leaving the graph costs a small network a tenth of its step, even where there is none.
+        (self._step_outside_graph if is_under_dynamo() else self._step_eagerly)(grad_scale)
         return loss
 
     @outside_graph
+    def _step_outside_graph(self, grad_scale: float) -> None:
+        self._step_eagerly(grad_scale)
+
     def _step_eagerly(self, grad_scale: float) -> None:
         # GradScaler sets these two around the step of a fused=True optimizer.
         found_inf, loss_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
@@ -91,9 +102,11 @@ class NativeOptimizer(Saving):
                 return
             norm = self._advance(None, grad_scale * unscaling_factor(loss_scale))
         finally:
-            self._end_iteration()
+            if self._in_backward:
+                self._end_iteration()
         if norm is not None:
-            self.grad_norm = clip.reported(norm)
+            self._norm = norm
+            self.__dict__.pop("grad_norm", None)
             if not math.isfinite(norm.value):
                 self.skipped_steps += 1
                 clip.warn_of_skip(norm, self.skipped_steps)

@@ -12,7 +12,7 @@ from .._state.settings import Settings
 from . import hazards
 from .options import WithOptions
 
-_PICKLED = (*NAMES, "_restored", "grad_norm", "skipped_steps", "_moments_like_weight")
+_PICKLED = (*NAMES, "_restored", "skipped_steps", "_moments_like_weight")
 
 
 class Saving(WithOptions):

@@ -46,11 +46,11 @@ _isa_faults: dict[int, str | None] = {}
 
 
 def obstacle() -> str | None:
-    """Why no kernel can run now, or None if they can. It loads the library if need be, and then takes 2 us."""
+    """Why no kernel can run now, or None if they can. It loads the library if need be."""
     library = _current if _current is not None and _current.pid == os.getpid() else _start()
     if isinstance(library, _Failure):
         return library.reason
-    shortage = limits.shortage(limits.TO_RUN)
+    shortage = limits.shortage(limits.TO_RUN) if library.native.is_limited() else None
     if shortage:
         return shortage
     if library.pid not in _isa_faults:
@@ -61,7 +61,7 @@ def obstacle() -> str | None:
 def runtime() -> Runtime:
     """The library, for a call that enters Go."""
     library = loaded()
-    shortage = limits.shortage(limits.TO_RUN)
+    shortage = limits.shortage(limits.TO_RUN) if library.native.is_limited() else None
     if shortage:
         raise MemoryError(shortage)
     return library

@@ -44,11 +44,10 @@ def _seed(name: str, seed: Any) -> int:
 
 
 def _limit(name: str, limit: Any) -> float | None:
-    if limit is None or float(limit) == 0:  # 0 means off in Hugging Face's Trainer
-        return None
-    if not float(limit) > 0:
+    number = 0.0 if limit is None else float(limit)
+    if not number >= 0:
         raise ValueError(f"Invalid {name}: {limit}. It must be above 0, or 0 or None for no clipping")
-    return float(limit)
+    return number or None  # 0 means off in Hugging Face's Trainer
 
 
 class Options(NamedTuple):
@@ -68,6 +67,7 @@ NAMES = frozenset(Options._fields)
 OF_WHOLE_OPTIMIZER = ("max_grad_norm", "seed")
 """A group may override any other."""
 
+_PLACES = {name: place for place, name in enumerate(Options._fields)}
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
@@ -82,7 +82,10 @@ def overridden(options: Options, values: Mapping[str, Any], names: frozenset[str
     """The options with those of the values that have one of these names."""
     if values.keys().isdisjoint(names):
         return options
-    return options._replace(**{name: checked(name, values[name]) for name in values.keys() & names})
+    fields: list[Any] = list(options)
+    for name in values.keys() & names:
+        fields[_PLACES[name]] = _CHECKS[name](name, values[name])
+    return Options(*fields)
 
 
 def unscaling_factor(div_scale: float | Tensor | None) -> float:

@@ -32,11 +32,13 @@ class Lot(NamedTuple):
 
 
 def sort(runs: Iterable[Run]) -> list[Lot]:
-    lots = []
+    lots, tracing = [], is_tracing()
     for settings, rows in runs:
         if not rows:
             continue
-        if settings.rule.partial or (settings.needs_torch() and rows[0].weight.is_cpu) or _is_unusual(rows[0]):
+        # The library must not look at tensors that are being traced, or that have no storage, as on XLA.
+        unreadable = tracing or not has_storage(rows[0].weight)
+        if unreadable or settings.rule.partial or (settings.needs_torch() and rows[0].weight.is_cpu):
             lots += _odd(settings, rows)
             continue
         others = library.sort(rows, formats.expected(settings), functools.partial(_described, settings))
@@ -45,11 +47,6 @@ def sort(runs: Iterable[Run]) -> list[Lot]:
         else:
             lots.append(Lot(_KERNEL, settings, rows, rows, HERE))
     return lots
-
-
-def _is_unusual(example: Row) -> bool:
-    """Whether the library must not look at the tensors: they are being traced, or have no storage, as on XLA."""
-    return is_tracing() or not has_storage(example.weight)
 
 
 def _described(settings: Settings, row: Row) -> Row | None:

@@ -9,6 +9,7 @@ from ._version import __version__ as __version__
 # Each name's module is imported when the name is first used. So `run` defines no optimizer that a program could see.
 _MODULES = {
     "ASGD": "_optim.asgd",
+    "LBFGS": "_optim.lbfgs",
     "SGD": "_optim.sgd",
     "Adadelta": "_optim.adadelta",
     "Adafactor": "_optim.adafactor",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from ._optim.asgd import ASGD as ASGD
     from ._optim.backward import step_in_backward as step_in_backward
     from ._optim.explain import explain as explain
+    from ._optim.lbfgs import LBFGS as LBFGS
     from ._optim.lion import Lion as Lion
     from ._optim.muon import Muon as Muon
     from ._optim.muon_adamw import MuonAdamW as MuonAdamW

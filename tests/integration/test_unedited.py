@@ -65,6 +65,14 @@ def test_a_framework_runs_and_resumes_on_the_kernels(under_run, name, optimizer,
     assert_trained_alike(whole, unedited.PROGRAMS[name](tmp_path)[0])
 
 
+def test_a_pinn_runs_and_resumes_on_the_kernel(under_run, tmp_path):
+    weights, summary = under_run
+    whole, resumed = weights["pinn"]
+    assert re.search(rf"goptim: torch.optim.LBFGS +{STEPS + HALFWAY} {ON_A_KERNEL}", summary)
+    assert_same(resumed, whole)
+    torch.testing.assert_close(whole, unedited.pinn(tmp_path)[0], rtol=0, atol=1e-4)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs gloo over loopback")
 @pytest.mark.parametrize("run_first", [True, False])
 def test_torchrun(tmp_path, run_first):

@@ -79,16 +79,21 @@ def lightning(folder):
     return whole, fit(2, folder / "last.ckpt")
 
 
+def resumable(folder, model, optimizer, steps):
+    if steps.start:
+        for part, state in zip((model, optimizer), torch.load(folder / "halfway.pt"), strict=True):
+            part.load_state_dict(state)
+    for step in steps:
+        if step == HALFWAY:
+            torch.save((model.state_dict(), optimizer.state_dict()), folder / "halfway.pt")
+        yield step
+
+
 def loop(folder, make_optimizer, clip):
     def fit(steps):
         model = network()
         optimizer = make_optimizer(model)
-        if steps.start:
-            for part, state in zip((model, optimizer), torch.load(folder / "halfway.pt"), strict=True):
-                part.load_state_dict(state)
-        for step in steps:
-            if step == HALFWAY:
-                torch.save((model.state_dict(), optimizer.state_dict()), folder / "halfway.pt")
+        for step in resumable(folder, model, optimizer, steps):
             optimizer.zero_grad()
             loss_of(model, batch(step)).backward()
             clip(model.parameters(), 1.0)
@@ -130,12 +135,39 @@ def stable_baselines3(folder):
     return carry_on(agent), carry_on(PPO.load(folder / "agent", agent.env, device="cpu"))
 
 
-PROGRAMS = {program.__name__: program for program in (trainer, lightning, timm, subclass, stable_baselines3)}
+def pinn(folder):
+    """Solves u'' = -sin(x), with u = 0 at 0 and at pi."""
+    x = torch.linspace(0, torch.pi, 32).unsqueeze(1).requires_grad_()
+
+    def fit(steps):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(1, 40), torch.nn.Tanh(), torch.nn.Linear(40, 1))
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, max_eval=20, line_search_fn="strong_wolfe")
+
+        def closure():
+            optimizer.zero_grad()
+            u = model(x)
+            (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+            (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+            loss = (curvature + x.sin()).square().mean() + u[[0, -1]].square().sum()
+            loss.backward()
+            return loss.detach()
+
+        for _ in resumable(folder, model, optimizer, steps):
+            loss = optimizer.step(closure)
+        assert loss < 0.05  # it starts near 0.7
+        return weights(model)
+
+    return fit(range(STEPS)), fit(range(HALFWAY, STEPS))
+
+
+PROGRAMS = {program.__name__: program for program in (trainer, lightning, timm, subclass, stable_baselines3, pinn)}
 
 
 def break_torchs_formulas():
     for name in ("adam", "adamax", "rmsprop", "sgd"):
         delattr(sys.modules[f"torch.optim.{name}"], name)
+    del sys.modules["torch.optim.lbfgs"]._to_scalar  # its recursion is no function, but its step starts with this
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ const goptim_tensor *add(reading *r, PyObject *object, Py_ssize_t index);
 
 int read_all(reading *r);
 
+/* Begins a reading, and reads a tuple of tensors into it. */
+int read_tuple(reading *r, PyObject *tensors);
+
 /* Frees the reading. Returns whether the status is GOPTIM_OK, and otherwise sets an exception. */
 int finish(reading *r, int status);
 

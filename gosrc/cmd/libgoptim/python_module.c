@@ -11,6 +11,7 @@
 #include "_cgo_export.h"
 #include "python_signals.h"
 #include "python_clip.h"
+#include "python_lbfgs.h"
 #include "python_formulas.h"
 
 /* Makes the exception for (status, index, address, message). */
@@ -69,8 +70,7 @@ int read_threads(PyObject *pair, void *result) {
     return 1;
 }
 
-/* Begins a reading, and reads a tuple of tensors into it. */
-static int read_tuple(reading *r, PyObject *tensors) {
+int read_tuple(reading *r, PyObject *tensors) {
     if (begin(r, PyTuple_Size(tensors)) != GOPTIM_OK) return PYTHON_ERROR;
     while (r->count < PyTuple_Size(tensors)) add(r, PyTuple_GetItem(tensors, r->count), r->count);
     return read_all(r);
@@ -179,6 +179,7 @@ static PyMethodDef methods[] = {
     {"zero", zero, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},
     {"is_limited", is_limited, METH_NOARGS, NULL},
+    {"two_loops", two_loops, METH_VARARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"clip_factor", clip_factor_of, METH_VARARGS, NULL},

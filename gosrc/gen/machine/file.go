@@ -19,7 +19,7 @@ const (
 
 // Copies is the number of vectors that one iteration of a kernel's loop takes.
 func Copies(k *ir.Kernel, lanes int) int {
-	if k.Has(ir.OpSumSquares) {
+	if k.Has(ir.OpSum, ir.OpSumSquares) {
 		return call.SumLanes / lanes
 	}
 	return k.Unroll

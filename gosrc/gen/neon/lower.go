@@ -170,7 +170,7 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpStoreBlockMax:
 		e.storeBlockMax(s, args[0])
 	default:
-		e.sumSquares(s, args[0], copyIndex)
+		e.sum(n.Op, s, args[0], copyIndex)
 	}
 	return nil
 }
@@ -193,12 +193,24 @@ func (e *emitter) storeBlockMax(s *ir.Stream, v value) {
 	e.Update(largest, intMax.of(largest, v))
 }
 
-func (e *emitter) sumSquares(s *ir.Stream, v value, copyIndex int) {
-	for half, widen := range []encoding{unary(0x0e617800, "fcvtl", "2d", "2s"), unary(0x4e617800, "fcvtl2", "2d", "4s")} {
-		address := fmt.Sprintf("%d(%s)", (2*copyIndex+half)*16, e.base(s))
-		sums := e.Carry(e.Emit(machine.Instr{Text: "FMOVQ " + address + ", F{d}"}))
-		wide := e.op(widen, v)
-		e.Update(sums, binary(0x4e60d400, "fadd", "2d").of(sums, e.op(binary(0x6e60dc00, "fmul", "2d"), wide, wide)))
-		e.In(machine.Finish, func() { e.write("FMOVQ F{0}, "+address, sums) })
+func (e *emitter) sum(op ir.Op, s *ir.Stream, v value, copyIndex int) {
+	if e.double {
+		e.accumulate(s, copyIndex, v)
+		return
 	}
+	for half, widen := range []encoding{unary(0x0e617800, "fcvtl", "2d", "2s"), unary(0x4e617800, "fcvtl2", "2d", "4s")} {
+		terms := e.op(widen, v)
+		if op == ir.OpSumSquares {
+			terms = e.op(binary(0x6e60dc00, "fmul", "2d"), terms, terms)
+		}
+		e.accumulate(s, 2*copyIndex+half, terms)
+	}
+}
+
+// accumulate adds float64s to one of the vectors of sums in a stream, which stays in a register until the loop ends.
+func (e *emitter) accumulate(s *ir.Stream, vector int, terms value) {
+	address := fmt.Sprintf("%d(%s)", vector*16, e.base(s))
+	sums := e.Carry(e.Emit(machine.Instr{Text: "FMOVQ " + address + ", F{d}"}))
+	e.Update(sums, binary(0x4e60d400, "fadd", "2d").of(sums, terms))
+	e.In(machine.Finish, func() { e.write("FMOVQ F{0}, "+address, sums) })
 }

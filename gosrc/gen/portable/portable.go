@@ -32,9 +32,9 @@ var (
 
 // Body returns the statements of a kernel.
 func Body(k *ir.Kernel) string {
-	float := "float32"
+	float, sums := "float32", "call.SumLanes"
 	if k.Double {
-		float = "float64"
+		float, sums = "float64", "(call.SumLanes/2)"
 	}
 	var setup, loop strings.Builder
 	for _, s := range k.Streams() {
@@ -46,7 +46,7 @@ func Body(k *ir.Kernel) string {
 	names := map[*ir.Node]string{}
 	for _, n := range k.Nodes() {
 		names[n] = fmt.Sprintf("v%d", len(names))
-		pairs := []string{"#", fmt.Sprint(n.Imm), "T(", float + "(", "[T]", "[" + float + "]"}
+		pairs := []string{"#", fmt.Sprint(n.Imm), "T(", float + "(", "[T]", "[" + float + "]", "call.SumLanes", sums}
 		for i, arg := range n.Args {
 			pairs = append(pairs, fmt.Sprintf("$%d", i), names[arg])
 		}
@@ -58,7 +58,7 @@ func Body(k *ir.Kernel) string {
 			// The stream changes only at the end of a block, since the loop may also be reading it.
 			fmt.Fprintf(&setup, "var largest%d float32\n", n.Stream.Index)
 			fallthrough
-		case ir.OpStore, ir.OpSumSquares:
+		case ir.OpStore, ir.OpSum, ir.OpSumSquares:
 			fmt.Fprintln(&loop, statement)
 		default:
 			fmt.Fprintf(&loop, "%s := %s\n", names[n], statement)
@@ -105,6 +105,8 @@ func access(n *ir.Node) string {
 	case n.Op == ir.OpStoreBlockMax:
 		return fmt.Sprintf("if largest%d = max(largest%[1]d, $0); (i+1)%%dtype.QuantBlock == 0 {\n%s, largest%[1]d = largest%[1]d, 0\n}",
 			n.Stream.Index, block)
+	case n.Op == ir.OpSum:
+		return fmt.Sprintf("*at[float64](s%d, i%%call.SumLanes) += float64($0)", n.Stream.Index)
 	case n.Op == ir.OpSumSquares:
 		// The square of a float32 is exact in float64, so fusing it changes nothing.
 		return fmt.Sprintf("*at[float64](s%d, i%%call.SumLanes) += float64($0) * float64($0)", n.Stream.Index)

@@ -23,8 +23,10 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		return e.Emit(machine.Instr{Text: e.broadcast(block).Text, PerBlock: true})
 	case n.Op == ir.OpStoreBlockMax:
 		e.storeBlockMax(s.Index, block, args[0])
-	case n.Op == ir.OpSumSquares:
-		e.sumSquares(e.base(s), args[0], copyIndex)
+	case n.Op == ir.OpSum && e.double:
+		e.accumulate(e.base(s), copyIndex, args[0])
+	case n.Op == ir.OpSum, n.Op == ir.OpSumSquares:
+		e.sum(n.Op, e.base(s), args[0], copyIndex)
 	case e.double && s.Size == 2 && n.Op == ir.OpLoad:
 		return e.read(e.vex("CVTPS2PD") + " " + address + ", {d}")
 	case e.double && s.Size == 2:
@@ -157,18 +159,25 @@ func (e *emitter) horizontalMax(v value) value {
 	return e.binary(maxFloat, e.shuffle(v, 0xb1), v)
 }
 
-func (e *emitter) sumSquares(base string, v value, copyIndex int) {
+func (e *emitter) sum(op ir.Op, base string, v value, copyIndex int) {
 	upper := map[int]string{
 		4:  e.spell("PSHUFD", "VPSHUFD") + " $0x4e, {0}, {d}",
 		8:  "VEXTRACTF128 $1, {0}, {d:h}",
 		16: "VEXTRACTF64X4 $1, {0}, {d:h}",
 	}[e.lanes]
 	for half, floats := range []value{v, e.op(upper, v)} {
-		address := fmt.Sprintf("%d(%s)", (2*copyIndex+half)*4*e.lanes, base)
-		sums := e.Carry(e.op(e.vex("MOVUPS") + " " + address + ", {d}"))
-		wide := e.op(e.vex("CVTPS2PD")+" {0:h}, {d}", floats)
-		squares := e.binary(mnemonic{"MULPD", "VMULPD", true}, wide, wide)
-		e.Update(sums, e.form(mnemonic{"ADDPD", "VADDPD", true}, sums, squares))
-		e.In(machine.Finish, func() { e.write(e.vex("MOVUPS")+" {0}, "+address, sums) })
+		terms := e.op(e.vex("CVTPS2PD")+" {0:h}, {d}", floats)
+		if op == ir.OpSumSquares {
+			terms = e.binary(mnemonic{"MULPD", "VMULPD", true}, terms, terms)
+		}
+		e.accumulate(base, 2*copyIndex+half, terms)
 	}
+}
+
+// accumulate adds float64s to one of the vectors of sums in a stream, which stays in a register until the loop ends.
+func (e *emitter) accumulate(base string, vector int, terms value) {
+	address := fmt.Sprintf("%d(%s)", vector*4*e.lanes, base)
+	sums := e.Carry(e.op(e.vex("MOVUPS") + " " + address + ", {d}"))
+	e.Update(sums, e.form(mnemonic{"ADDPD", "VADDPD", true}, sums, terms))
+	e.In(machine.Finish, func() { e.write(e.vex("MOVUPS")+" {0}, "+address, sums) })
 }

@@ -27,16 +27,18 @@ type worker struct {
 	table        *table
 	interpreters *interpreters
 
-	kernels    *kernel.Set
-	flushing   bool
-	loaded     *rule.Coefficients // what args and doubleArgs hold
-	streams    call.Streams
-	args       call.Update[float32]
-	doubleArgs call.Update[float64]
-	noise      rng.Noise
-	row        call.Row[float32]
-	doubleRow  call.Row[float64]
-	average    call.Average
+	kernels     *kernel.Set
+	flushing    bool
+	loaded      *rule.Coefficients // what args and doubleArgs hold
+	streams     call.Streams
+	args        call.Update[float32]
+	doubleArgs  call.Update[float64]
+	noise       rng.Noise
+	row         call.Row[float32]
+	doubleRow   call.Row[float64]
+	average     call.Average
+	sweep       call.Sweep[float32]
+	doubleSweep call.Sweep[float64]
 }
 
 var workers = sync.Pool{New: func() any { return new(worker) }}

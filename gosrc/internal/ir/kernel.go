@@ -119,6 +119,11 @@ func (k *Kernel) StoreBlockMax(s Stream, value F) {
 	k.effects = append(k.effects, s.access(OpStoreBlockMax, Float, value.Node))
 }
 
+// Sum adds each value to the call.SumLanes float64 sums in the stream. A Double kernel uses the first half of them.
+func (k *Kernel) Sum(s Stream, value F) {
+	k.effects = append(k.effects, s.access(OpSum, Float, value.Node))
+}
+
 // SumSquares adds each value's square, in float64, to the call.SumLanes float64 sums in the stream.
 func (k *Kernel) SumSquares(s Stream, value F) {
 	k.effects = append(k.effects, s.access(OpSumSquares, Float, value.Node))

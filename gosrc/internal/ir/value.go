@@ -45,6 +45,7 @@ const (
 	OpSelect // Args: the two compared values, then the results for true and false
 	OpStore
 	OpStoreBlockMax
+	OpSum
 	OpSumSquares
 )
 

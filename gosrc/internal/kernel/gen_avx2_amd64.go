@@ -157,6 +157,7 @@ func avx2Kernels() *Set {
 	s.Factored.Normalise = avx2FactoredNormalise
 	s.Factored.Descend = avx2FactoredDescend
 	s.MeasureRow = avx2MeasureRow
+	s.Sweep = avx2Sweep
 	s.Float64.Update[0] = avx2AdamFloat64
 	s.Float64.Update[1] = avx2AmsgradFloat64
 	s.Float64.Update[2] = avx2AdamaxFloat64
@@ -215,6 +216,7 @@ func avx2Kernels() *Set {
 	s.Float64.InverseRoots = avx2InverseRootsFloat64
 	s.Float64.DivideInto = avx2DivideIntoFloat64
 	s.Float64.Average = avx2AverageFloat64
+	s.Float64.Sweep = avx2SweepFloat64
 	return s
 }
 
@@ -948,6 +950,11 @@ func avx2FactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
 //go:noescape
 func avx2MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
 
+// avx2Sweep adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avx2Sweep(streams *call.Streams, args *call.Sweep[float32], n int)
+
 // avx2AdamFloat64 steps float64 operands.
 //
 //go:noescape
@@ -1237,3 +1244,8 @@ func avx2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avx2AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avx2SweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int)

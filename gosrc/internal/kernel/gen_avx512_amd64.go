@@ -157,6 +157,7 @@ func avx512Kernels() *Set {
 	s.Factored.Normalise = avx512FactoredNormalise
 	s.Factored.Descend = avx512FactoredDescend
 	s.MeasureRow = avx512MeasureRow
+	s.Sweep = avx512Sweep
 	s.Float64.Update[0] = avx512AdamFloat64
 	s.Float64.Update[1] = avx512AmsgradFloat64
 	s.Float64.Update[2] = avx512AdamaxFloat64
@@ -215,6 +216,7 @@ func avx512Kernels() *Set {
 	s.Float64.InverseRoots = avx512InverseRootsFloat64
 	s.Float64.DivideInto = avx512DivideIntoFloat64
 	s.Float64.Average = avx512AverageFloat64
+	s.Float64.Sweep = avx512SweepFloat64
 	return s
 }
 
@@ -948,6 +950,11 @@ func avx512FactoredDescend(streams *call.Streams, args *call.Row[float32], n int
 //go:noescape
 func avx512MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
 
+// avx512Sweep adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avx512Sweep(streams *call.Streams, args *call.Sweep[float32], n int)
+
 // avx512AdamFloat64 steps float64 operands.
 //
 //go:noescape
@@ -1237,3 +1244,8 @@ func avx512DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avx512AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avx512SweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int)

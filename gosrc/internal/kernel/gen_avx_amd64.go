@@ -157,6 +157,7 @@ func avxKernels() *Set {
 	s.Factored.Normalise = avxFactoredNormalise
 	s.Factored.Descend = avxFactoredDescend
 	s.MeasureRow = avxMeasureRow
+	s.Sweep = avxSweep
 	s.Float64.Update[0] = avxAdamFloat64
 	s.Float64.Update[1] = avxAmsgradFloat64
 	s.Float64.Update[2] = avxAdamaxFloat64
@@ -215,6 +216,7 @@ func avxKernels() *Set {
 	s.Float64.InverseRoots = avxInverseRootsFloat64
 	s.Float64.DivideInto = avxDivideIntoFloat64
 	s.Float64.Average = avxAverageFloat64
+	s.Float64.Sweep = avxSweepFloat64
 	return s
 }
 
@@ -948,6 +950,11 @@ func avxFactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
 //go:noescape
 func avxMeasureRow(streams *call.Streams, args *call.Row[float32], n int)
 
+// avxSweep adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avxSweep(streams *call.Streams, args *call.Sweep[float32], n int)
+
 // avxAdamFloat64 steps float64 operands.
 //
 //go:noescape
@@ -1237,3 +1244,8 @@ func avxDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avxAverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxSweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func avxSweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int)

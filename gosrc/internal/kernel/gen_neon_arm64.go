@@ -157,6 +157,7 @@ func neonKernels() *Set {
 	s.Factored.Normalise = neonFactoredNormalise
 	s.Factored.Descend = neonFactoredDescend
 	s.MeasureRow = neonMeasureRow
+	s.Sweep = neonSweep
 	s.Float64.Update[0] = neonAdamFloat64
 	s.Float64.Update[1] = neonAmsgradFloat64
 	s.Float64.Update[2] = neonAdamaxFloat64
@@ -215,6 +216,7 @@ func neonKernels() *Set {
 	s.Float64.InverseRoots = neonInverseRootsFloat64
 	s.Float64.DivideInto = neonDivideIntoFloat64
 	s.Float64.Average = neonAverageFloat64
+	s.Float64.Sweep = neonSweepFloat64
 	return s
 }
 
@@ -948,6 +950,11 @@ func neonFactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
 //go:noescape
 func neonMeasureRow(streams *call.Streams, args *call.Row[float32], n int)
 
+// neonSweep adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func neonSweep(streams *call.Streams, args *call.Sweep[float32], n int)
+
 // neonAdamFloat64 steps float64 operands.
 //
 //go:noescape
@@ -1237,3 +1244,8 @@ func neonDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func neonAverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonSweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func neonSweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int)

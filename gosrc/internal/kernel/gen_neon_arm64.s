@@ -19073,6 +19073,112 @@ test:
 	FMOVQ F7, 112(R7)
 	RET
 
+TEXT ·neonSweep(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 16(R8), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 32(R8), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 48(R8), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 64(R8), F0
+	FMOVQ F0, 80(R4)
+	FMOVQ 80(R8), F0
+	FMOVQ F0, 96(R4)
+	FMOVQ 96(R8), F0
+	FMOVQ F0, 112(R4)
+	FMOVQ 112(R8), F0
+	FMOVQ F0, 128(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 64(R4), F3
+	FMOVQ 80(R4), F4
+	FMOVQ 96(R4), F5
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
+	FMOVQ 0(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	FMOVQ 32(R5), F11
+	FMOVQ 48(R5), F12
+	FMOVQ 0(R6), F13
+	FMOVQ 16(R6), F14
+	FMOVQ 32(R6), F15
+	FMOVQ 48(R6), F16
+	WORD $0x6e28ddad // fmul v13.4s, v13.4s, v8.4s
+	WORD $0x6e28ddce // fmul v14.4s, v14.4s, v8.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x4e2fd56b // fadd v11.4s, v11.4s, v15.4s
+	WORD $0x4e30d58c // fadd v12.4s, v12.4s, v16.4s
+	FMOVQ F9, 0(R5)
+	FMOVQ F10, 16(R5)
+	FMOVQ F11, 32(R5)
+	FMOVQ F12, 48(R5)
+	FMOVQ 0(R7), F13
+	FMOVQ 16(R7), F14
+	FMOVQ 32(R7), F15
+	FMOVQ 48(R7), F16
+	WORD $0x6e2ddd29 // fmul v9.4s, v9.4s, v13.4s
+	WORD $0x6e2edd4a // fmul v10.4s, v10.4s, v14.4s
+	WORD $0x6e2fdd6b // fmul v11.4s, v11.4s, v15.4s
+	WORD $0x6e30dd8c // fmul v12.4s, v12.4s, v16.4s
+	WORD $0x0e61792d // fcvtl v13.2d, v9.2s
+	WORD $0x4e6dd400 // fadd v0.2d, v0.2d, v13.2d
+	WORD $0x4e617929 // fcvtl2 v9.2d, v9.4s
+	WORD $0x4e69d421 // fadd v1.2d, v1.2d, v9.2d
+	WORD $0x0e617949 // fcvtl v9.2d, v10.2s
+	WORD $0x4e69d442 // fadd v2.2d, v2.2d, v9.2d
+	WORD $0x4e61794a // fcvtl2 v10.2d, v10.4s
+	WORD $0x4e6ad463 // fadd v3.2d, v3.2d, v10.2d
+	WORD $0x0e617969 // fcvtl v9.2d, v11.2s
+	WORD $0x4e69d484 // fadd v4.2d, v4.2d, v9.2d
+	WORD $0x4e61796b // fcvtl2 v11.2d, v11.4s
+	WORD $0x4e6bd4a5 // fadd v5.2d, v5.2d, v11.2d
+	WORD $0x0e617989 // fcvtl v9.2d, v12.2s
+	WORD $0x4e69d4c6 // fadd v6.2d, v6.2d, v9.2d
+	WORD $0x4e61798c // fcvtl2 v12.2d, v12.4s
+	WORD $0x4e6cd4e7 // fadd v7.2d, v7.2d, v12.2d
+	ADD $64, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $64, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $64, R7
+	ADD $16, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	FMOVQ F0, 0(R8)
+	FMOVQ F1, 16(R8)
+	FMOVQ F2, 32(R8)
+	FMOVQ F3, 48(R8)
+	FMOVQ F4, 64(R8)
+	FMOVQ F5, 80(R8)
+	FMOVQ F6, 96(R8)
+	FMOVQ F7, 112(R8)
+	RET
+
 TEXT ·neonAdamFloat64(SB), 0, $192-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -23602,4 +23708,83 @@ loop:
 test:
 	CMP R2, R0
 	BLT loop
+	RET
+
+TEXT ·neonSweepFloat64(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 16(R4)
+	FMOVQ 16(R8), F0
+	FMOVQ F0, 32(R4)
+	FMOVQ 32(R8), F0
+	FMOVQ F0, 48(R4)
+	FMOVQ 48(R8), F0
+	FMOVQ F0, 64(R4)
+	FMOVQ 16(R4), F0
+	FMOVQ 32(R4), F1
+	FMOVQ 48(R4), F2
+	FMOVQ 64(R4), F3
+	FMOVQ 0(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R5), F5
+	FMOVQ 16(R5), F6
+	FMOVQ 32(R5), F7
+	FMOVQ 48(R5), F8
+	FMOVQ 0(R6), F9
+	FMOVQ 16(R6), F10
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	WORD $0x6e64dd29 // fmul v9.2d, v9.2d, v4.2d
+	WORD $0x6e64dd4a // fmul v10.2d, v10.2d, v4.2d
+	WORD $0x6e64dd6b // fmul v11.2d, v11.2d, v4.2d
+	WORD $0x6e64dd8c // fmul v12.2d, v12.2d, v4.2d
+	WORD $0x4e69d4a5 // fadd v5.2d, v5.2d, v9.2d
+	WORD $0x4e6ad4c6 // fadd v6.2d, v6.2d, v10.2d
+	WORD $0x4e6bd4e7 // fadd v7.2d, v7.2d, v11.2d
+	WORD $0x4e6cd508 // fadd v8.2d, v8.2d, v12.2d
+	FMOVQ F5, 0(R5)
+	FMOVQ F6, 16(R5)
+	FMOVQ F7, 32(R5)
+	FMOVQ F8, 48(R5)
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	FMOVQ 32(R7), F11
+	FMOVQ 48(R7), F12
+	WORD $0x6e69dca5 // fmul v5.2d, v5.2d, v9.2d
+	WORD $0x6e6adcc6 // fmul v6.2d, v6.2d, v10.2d
+	WORD $0x6e6bdce7 // fmul v7.2d, v7.2d, v11.2d
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
+	WORD $0x4e66d421 // fadd v1.2d, v1.2d, v6.2d
+	WORD $0x4e67d442 // fadd v2.2d, v2.2d, v7.2d
+	WORD $0x4e68d463 // fadd v3.2d, v3.2d, v8.2d
+	ADD $64, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $64, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $64, R7
+	ADD $16, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	FMOVQ F0, 0(R8)
+	FMOVQ F1, 16(R8)
+	FMOVQ F2, 32(R8)
+	FMOVQ F3, 48(R8)
 	RET

@@ -159,6 +159,7 @@ func portableKernels() *Set {
 	s.Factored.Normalise = portableFactoredNormalise
 	s.Factored.Descend = portableFactoredDescend
 	s.MeasureRow = portableMeasureRow
+	s.Sweep = portableSweep
 	s.Float64.Update[0] = portableAdamFloat64
 	s.Float64.Update[1] = portableAmsgradFloat64
 	s.Float64.Update[2] = portableAdamaxFloat64
@@ -217,6 +218,7 @@ func portableKernels() *Set {
 	s.Float64.InverseRoots = portableInverseRootsFloat64
 	s.Float64.DivideInto = portableDivideIntoFloat64
 	s.Float64.Average = portableAverageFloat64
+	s.Float64.Sweep = portableSweepFloat64
 	return s
 }
 
@@ -8911,6 +8913,25 @@ func portableMeasureRow(streams *call.Streams, args *call.Row[float32], n int) {
 	}
 }
 
+// portableSweep adds a multiple of one vector to the direction, and sums its products with another.
+func portableSweep(streams *call.Streams, args *call.Sweep[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v2 := args.Factor
+	for i := range n {
+		v0 := *at[float32](s0, i)
+		v1 := *at[float32](s1, i)
+		v3 := float32(v1 * v2)
+		v4 := v0 + v3
+		*at[float32](s0, i) = float32(v4)
+		v6 := *at[float32](s2, i)
+		v7 := float32(v4 * v6)
+		*at[float64](s3, i%call.SumLanes) += float64(v7)
+	}
+}
+
 // portableAdamFloat64 steps float64 operands.
 func portableAdamFloat64(streams *call.Streams, args *call.Update[float64], n int) {
 	s0 := streams[0]
@@ -10545,5 +10566,24 @@ func portableAverageFloat64(streams *call.Streams, args *call.Average, n int) {
 		v9 := float64(v4 * v8)
 		v10 := v7 + v9
 		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// portableSweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+func portableSweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v2 := args.Factor
+	for i := range n {
+		v0 := *at[float64](s0, i)
+		v1 := *at[float64](s1, i)
+		v3 := float64(v1 * v2)
+		v4 := v0 + v3
+		*at[float64](s0, i) = float64(v4)
+		v6 := *at[float64](s2, i)
+		v7 := float64(v4 * v6)
+		*at[float64](s3, i%(call.SumLanes/2)) += float64(v7)
 	}
 }

@@ -157,6 +157,7 @@ func sse2Kernels() *Set {
 	s.Factored.Normalise = sse2FactoredNormalise
 	s.Factored.Descend = sse2FactoredDescend
 	s.MeasureRow = sse2MeasureRow
+	s.Sweep = sse2Sweep
 	s.Float64.Update[0] = sse2AdamFloat64
 	s.Float64.Update[1] = sse2AmsgradFloat64
 	s.Float64.Update[2] = sse2AdamaxFloat64
@@ -215,6 +216,7 @@ func sse2Kernels() *Set {
 	s.Float64.InverseRoots = sse2InverseRootsFloat64
 	s.Float64.DivideInto = sse2DivideIntoFloat64
 	s.Float64.Average = sse2AverageFloat64
+	s.Float64.Sweep = sse2SweepFloat64
 	return s
 }
 
@@ -948,6 +950,11 @@ func sse2FactoredDescend(streams *call.Streams, args *call.Row[float32], n int)
 //go:noescape
 func sse2MeasureRow(streams *call.Streams, args *call.Row[float32], n int)
 
+// sse2Sweep adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func sse2Sweep(streams *call.Streams, args *call.Sweep[float32], n int)
+
 // sse2AdamFloat64 steps float64 operands.
 //
 //go:noescape
@@ -1237,3 +1244,8 @@ func sse2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func sse2AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
+//
+//go:noescape
+func sse2SweepFloat64(streams *call.Streams, args *call.Sweep[float64], n int)

@@ -16,6 +16,8 @@ type (
 	Update = func(streams *call.Streams, args *call.Update[float32], n int)
 	// RowKernel takes n elements of a stack of matrices.
 	RowKernel[T float32 | float64] = func(streams *call.Streams, args *call.Row[T], n int)
+	// Sweep is n elements of one pass of L-BFGS's recursion.
+	Sweep[T float32 | float64] = func(streams *call.Streams, args *call.Sweep[T], n int)
 	// Loop writes n elements of one array, from its own and another's.
 	Loop = func(streams *call.Streams, args *call.Average, n int)
 	// Codec converts or reduces n elements.
@@ -51,6 +53,7 @@ type Set struct {
 
 	Factored   Factored[float32]
 	MeasureRow RowKernel[float32]
+	Sweep      Sweep[float32]
 
 	Float64 Float64
 }
@@ -72,6 +75,7 @@ func (s *Set) Fused(r *rule.Rule, m rule.Mix) Update {
 type Float64 struct {
 	Update     [rule.MaxCodes]func(streams *call.Streams, args *call.Update[float64], n int) // by code
 	Factored   Factored[float64]
+	Sweep      Sweep[float64]
 	Primitives Primitives[float64]
 
 	Widen, Narrow, Add, InverseRoots, DivideInto, Average Loop

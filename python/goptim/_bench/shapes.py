@@ -51,6 +51,7 @@ GPT2_BLOCK = _gpt2_block(768)
 GPT2_BLOCKS = GPT2_BLOCK * 2
 RESNET50 = _resnet50()
 MLP: Shapes = ((512, 784), (512,), (512, 512), (512,), (10, 512), (10,))
+PINN: Shapes = ((50, 2), (50,), *((50, 50), (50,)) * 3, (1, 50), (1,))
 POLICY: Shapes = ((6,), *_policy_head(6), *_policy_head(1))  # PPO's actor and critic, and the actions' deviations
 LORA: Shapes = ((8, 4096), (4096, 8)) * 2 * 32  # rank 8, on the queries and values of a 7B model's 32 layers
 CARTPOLE: Shapes = (*((64, 4), (64,), (64, 64), (64,)) * 2, (2, 64), (2,), (1, 64), (1,))

@@ -9,10 +9,12 @@ import torch
 from torch.optim import Optimizer
 
 from .._patch import deepspeed_ops, findings, guests, replacements
+from .._patch import lbfgs as patched_lbfgs
 from .._runtime import library, loader, sizes
 from .._runtime.library import Row
 from .._runtime.tensors import local
 from .._state import formats, slots
+from .._step import lbfgs
 from .._step.groups import names
 from .._step.route import Way
 from .._step.sort import Lot, sort
@@ -93,6 +95,8 @@ def explain(opt: torch.optim.Optimizer) -> Routes:
     for optimizer in inside_anything(opt):
         if isinstance(optimizer, NativeOptimizer):
             _add_own(optimizer, routes)
+        elif isinstance(optimizer, torch.optim.LBFGS):
+            _add_whole(optimizer, *_lbfgs_backend(optimizer), routes)
         elif base := guests.patched_class(optimizer):
             _add_patched(optimizer, base, routes)
         else:
@@ -123,6 +127,15 @@ def _add_patched(optimizer: Optimizer, base: type[Optimizer], routes: Routes) ->
     if not left and inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
         note = f"{type(optimizer).__name__} has a step of its own. The kernels run only where that calls torch's."
         routes._notes.setdefault(note, []).extend(named)
+
+
+def _lbfgs_backend(optimizer: torch.optim.LBFGS) -> tuple[str, str]:
+    params, is_own = list(findings.params_of(optimizer)), findings.is_goptims(type(optimizer))
+    if is_own and (fault := lbfgs.fault(optimizer)):
+        return "refused", fault
+    if reason := lbfgs.obstacle(params) if is_own else patched_lbfgs.obstacle(optimizer):
+        return "torch", reason
+    return library.isa(), ""
 
 
 def _add_other(optimizer: Optimizer, routes: Routes) -> None:

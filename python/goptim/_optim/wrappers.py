@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from .._patch import guests
 from .base import NativeOptimizer
@@ -14,6 +14,8 @@ def inside_framework(wrapper: object) -> NativeOptimizer:
     One such as Opacus's or Lookahead has work of its own to do in each step, which must not be bypassed.
     """
     inner = _innermost(wrapper)
+    if isinstance(inner, LBFGS):
+        raise TypeError("LBFGS needs all of the gradients at once, so it cannot step in the backward pass")
     if not isinstance(inner, NativeOptimizer):
         raise TypeError(f"expected a goptim optimizer, but got {type(inner).__module__}.{type(inner).__qualname__}")
     return inner

@@ -3,9 +3,16 @@
 import contextlib
 import threading
 
-from . import bystanders, clipping, deepspeed, optimizers, options, products
+from . import bystanders, clipping, deepspeed, lbfgs, optimizers, options, products
 
-_INSTALLERS = (optimizers.install, bystanders.install, clipping.install, deepspeed.install, products.install)
+_INSTALLERS = (
+    optimizers.install,
+    lbfgs.install,
+    bystanders.install,
+    clipping.install,
+    deepspeed.install,
+    products.install,
+)
 
 _lock = threading.Lock()
 _handles: dict["PatchHandle", str] = {}  # each with its rounding

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import operator
 import platform
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ HAS_OPENMP = torch._C.has_openmp
 WRAPS_STEP = "_patch_step_function"  # the method by which each new optimizer has its class's step wrapped for hooks
 
 capturable_devices = _get_capturable_supported_devices
+flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 has_storage = torch._C._has_storage
 increment_versions = torch._C._increment_version
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -39,6 +41,7 @@ queue_backward_callback = torch.autograd.Variable._execution_engine.queue_callba
 running_backward_node = torch._C._current_autograd_node
 running_backward_task = torch._C._current_graph_task_id
 
+_LBFGS_NAMES = vars(sys.modules["torch.optim.lbfgs"])
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -202,6 +205,38 @@ def with_shard(model: "DTensor", shard: Tensor, whole: Tensor) -> Tensor:
 def sharding_of(tensor: "DTensor") -> Any:
     """A hashable description with the `mesh`, the `placements` and the whole `shape`."""
     return tensor._spec
+
+
+class FlatMethods(NamedTuple):
+    """Those by which torch's LBFGS sees its parameters as one vector."""
+
+    gradient: Callable[[], Tensor]
+    copy: Callable[[], list[Tensor]]
+    move: Callable[[Any, Tensor], None]  # by a length, along a direction
+    evaluate_along: Callable[..., tuple[float, Tensor]]  # the closure, after such a move from a copy, which it restores
+
+
+def flat_methods(of: torch.optim.LBFGS) -> FlatMethods:
+    return FlatMethods(of._gather_flat_grad, of._clone_param, of._add_grad, of._directional_evaluate)
+
+
+def replaces_flat_methods(optimizer: torch.optim.LBFGS) -> bool:
+    methods = (*flat_methods(optimizer), optimizer._set_param, optimizer._numel)
+    return any(getattr(method, "__globals__", None) is not _LBFGS_NAMES for method in methods)
+
+
+def lbfgs_params(optimizer: torch.optim.LBFGS) -> list[Tensor]:
+    """Those that it steps. A copy or a pickle of torch's class has lost them."""
+    return getattr(optimizer, "_params", [])
+
+
+def restore_lbfgs_params(optimizer: torch.optim.LBFGS) -> None:
+    optimizer._params, optimizer._numel_cache = optimizer.param_groups[0]["params"], None
+
+
+def strong_wolfe() -> Callable[..., tuple[float, Tensor, Any, int]]:
+    """Torch's line search, or what a program has put in its place."""
+    return _LBFGS_NAMES["_strong_wolfe"]  # type: ignore[no-any-return]
 
 
 class Layout(NamedTuple):

@@ -9,6 +9,7 @@ _MODULES = (
     "smallest",
     "bookkeeping",
     "rules",
+    "lbfgs",
     "scaling",
     "sparse",
     "iterations",

@@ -16,7 +16,7 @@ from ..contestants import FLOAT32, OURS, TORCH, Contestant, Step
 from ..memory import MEASURABLE
 from ..race import judge, timings
 from ..results import Result, Verdict
-from ..shapes import CARTPOLE, DISTILGPT2, GPT2_SMALL, RESNET50, Shapes
+from ..shapes import CARTPOLE, DISTILGPT2, GPT2_SMALL, PINN, RESNET50, Shapes
 from ..workload import Workload
 
 _KERNELS, _REUSE, _FLOOR = "goptim, kernels only", "torch, memory reused", "no optimizer, memory reused"
@@ -44,6 +44,7 @@ class Program(NamedTuple):
     contestants: Sequence[str] = tuple(_LAUNCHERS)
     bar: float | None = None
     memory_bars: Sequence[Judge] = ()
+    warm_ups: int = _WARM_UPS
 
 
 def _fewer_faults(runs: Mapping[str, paced.Paced]) -> Verdict:
@@ -67,7 +68,12 @@ def _stays_flat(runs: Mapping[str, paced.Paced]) -> Verdict:
 
 def _measure(program: Program, result: Result, effort: Effort) -> None:
     rounds = effort.rounds or program.rounds
-    arguments = [program.name, str(_WARM_UPS + rounds), f"--threads={result.threads}", f"--shrink={effort.shrink}"]
+    arguments = [
+        program.name,
+        str(program.warm_ups + rounds),
+        f"--threads={result.threads}",
+        f"--shrink={effort.shrink}",
+    ]
     with contextlib.ExitStack() as stack:
         runs = {
             name: stack.enter_context(paced.started(_LAUNCHERS[name], arguments + ["--floor"] * (name == _FLOOR)))
@@ -75,7 +81,7 @@ def _measure(program: Program, result: Result, effort: Effort) -> None:
         }
         for run in runs.values():
             run.wait_until_ready()
-        timing.interleave(runs, dict.fromkeys(runs, _WARM_UPS))
+        timing.interleave(runs, dict.fromkeys(runs, program.warm_ups))
         result.timings = timings(timing.interleave(runs, dict.fromkeys(runs, rounds)), {})
         endings = {name: run.finish() for name, run in runs.items()}
 
@@ -92,7 +98,7 @@ def _measure(program: Program, result: Result, effort: Effort) -> None:
     if MEASURABLE:
         result.megabytes = {f"peak of {name}": run.peaks[-1] / 1e6 for name, run in runs.items()}
         result.verdicts += [memory_bar(runs) for memory_bar in program.memory_bars]
-        faults = (f"{statistics.median(run.faults[_WARM_UPS:]):,.0f} ({name})" for name, run in runs.items())
+        faults = (f"{statistics.median(run.faults[program.warm_ups :]):,.0f} ({name})" for name, run in runs.items())
         result.notes.append(f"page faults in an iteration: {'; '.join(faults)}")
 
 
@@ -177,6 +183,7 @@ CASES = [
         35,
         "timm",
     ),
+    _case(Program("pinn", 9, _PAIR, warm_ups=6), "20 iterations of LBFGS on a PINN, its history full", PINN, 20),
     _case(Program("sparse", 101), "The word vectors' iteration, SparseAdam", ((500_000, 64), (4000, 64)), 20),
     _case(
         Program("lengths", 8, _PAIR, memory_bars=_USUAL),

@@ -238,6 +238,28 @@ def small_model(options: argparse.Namespace, pace: Pace) -> None:
         pace.lap()
 
 
+def pinn(options: argparse.Namespace, pace: Pace) -> None:
+    """Burgers' equation, with 7,851 weights and 256 points. An iteration is a `step`, which is 20 of LBFGS's."""
+    hidden = [layer for inputs in (2, 50, 50, 50) for layer in (nn.Linear(inputs, 50), nn.Tanh())]
+    model = nn.Sequential(*hidden, nn.Linear(50, 1))
+    x, t = (torch.rand(256, 1) * 2 - 1).requires_grad_(), torch.rand(256, 1).requires_grad_()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_eval=100, tolerance_change=0, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        u = t * (1 - x * x) * model(torch.cat([x, t], dim=1)) - torch.sin(torch.pi * x)  # it meets the boundaries
+        u_x, u_t = torch.autograd.grad(u.sum(), (x, t), create_graph=True)
+        (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+        loss: Tensor = (u_t + u * u_x - 0.01 / torch.pi * u_xx).square().mean()
+        loss.backward(inputs=list(model.parameters()))
+        return loss
+
+    pace.begin()  # any two runs of LBFGS drift apart, so the weights are not compared
+    for _ in range(options.iterations):
+        optimizer.step(closure)
+        pace.lap()
+
+
 PROGRAMS: dict[str, Program] = {
     "fused": functools.partial(language_model, fused=True),
     "default": functools.partial(language_model, fused=None),
@@ -248,6 +270,7 @@ PROGRAMS: dict[str, Program] = {
     "autocast": functools.partial(narrow_image_model, autocast=True),
     "vit": functools.partial(narrow_image_model, autocast=False),
     "ppo": ppo,
+    "pinn": pinn,
     "sparse": word_vectors,
     "workers": dense_table,
     "tensor": large_tensor,

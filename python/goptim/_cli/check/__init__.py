@@ -11,7 +11,7 @@ import torch
 from ..._runtime import library, metal
 from ..._step.offload.link import accelerator
 from ..process import in_new_process
-from . import offload, samplers, steps
+from . import lbfgs, offload, samplers, steps
 from .compare import Check, MismatchError, digest
 
 _FAILURES_SHOWN = 10
@@ -65,7 +65,7 @@ def verify_device(device: str, backend: str, known: Mapping[str, Verified]) -> O
     refusal = metal.refusal(torch.empty(0), []) if device == "mps" else None
     if refusal:
         return Outcome({}, [refusal])
-    return _verify(backend, [*steps.checks(device, backend), *samplers.checks(device)], known)
+    return _verify(backend, [*steps.checks(device, backend), *lbfgs.checks(device), *samplers.checks(device)], known)
 
 
 def _verify(backend: str, checks: Sequence[tuple[str, Check]], known: Mapping[str, Verified]) -> Outcome:

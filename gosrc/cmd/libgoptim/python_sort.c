@@ -10,7 +10,7 @@ enum { BLOCK = 16, MAX_ENTRIES = 5 + 3 * GOPTIM_MAX_SLOTS + GOPTIM_MAX_SCALARS }
 enum { ODD = 0, DESCRIBED = 1, HERE = 2, KIND_BITS = 2, DTYPE_BITS = 3, DEVICE_BITS = 8 };
 
 /* The flags of a library.Entry. */
-enum { OPTIONAL = 1, NUMBER = 2, COUNTS = 4, FLAT = 8, PYTHON_INT = 16 };
+enum { OPTIONAL = 1, NUMBER = 2, FLAT = 8, PYTHON_INT = 16 };
 enum { IF_NARROW = 32, IF_WIDE = 64, IF_SMALL = 128, IF_LARGE = 256 };
 
 typedef struct entry {
@@ -77,7 +77,6 @@ static int add_alike(PyObject *object, long dtypes, const outline *weight, unsig
 static int is_right_on_the_cpu(PyObject *object, const entry *e) {
     int dtype = plain_dtype(object);
     if (!is_among(dtype, e->dtypes)) return 0;
-    if (e->flags & COUNTS && dtype == GOPTIM_FLOAT32) return plain_can_count(object);
     if (e->flags & FLAT) return plain_rank(object) == 1;
     return !e->value || plain_equals(object, e->value);
 }
@@ -130,22 +129,21 @@ static unsigned long long kind_of(PyObject *row, const expected *all) {
 
 /* After a forward and a backward pass none of a row's objects is in the cache, so a block's are requested first. */
 static void prefetch_rows(PyObject *rows, Py_ssize_t start, const expected *all) {
-    PyObject *tensors[BLOCK * (2 + MAX_ENTRIES)], *with_values[BLOCK * (1 + MAX_ENTRIES)]; /* the latter's storages are read too */
-    Py_ssize_t found = 0, valued = 0;
+    PyObject *tensors[BLOCK * (2 + MAX_ENTRIES)], *grads[BLOCK];
+    Py_ssize_t found = 0, grad_count = 0;
     for (Py_ssize_t i = start; i < start + BLOCK && i < PyList_Size(rows); i++) {
         PyObject *row = PyList_GetItem(rows, i);
         if (!is_row(row)) continue;
         tensors[found++] = PyTuple_GetItem(row, WEIGHT);
-        tensors[found++] = with_values[valued++] = PyTuple_GetItem(row, GRAD);
+        tensors[found++] = grads[grad_count++] = PyTuple_GetItem(row, GRAD);
         PyObject *state = PyTuple_GetItem(row, STATE);
         for (const entry *e = all->entries; e < all->entries + all->count && PyDict_CheckExact(state); e++) {
             PyObject *tensor = e->flags & OPTIONAL ? NULL : PyDict_GetItem(state, e->key);
             if (tensor) tensors[found++] = tensor;
-            if (tensor && e->flags & COUNTS) with_values[valued++] = tensor;
         }
     }
     prefetch_tensors(tensors, found);
-    prefetch_storages(with_values, valued);
+    prefetch_storages(grads, grad_count);
 }
 
 /* Appends (index, kind, row) to the list, with the row as `describe` gives it if that makes it ready. */

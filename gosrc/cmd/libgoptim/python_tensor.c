@@ -224,11 +224,6 @@ int plain_equals(PyObject *plain, int64_t value) {
     return plain_dtype(plain) == GOPTIM_INT64 && read_number(plain, &number, sizeof number) && number == value;
 }
 
-int plain_can_count(PyObject *plain) {
-    float count;
-    return read_number(plain, &count, sizeof count) && count < 0x1p24f;
-}
-
 static int read_torch(source *from, goptim_tensor *tensor, int with_metal) {
     void *impl = from->impl;
     int32_t device;

@@ -51,9 +51,6 @@ int plain_is_inference(PyObject *plain);
 /* Whether a plain tensor's values are in memory, as those of a lazy zero or of a freed storage are not. */
 int plain_has_values(PyObject *plain);
 
-/* Whether a plain float32 on the CPU is one number that adding 1 still changes. */
-int plain_can_count(PyObject *plain);
-
 /* The number of elements and of dimensions of a plain tensor, and whether it is this one int64. */
 int64_t plain_count(PyObject *plain);
 int64_t plain_rank(PyObject *plain);

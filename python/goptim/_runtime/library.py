@@ -75,7 +75,6 @@ class Entry(NamedTuple):
 
 OPTIONAL = 1  # the key may be absent
 NUMBER = 2  # it has one element, and not one for each of the weight's
-COUNTS = 4  # a float32 must not be too large to count further
 FLAT = 8  # it has one dimension
 PYTHON_INT = 16  # it is no tensor
 IF_NARROW, IF_WIDE, IF_SMALL, IF_LARGE = 32, 64, 128, 256  # the entry applies only beside such a weight

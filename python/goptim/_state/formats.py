@@ -92,7 +92,7 @@ def _expected(
             entries.append(Entry(slot.name, wide if slot.wide else dtype_bits(*FLOAT_DTYPES)))
         else:
             entries.extend((_asked(slot, state_dtype) or FORMATS[torch.float32]).expected(slot))
-    counter = Entry(COUNTER, wide | dtype_bits(torch.int32, torch.int64), library.NUMBER | library.COUNTS)
+    counter = Entry(COUNTER, wide | dtype_bits(torch.int32, torch.int64), library.NUMBER)
     if rule.counter:
         entries.append(counter._replace(flags=library.PYTHON_INT) if int_counter else counter)
     elif may_add_counter(state_dtype, rounding) and not guest:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.rules import COUNTER, Slot
-from .._runtime.tensors import NARROW_DTYPES, as_real, zeroed
+from .._runtime.tensors import NARROW_DTYPES, as_real, outgrows_storage, zeroed
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
 from . import compensation, formats, int8
 from .floats import State, StateError, real_view
@@ -46,8 +46,8 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
             state[key] = int(state[key])
         elif key in state:
             state[key] = _scalar(state[key], param, settings)
-    if COUNTER in read and not loading:
-        _widen_full_counter(state)
+    if COUNTER in read and not loading and has_full_counter(state):
+        state[COUNTER] = state[COUNTER].double()
     return state
 
 
@@ -136,10 +136,9 @@ def _scalar(number: float | Tensor, param: Tensor, settings: Settings) -> Tensor
     return torch.tensor(float(number), dtype=torch.float64 if wide else torch.float32, device=device)
 
 
-def _widen_full_counter(state: State) -> None:
-    """A float32 counter on the CPU that can count no further becomes float64."""
+def has_full_counter(state: State) -> bool:
+    """Whether it has a float32 counter on the CPU that can count no further."""
     counter = state.get(COUNTER)
-    if type(counter) is not Tensor or not counter.is_cpu or is_tracing():
-        return
-    if counter.dtype == torch.float32 and counter.numel() == 1:
-        state[COUNTER] = counter.double() if counter.item() >= _LAST_FLOAT32_COUNT else counter
+    if type(counter) is not Tensor or not counter.is_cpu or is_tracing() or outgrows_storage(counter):
+        return False
+    return counter.dtype == torch.float32 and counter.numel() == 1 and counter.item() >= _LAST_FLOAT32_COUNT

@@ -49,6 +49,11 @@ def sort(runs: Iterable[Run]) -> list[Lot]:
     return lots
 
 
+def as_odd(lots: Iterable[Lot]) -> list[Lot]:
+    """The same rows, each to be prepared."""
+    return [odd for lot in lots for odd in _odd(lot.settings, lot.rows)]
+
+
 def _described(settings: Settings, row: Row) -> Row | None:
     if is_dtensor(row.weight):
         return shards.local_row(row, settings)

@@ -6,12 +6,13 @@ from .._runtime import library, memory
 from .._runtime.errors import MemoryFault
 from .._runtime.library import Norm, Refusal
 from .._runtime.tensors import local
+from .._state import slots
 from .._state.settings import Run
 from . import sparse
 from .plan import Caller as Caller
 from .plan import Plan
 from .route import Way, Work, route
-from .sort import Lot, sort
+from .sort import Lot, as_odd, sort
 from .stepper import Call as Call
 
 
@@ -28,6 +29,9 @@ def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | No
             outcome = library.step(sections, call.grad_scale, call.seed, max_norm=max_norm, commits=caller.commits)
         else:
             outcome = _by_plan(lots, caller, call)
+        # Only the library may read a counter, since it survives a fault. It refuses a full one, which preparing widens.
+        if isinstance(outcome, Refusal) and _is_of_full_counter(outcome, lots):
+            outcome = _by_plan(as_odd(lots), caller, call)
     except MemoryFault as fault:
         raise RuntimeError(f"{_owner(fault.address, lots, caller)}: {fault}. The step may be partly written") from None
     return _in_our_words(outcome, lots) if isinstance(outcome, Refusal) else outcome
@@ -47,6 +51,11 @@ def advance(runs: Iterable[Run], caller: Caller, call: Call) -> Norm | None:
     if isinstance(outcome, Refusal):
         raise outcome.raised(caller.name_of)
     return outcome
+
+
+def _is_of_full_counter(refusal: Refusal, lots: Sequence[Lot]) -> bool:
+    rows = (row for lot in lots if lot.plain for row in lot.rows)
+    return any(row.position == refusal.position and slots.has_full_counter(row.state or {}) for row in rows)
 
 
 def _in_our_words(refusal: Refusal, lots: Sequence[Lot]) -> Refusal:

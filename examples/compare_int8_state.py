@@ -33,6 +33,9 @@ RECIPES = {
     "nadam": Recipe("NAdam", {"lr": 3e-3}),
     "radam": Recipe("RAdam", {"lr": 6e-3}),
     "schedule-free": Recipe("AdamWScheduleFree", {"lr": 6e-3, "warmup_steps": 50}),
+    "lamb": Recipe("Lamb", {"lr": 1e-2}),
+    "lars": Recipe("Lars", {"lr": 1.0, "momentum": 0.9, "weight_decay": 1e-4, "trust_coeff": 0.01}),
+    "rmsprop-tf": Recipe("RMSpropTF", {"lr": 3e-4, "momentum": 0.9}),
 }
 
 

@@ -19,13 +19,18 @@ _MODULES = {
     "AdamWScheduleFree": "_optim.schedule_free",
     "Adamax": "_optim.adamax",
     "CPUAdam": "_optim.adam",
+    "Lamb": "_optim.lamb",
+    "Lars": "_optim.lars",
     "Lion": "_optim.lion",
     "Muon": "_optim.muon",
     "MuonAdamW": "_optim.muon_adamw",
     "NAdam": "_optim.nadam",
+    "Optimizer": "_optim.written",
     "RAdam": "_optim.radam",
     "RMSprop": "_optim.rmsprop",
+    "RMSpropTF": "_optim.rmsprop_tf",
     "Rprop": "_optim.rprop",
+    "Slot": "_program.slots",
     "SparseAdam": "_optim.sparse_adam",
     "clip_grad_norm_": "_patch.clipping",
     "explain": "_optim.explain",
@@ -53,6 +58,8 @@ if TYPE_CHECKING:
     from ._optim.asgd import ASGD as ASGD
     from ._optim.backward import step_in_backward as step_in_backward
     from ._optim.explain import explain as explain
+    from ._optim.lamb import Lamb as Lamb
+    from ._optim.lars import Lars as Lars
     from ._optim.lbfgs import LBFGS as LBFGS
     from ._optim.lion import Lion as Lion
     from ._optim.muon import Muon as Muon
@@ -60,14 +67,17 @@ if TYPE_CHECKING:
     from ._optim.nadam import NAdam as NAdam
     from ._optim.radam import RAdam as RAdam
     from ._optim.rmsprop import RMSprop as RMSprop
+    from ._optim.rmsprop_tf import RMSpropTF as RMSpropTF
     from ._optim.rprop import Rprop as Rprop
     from ._optim.schedule_free import AdamWScheduleFree as AdamWScheduleFree
     from ._optim.sgd import SGD as SGD
     from ._optim.sparse_adam import SparseAdam as SparseAdam
+    from ._optim.written import Optimizer as Optimizer
     from ._patch.allocator import reuse_memory as reuse_memory
     from ._patch.clipping import clip_grad_norm_ as clip_grad_norm_
     from ._patch.handle import patch as patch
     from ._patch.summary import summary as summary
+    from ._program.slots import Slot as Slot
     from ._runtime.info import info as info
 else:
     __all__ = [*(name for name in _MODULES if "ipython" not in name), "__version__"]

@@ -35,22 +35,34 @@ typedef struct section {
     long long count;
 } section;
 
-static int read_section(PyObject *tuple, section *s) {
-    PyObject *values, *fields;
-    if (!PyArg_ParseTuple(tuple, "iiO!O!O!L", &s->settings.rule, &s->settings.rounding, &PyList_Type, &values,
-                          &PyTuple_Type, &fields, &PyList_Type, &s->rows, &s->count))
-        return PYTHON_ERROR;
-    s->settings.size = sizeof s->settings;
+/* Hyperparameters are a list. A program is bytes, which the library reads in place. */
+static int read_values(PyObject *values, section *s) {
+    if (PyBytes_Check(values)) {
+        s->settings.values = (const double *)(const void *)PyBytes_AsString(values);
+        s->settings.value_count = (int32_t)(PyBytes_Size(values) / (Py_ssize_t)sizeof(double));
+        return GOPTIM_OK;
+    }
+    if (!PyList_Check(values) || PyList_Size(values) > MAX_VALUES) return fail("a rule's values must be a short list");
     s->settings.values = s->values;
     s->settings.value_count = (int32_t)PyList_Size(values);
-    s->field_count = PyTuple_Size(fields);
-    s->row_count = PyList_Size(s->rows);
-    if (s->settings.value_count > MAX_VALUES || s->field_count > STATE_FIELDS) return fail("a rule is too large");
     for (int i = 0; i < s->settings.value_count; i++) {
         PyObject *value = PyList_GetItem(values, i);
         s->values[i] = PyNumber_Check(value) ? PyFloat_AsDouble(value) : NAN; /* which no range allows */
         if (s->values[i] == -1 && PyErr_Occurred()) return PYTHON_ERROR;
     }
+    return GOPTIM_OK;
+}
+
+static int read_section(PyObject *tuple, section *s) {
+    PyObject *values, *fields;
+    if (!PyArg_ParseTuple(tuple, "iiOO!O!L", &s->settings.rule, &s->settings.rounding, &values,
+                          &PyTuple_Type, &fields, &PyList_Type, &s->rows, &s->count))
+        return PYTHON_ERROR;
+    s->settings.size = sizeof s->settings;
+    s->field_count = PyTuple_Size(fields);
+    s->row_count = PyList_Size(s->rows);
+    if (s->field_count > STATE_FIELDS) return fail("a rule is too large");
+    if (read_values(values, s)) return PYTHON_ERROR;
     for (Py_ssize_t i = 0; i < s->field_count; i++) {
         PyObject *field = PyTuple_GetItem(fields, i);
         s->keys[i] = PyTuple_GetItem(field, 0);

@@ -9,14 +9,18 @@ import torch
 import goptim
 
 from .._optim.base import NativeOptimizer
+from .._optim.written import Optimizer
 from .._runtime.rules import Rule
 
 OPTIMIZERS: dict[str, type[NativeOptimizer]] = {
     name: member
     for name, member in inspect.getmembers(goptim, inspect.isclass)
-    if issubclass(member, NativeOptimizer) and hasattr(member, "_family") and member._family.name == name
+    if issubclass(member, NativeOptimizer)
+    and hasattr(member, "_family")
+    and not issubclass(member, Optimizer)
+    and member._family.name == name
 }
-"""The public classes by name, less those that only give a rule another constructor. The tests take their lists here."""
+"""The public classes by name, less those that only give a rule another constructor, and those written in Python."""
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 

@@ -148,7 +148,7 @@ class BackwardSteps:
         return param in self._stepped
 
     def _check_options(self) -> None:
-        if self._optimizer._options().max_grad_norm:
+        if self._optimizer._groups().call().max_norm:
             raise ValueError("step_in_backward cannot work with max_grad_norm, which needs every gradient at once")
         if self._optimizer.defaults.get("differentiable"):
             raise ValueError("step_in_backward cannot work with differentiable=True")

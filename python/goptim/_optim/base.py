@@ -18,7 +18,7 @@ from .._step import clip
 from .._step.groups import Groups, Selection
 from .._step.lean import Arguments, Loss, lean
 from .._step.scaler import Scaler, unscale
-from .._step.step import Call, Caller, advance, torch_path_warning
+from .._step.step import Caller, advance, torch_path_warning
 from .saving import Saving
 
 
@@ -128,17 +128,17 @@ class NativeOptimizer(Saving):
         """Steps these parameters, or all. The first step of an iteration also counts it."""
         before = self._clock["before"]
         groups = self._groups(self._clock["count"] + (before is None))
-        selection, options = selection or groups.everything(), groups.options
+        selection, call = selection or groups.everything(), groups.call(grad_scale, scaler)
         if before is None:
             commits = self._counting(groups)
         else:
             commits = []
             selection = [(group | before.get(id(group), {}), first, params) for group, first, params in selection]
-        if options.max_grad_norm is not None:
+        if call.max_norm is not None:
             refuse_tracing("max_grad_norm")
             clip.refuse_partitions(self._params())
         caller = Caller(self.state, groups.name_of, commits, self._on_torch_path, self._warn_of_hazards)
-        return advance(groups.runs(selection), caller, Call(grad_scale, options.seed, options.max_grad_norm, scaler))
+        return advance(groups.runs(selection), caller, call)
 
     def _counting(self, groups: Groups) -> list[Commit]:
         commits, before = groups.progress(), None

@@ -58,7 +58,7 @@ class Section(NamedTuple):
 
     code: int  # goptim_rule
     rounding: int
-    values: Sequence[Any]  # the hyperparameters, in the rule's order
+    values: list[Any] | bytes  # the hyperparameters, in the rule's order, or an encoded program
     fields: tuple[tuple[str, int], ...]  # the keys of the state to read, each with its place
     rows: list[Row]
     iteration: int = 0  # this step's number, for rows that have no counter

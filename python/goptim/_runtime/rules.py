@@ -1,9 +1,11 @@
 """The rules of the kernels, as their Go declarations describe them."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from . import programs_gen
 from .rules_gen import DECLARED
 
 COUNTER = "step"
@@ -62,7 +64,7 @@ class Scalar(NamedTuple):
     output: bool = False  # a step stores it but never reads it
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     name: str
     code: int  # goptim_rule
@@ -83,6 +85,22 @@ class Rule:
     def element_wise(self) -> bool:
         """If not, it needs whole tensors, and its kernels need them on the CPU."""
         return not (self.partial or self.reduces)
+
+
+REPORT_FIELDS = tuple((f"\0report {index}", _FIRST_SCALAR_FIELD + index) for index in range(programs_gen.MAX_REPORTS))
+"""Where a program leaves the numbers that it reports. No slot can have such a key."""
+
+
+def of_program(name: str, slots: Sequence[Slot], *, counter: bool) -> Rule:
+    """A rule that is recorded at run time, and takes no sums."""
+    abilities = {"counter": counter, "int8": True, "lazy": True, "private": True, "partial": False, "reduces": False}
+    state = {"slots": [slot._asdict() for slot in slots], "scalars": ()}
+    return _rule(name, {"code": programs_gen.RULE, "values": (), **abilities, **state})
+
+
+@functools.cache
+def needing_wholes(rule: Rule) -> Rule:
+    return dataclasses.replace(rule, reduces=True, lazy=False)
 
 
 def _rule(name: str, declared: dict[str, Any]) -> Rule:

@@ -72,8 +72,9 @@ def sealed(checkpoint: dict[str, Any], groups: list[Group], settings_of: Callabl
     saved_groups, states = checkpoint["param_groups"], dict(checkpoint["state"])
     if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
         return checkpoint  # for torch to refuse
-    # What a checkpoint from another optimizer does not mention stays as it is.
-    saved_groups = [group | saved for saved, group in zip(saved_groups, groups, strict=True)]
+    # What a checkpoint from another optimizer does not mention stays as it is, but a count goes with its state.
+    kept = [{key: value for key, value in group.items() if key != COUNTER} for group in groups]
+    saved_groups = [group | saved for saved, group in zip(saved_groups, kept, strict=True)]
     for saved, group in zip(saved_groups, groups, strict=True):
         settings = settings_of(saved)
         for key, param in zip(saved["params"], group["params"], strict=True):

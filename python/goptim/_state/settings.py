@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._runtime import library
 from .._runtime.library import Refusal, Row
+from .._runtime.programs import Program
 from .._runtime.rules import COMPENSATION, COUNTER, RULES, Rule
 from .options import DEFAULTS, NAMES, OF_WHOLE_OPTIMIZER, Options, overridden
 
@@ -88,6 +89,13 @@ class Family:
     progress_keys: tuple[str, ...] = ()
     """The keys of a group that each iteration moves on."""
 
+    clips_to_the_limit = False
+    """Whether clipping divides by the norm itself. Torch's adds a little to it first."""
+
+    def options(self, optimizer: torch.optim.Optimizer, options: Options) -> Options:
+        """For a class whose own arguments mean some of goptim's options."""
+        return options
+
     def of_group(self, group: Mapping[str, Any]) -> "Family":
         """For an optimizer whose groups follow different families."""
         return self
@@ -160,6 +168,7 @@ class Settings(NamedTuple):
     iteration: int = 1  # this step's number, which keys the rounding noise where the state has no counter
     moments_like_weight: bool = False  # what a state_dtype of None means
     guest: bool = False  # whether the state is another class's, so that only its rule's keys may be touched
+    program: Program | None = None  # of a rule that is written in Python, once `Family.split` has recorded it
 
     def values(self) -> dict[str, Any]:
         values = self.family.values(self.group)
@@ -168,10 +177,13 @@ class Settings(NamedTuple):
         return values
 
     def section(self, rows: list[Row]) -> library.Section:
-        given, rule, rounding = self.values(), self.rule, self.options.rounding
-        values = [bool(given.get(value.name)) if value.flag else given[value.name] for value in rule.values]
-        code = (_GUEST_ROUNDINGS if self.guest else _ROUNDINGS)[rounding]
-        return library.Section(rule.code, code, values, self.fields(), rows, self.iteration)
+        values = self._listed_values() if self.program is None else self.program.encoded(self.rule)
+        code = (_GUEST_ROUNDINGS if self.guest else _ROUNDINGS)[self.options.rounding]
+        return library.Section(self.rule.code, code, values, self.fields(), rows, self.iteration)
+
+    def _listed_values(self) -> list[Any]:
+        given = self.values()
+        return [bool(given.get(value.name)) if value.flag else given[value.name] for value in self.rule.values]
 
     def fields(self) -> tuple[tuple[str, int], ...]:
         """The keys of the state that the kernels read, each with its place."""
@@ -199,6 +211,10 @@ class Settings(NamedTuple):
 
     def sparse(self) -> Sparse:
         return Sparse.ROWS if self.options.lazy else self.family.sparse(self.group)
+
+    def unrecorded(self) -> str:
+        """Why the rule must run on real tensors, if it must."""
+        return "" if self.program is None else self.program.obstacle
 
     def needs_torch(self) -> str | None:
         """The option, if any, that only torch's path offers."""

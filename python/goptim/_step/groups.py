@@ -10,6 +10,8 @@ from .._runtime import library
 from .._runtime.library import Commit, Row
 from .._state.options import Options
 from .._state.settings import Family, Group, Run, Settings, group_options
+from .scaler import Scaler
+from .stepper import Call
 
 Selection = Sequence[tuple[Group, int, Sequence[Tensor]]]
 """Runs of parameters, each with its group and the position of its first parameter in the optimizer."""
@@ -35,6 +37,10 @@ class Groups(NamedTuple):
         if not guest:
             options = group_options(family, rule, options, group)
         return Settings(family, rule, group, options, iteration, moments_like_weight, guest)
+
+    def call(self, grad_scale: float = 1.0, scaler: Scaler | None = None) -> Call:
+        options = self.family.options(self.optimizer, self.options)
+        return Call(grad_scale, options.seed, options.max_grad_norm, scaler, self.family.clips_to_the_limit)
 
     def everything(self) -> Selection:
         selection, position = [], 0

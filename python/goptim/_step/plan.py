@@ -18,6 +18,7 @@ from . import clip, shards, sparse
 from .kernels import Kernels
 from .offload.step import Offload
 from .route import Way, Work
+from .sharded_sums import ShardedSums
 from .sort import Lot
 from .staged import Staged
 from .stepper import Call, Stepper
@@ -27,6 +28,7 @@ _STEPPERS: dict[Way, Callable[[], Stepper]] = {
     Way.KERNEL: Kernels,
     Way.OFFLOAD: Offload,
     Way.STAGED: Staged,
+    Way.SHARDED_SUMS: ShardedSums,
     Way.TORCH: TorchPath,
 }
 
@@ -117,7 +119,8 @@ class Plan:
 
     def write(self, call: Call) -> Norm | Refusal | None:
         kernels = self._steppers.get(Way.KERNEL) if len(self._steppers) == 1 else None
-        if isinstance(kernels, Kernels) and not (call.max_norm and any(map(is_dtensor, self._wholes))):
+        clips_in_python = not call.suits_the_library() or (call.max_norm and any(map(is_dtensor, self._wholes)))
+        if isinstance(kernels, Kernels) and not clips_in_python:
             return kernels.whole_step(call, self._commits, self._wholes)
 
         steppers = [self._steppers[way] for way in sorted(self._steppers)]
@@ -132,8 +135,10 @@ class Plan:
             norm = squares.norm(call.grad_scale)
             if not math.isfinite(norm.value):
                 return norm
-            call = call._replace(grad_scale=call.grad_scale * library.clip_factor(norm.value, call.max_norm))
+            call = call._replace(grad_scale=call.grad_scale * _clip_factor(norm.value, call.max_norm, call))
         with signals.held():
+            for stepper in steppers:
+                stepper.attempt(call)
             for target, items, replaces in self._commits:
                 if replaces:
                     target.clear()
@@ -148,3 +153,9 @@ class Plan:
         for param in self._stateless:
             if states is not None and not states.get(param):
                 states.pop(param, None)
+
+
+def _clip_factor(norm: float, limit: float, call: Call) -> float:
+    if call.clips_to_the_limit:
+        return limit / norm if norm > limit else 1.0
+    return library.clip_factor(norm, limit)

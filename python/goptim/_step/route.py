@@ -79,6 +79,7 @@ class Way(enum.IntEnum):
     KERNEL = enum.auto()
     OFFLOAD = enum.auto()
     STAGED = enum.auto()
+    SHARDED_SUMS = enum.auto()
     TORCH = enum.auto()
     REFUSED = enum.auto()
 
@@ -105,7 +106,11 @@ def route(work: Work) -> Route:
         exact = _why_exact(work)
         if option := _option_that_needs_kernels(work, exact):
             return Route(Way.REFUSED, f"{option} needs goptim's kernels, but it takes torch's path: {reason}")
+        if work.grad.is_sparse and settings.program and settings.program.knows_size:
+            return Route(Way.REFUSED, f"its rule asks for the weight's size, but would see only some rows: {reason}")
         return Route(Way.TORCH, reason, exact)
+    elif settings.rule.reduces and is_dtensor(param):
+        way = Way.SHARDED_SUMS
     else:
         way = Way.STAGED if settings.rule.partial else Way.KERNEL
     return Route(Way.REFUSED, untraceable("goptim's step")) if is_tracing() else Route(way)
@@ -117,7 +122,7 @@ def torch_reason(work: Work) -> str | None:
     written = work.written()
     tensors = written | {"the gradient": sparse.parts(work.grad)[1]}
     sharded_alike = written if shards.will_be_placed(param, work.grad) else tensors
-    reason = settings.needs_torch() or shards.mismatch(param, sharded_alike.values())
+    reason = settings.needs_torch() or settings.unrecorded() or shards.mismatch(param, sharded_alike.values())
     if work.grad.is_sparse:
         reason = reason or sparse.torch_reason(param, work.grad, settings)
     if reason:
@@ -133,6 +138,8 @@ def torch_reason(work: Work) -> str | None:
         return f"the weight is {param.dtype}"
     if param.is_complex() and not settings.family.complex_as_reals:
         return "the weight is complex, and this rule does not step its two parts separately"
+    if settings.program:
+        return "a rule that is written in Python has no Metal kernel" if param.is_mps else None
     if not settings.rule.element_wise and (param.is_mps or is_dtensor(param)):
         return "this rule is not element-wise, so its kernels need the whole weight on the CPU"
     if param.is_mps:

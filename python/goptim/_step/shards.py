@@ -94,6 +94,8 @@ def local_row(row: Row, settings: Settings) -> Row | None:
     keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]
     if not settings.rule.element_wise or mismatch(param, [row.grad, *map(state.__getitem__, keys)]):
         return None
+    if settings.program and settings.program.knows_size and not param.is_cpu:
+        return None  # on torch's path the rule would take the shard's size for the weight's
     shard, held, chosen = shard_of(param), formats.shards(state, settings), formats.chosen(settings)
     # Looking it up takes longer than the rest, and only noise needs it.
     narrow = shard.itemsize < _FLOAT32_SIZE or any(held[key].itemsize < _FLOAT32_SIZE for key in keys)

@@ -38,7 +38,8 @@ def sort(runs: Iterable[Run]) -> list[Lot]:
             continue
         # The library must not look at tensors that are being traced, or that have no storage, as on XLA.
         unreadable = tracing or not has_storage(rows[0].weight)
-        if unreadable or settings.rule.partial or (settings.needs_torch() and rows[0].weight.is_cpu):
+        by_torch = settings.unrecorded() or (settings.needs_torch() and rows[0].weight.is_cpu)
+        if unreadable or by_torch or settings.rule.partial:
             lots += _odd(settings, rows)
             continue
         others = library.sort(rows, formats.expected(settings), functools.partial(_described, settings))

@@ -24,7 +24,7 @@ def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | No
     try:
         # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
         sections = [lot.settings.section(lot.rows) for lot in lots if lot.plain is lot.rows]
-        if sections and len(sections) == len(lots):
+        if sections and len(sections) == len(lots) and call.suits_the_library():
             max_norm = call.max_norm or 0.0
             outcome = library.step(sections, call.grad_scale, call.seed, max_norm=max_norm, commits=caller.commits)
         else:

@@ -18,6 +18,11 @@ class Call(NamedTuple):
     seed: int = 0
     max_norm: float | None = None
     scaler: Scaler | None = None  # only if every row takes torch's fused kernel
+    clips_to_the_limit: bool = False  # as `Family` says
+
+    def suits_the_library(self) -> bool:
+        """Whether one native call could also clip, which it does only as torch does."""
+        return not (self.max_norm and self.clips_to_the_limit)
 
 
 class Stepper(abc.ABC):
@@ -50,6 +55,9 @@ class Stepper(abc.ABC):
 
     def sum_squares(self, squares: clip.Squares) -> None:
         squares.add([row.grad for rows in self._given for row in rows])
+
+    def attempt(self, call: Call) -> None:  # noqa: B027
+        """Before any other write, steps the rows whose failure `check` cannot foresee, or leaves them as they were."""
 
     @abc.abstractmethod
     def write(self, call: Call) -> None:

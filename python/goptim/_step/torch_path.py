@@ -41,6 +41,22 @@ class TorchPath(Stepper):
                 return Refusal(reason, work.position)
         return None
 
+    def attempt(self, call: Call) -> None:
+        """A rule that could not be recorded is anyone's code, and may raise after any number of parameters."""
+        works = [work for work in self._works if work.settings.unrecorded()]
+        if not works:
+            return
+        self._works = [work for work in self._works if not work.settings.unrecorded()]
+        held = (work.state.get(key) for work in works for key, _ in work.settings.fields())
+        tensors = [work.param for work in works] + [tensor for tensor in held if tensor is not None]
+        backups = [tensor.detach().clone() for tensor in tensors]
+        try:
+            step(works, call)
+        except BaseException:
+            for tensor, backup in zip(tensors, backups, strict=True):
+                tensor.detach().copy_(backup)
+            raise
+
     def write(self, call: Call) -> None:
         step(self._works, call)
 

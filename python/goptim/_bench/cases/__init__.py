@@ -10,6 +10,7 @@ _MODULES = (
     "bookkeeping",
     "rules",
     "lbfgs",
+    "written",
     "scaling",
     "sparse",
     "iterations",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import functional, random
+from ... import Lamb, Lars, RMSpropTF, functional, random
 from ..._optim.base import NativeOptimizer
 from ..._optim.explain import explain
 from ..._runtime.library import ROUNDINGS
@@ -28,6 +28,13 @@ _LONG_RUN = 8  # steps, past where RAdam starts to use its second moment
 _SHAPE = (67, 131)  # large enough for 8-bit state, and no multiple of any vector or block
 _SHAPE_FOR_THREADS = (521, 1031)
 _SLACK, _FLOAT64_SLACK, _PRODUCT_SLACK = 2e-6, 1e-14, 0.05
+
+# Between them they run the primitives and the sums of rules that are written in Python.
+_WRITTEN: dict[type[NativeOptimizer], dict[str, Any]] = {
+    Lamb: {"max_grad_norm": None, "trust_clip": True},
+    Lars: {"momentum": 0.81237, "trust_coeff": 0.5},
+    RMSpropTF: {"momentum": 0.81237},
+}
 
 
 class Mix(NamedTuple):
@@ -62,6 +69,11 @@ def checks(device: str, backend: str) -> Iterator[tuple[str, Check]]:
             for mix in _plain_mixes(device) if rule in covered or rule.partial else _mixes(rule, device):
                 yield f"{label}, {mix}", functools.partial(_steps, optimizer_class, keywords, mix, device, backend)
             covered.add(rule)
+    for optimizer_class, example in _WRITTEN.items() if device == "cpu" else ():
+        keywords = _hyperparameters(optimizer_class) | example
+        for mix in (*_plain_mixes(device), Mix(torch.bfloat16, torch.float32, torch.int8, "stochastic", awkward=True)):
+            check = functools.partial(_steps, optimizer_class, keywords, mix, device, backend)
+            yield f"{optimizer_class.__name__}, {mix}", check
     yield "adamax_update", functools.partial(_adamax_update, device)
 
 
@@ -169,7 +181,7 @@ def _steps(
     param = torch.nn.Parameter(normal(0, mix.weight))
     param.grad_dtype = mix.grad  # type: ignore[attr-defined,unused-ignore]
     options = {"state_dtype": mix.state, "rounding": mix.rounding, "max_grad_norm": _MAX_NORM if mix.awkward else None}
-    optimizer = ready(optimizer_class([param], **keywords, **options))
+    optimizer = ready(optimizer_class([param], **keywords | options))
     reference = _Reference(optimizer_class, keywords, param, mix) if compare else None
     for step in range(1, mix.steps + 1):
         param.grad = _looked_up(normal(step, mix.grad), step) if sparse else normal(step, mix.grad)

@@ -1,0 +1,1 @@
+"""Rules written in Python: records their operations, and describes them to the step."""

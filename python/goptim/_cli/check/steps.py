@@ -12,10 +12,10 @@ from torch import Tensor
 from ... import Lamb, Lars, RMSpropTF, functional, random
 from ..._optim.base import NativeOptimizer
 from ..._optim.explain import explain
-from ..._runtime.library import ROUNDINGS
 from ..._runtime.rules import Rule
 from ..._runtime.tensors import NARROW_DTYPES
 from ..._state import formats, int8
+from ..._state.options import ROUNDINGS
 from ..optimizers import OPTIMIZERS, ready, rule_of
 from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 
@@ -23,6 +23,7 @@ from .compare import FLOATS, Check, MismatchError, require_rounding, widened
 # The others are not round, or a sum of 16-bit values could cancel, and leave its sign to the rounding error.
 _HYPER: dict[str, Any] = {"lr": 0.09375, "betas": (0.81237, 0.87193), "eps": 0.1, "weight_decay": 0.21317}
 _LOSS_SCALE, _MAX_NORM = 3.0, 20.0
+_ROUNDINGS = [rounding for rounding in ROUNDINGS if rounding != "auto"]  # which only chooses among these
 _STEPS = 3
 _LONG_RUN = 8  # steps, past where RAdam starts to use its second moment
 _SHAPE = (67, 131)  # large enough for 8-bit state, and no multiple of any vector or block
@@ -96,7 +97,7 @@ def _plain_mixes(device: str) -> Iterator[Mix]:
 def _mixes(rule: Rule, device: str) -> Iterator[Mix]:
     states = (*FLOATS, torch.int8) if rule.int8 and device == "cpu" else FLOATS
     for weight, state, rounding in itertools.product(
-        FLOATS, states if any(not slot.wide for slot in rule.slots) else FLOATS[:1], ROUNDINGS
+        FLOATS, states if any(not slot.wide for slot in rule.slots) else FLOATS[:1], _ROUNDINGS
     ):
         if rounding == "nearest" or weight in NARROW_DTYPES or state in NARROW_DTYPES:
             yield Mix(weight, weight, state, rounding)

@@ -9,7 +9,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (an older Python would fail obscur
 from tools import cross, native
 from tools.environment import development
 from tools.lint import check_all
-from tools.process import ROOT, BuildError, announce, run
+from tools.process import ROOT, BuildError, announce, meanwhile
 from tools.wheels import build as build_wheels
 
 
@@ -22,12 +22,14 @@ def demo(arguments: list[str]) -> None:
 
 
 def test(arguments: list[str]) -> None:
-    """run the Go tests and pytest (options go to pytest; --integration adds the slow tests)"""
+    """run the Go tests and pytest (options go to pytest; --slow and --integration add tests)"""
     environment = development("test", "integration") if "--integration" in arguments else development("test")
-    announce("Go tests")
-    run("go", "test", "./gosrc/...")
-    announce("Python tests")
-    environment.python("-m", "pytest", *arguments)
+    announce("Python tests, with the Go tests beside them")
+    # A file's tests share their child processes, so they stay together. Spinning threads would starve other workers.
+    workers = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
+    short = [] if {"--slow", "--integration"} & set(arguments) else ["-short"]
+    with meanwhile("Go tests", "go", "test", *short, "./gosrc/..."):
+        environment.python("-m", "pytest", *workers, *arguments, env={"OMP_WAIT_POLICY": "passive"})
 
 
 def lib(arguments: list[str]) -> None:

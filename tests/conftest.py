@@ -1,3 +1,5 @@
+import gc
+import itertools
 import sys
 
 import pytest
@@ -15,13 +17,31 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--integration", action="store_true", help="also run the tests marked integration")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--integration", action="store_true", help="also run the tests marked slow or integration")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--integration"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("integration")])
-        items[:] = [item for item in items if not item.get_closest_marker("integration")]
+    if config.getoption("--integration"):
+        return
+    marks = {"integration"} if config.getoption("--slow") else {"integration", "slow"}
+
+    def is_left_out(item):
+        return any(mark.name in marks for mark in item.iter_markers())
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = itertools.filterfalse(is_left_out, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last for the whole run, and the collector would walk them all again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ Importing torch costs seconds, so consecutive tests share their processes until 
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -23,16 +24,20 @@ CHILD_TIMEOUT = 60
 # Threads that sleep rather than spin keep the tests quick on a busy machine.
 TWO_THREADS = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
 
-_alive = contextlib.ExitStack()
-atexit.register(_alive.close)
+_passing = contextlib.ExitStack()  # the workers that the next ones replace
 
 
 class Workers:
-    """A decorator that runs a test in each of `count` processes. Several form a gloo group over loopback."""
+    """A decorator that runs a test in each of `count` processes. Several form a gloo group over loopback.
 
-    def __init__(self, count=1, *, env=(), launcher=(), timeout=180):
+    They end when others start, unless they are `lasting`.
+    """
+
+    def __init__(self, count=1, *, env=(), launcher=(), timeout=180, lasting=False):
         self.count, self.env, self.launcher, self.timeout = count, dict(env), launcher, timeout
         self.pipes = {}
+        self._alive = contextlib.ExitStack() if lasting else _passing
+        atexit.register(self._alive.close)
 
     def __call__(self, test):
         @functools.wraps(test)
@@ -42,15 +47,15 @@ class Workers:
             try:
                 self._run(test, arguments)
             except BaseException:
-                _alive.close()
+                self._alive.close()
                 raise
 
         return pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX processes")(remote)
 
     def _start(self):
-        _alive.close()
-        _alive.callback(self.pipes.clear)
-        folder = _alive.enter_context(tempfile.TemporaryDirectory())
+        self._alive.close()
+        self._alive.callback(self.pipes.clear)
+        folder = self._alive.enter_context(tempfile.TemporaryDirectory())
         for rank in range(self.count):
             env = os.environ | self.env | {"PYTHONPATH": os.pathsep.join(sys.path)}
             if self.count > 1:
@@ -59,8 +64,8 @@ class Workers:
             command = [*self.launcher, sys.executable, "-X", "faulthandler", __file__, str(theirs.fileno()), folder]
             with theirs:
                 process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], start_new_session=True)
-            self.pipes[_alive.enter_context(ours)] = process
-            _alive.callback(_end, process)
+            self.pipes[self._alive.enter_context(ours)] = process
+            self._alive.callback(_end, process)
 
     def _run(self, test, arguments):
         for pipe in self.pipes:
@@ -80,7 +85,7 @@ class Workers:
             waiting.difference_update(ready)
 
 
-in_worker = Workers(env=TWO_THREADS)
+in_worker = Workers(env=TWO_THREADS, lasting=True)
 
 
 def _rank_environment(rank, count):
@@ -111,6 +116,7 @@ def in_children(*functions):
 
 
 def _serve(pipe, folder):
+    gc.disable()  # the imports make no garbage, and searching them for it slows them
     import torch
 
     os.set_inheritable(pipe.fileno(), False)
@@ -119,6 +125,8 @@ def _serve(pipe, folder):
         torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=count)
     # The first optimizer of a process imports much of torch, which each forked child would otherwise repeat.
     torch.optim.SGD([torch.zeros(1)]).step()
+    gc.freeze()
+    gc.enable()
     while True:
         module, name, arguments = pipe.recv()
         try:

@@ -57,7 +57,7 @@ jobs:
         if: runner.os == 'macOS'
         run: go test -v ./shaders
       # A tool that only Debian has may be missing here, and CI=true would make that skip a failure.
-      - run: env -u CI python build.py test
+      - run: env -u CI python build.py test --slow
 
   # Runs the cross-linked wheels on real hardware, and on the oldest and newest torch.
   wheel:

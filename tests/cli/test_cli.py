@@ -17,9 +17,9 @@ from goptim._bench.results import Result
 from goptim._bench.workload import IdleWorkload, Workload
 from goptim._cli import check as _check
 from goptim._cli.optimizers import OPTIMIZERS
+from goptim._optim.explain import Route
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
-from goptim._step import route as _route
 from support import require_module
 from workers import Workers
 
@@ -87,6 +87,7 @@ def test_bad_arguments_are_named(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_check_passes_on_every_instruction_set():
     result = command("check")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -100,7 +101,7 @@ def only_adamw(monkeypatch):
     monkeypatch.setattr(_library, "isas", lambda: [goptim.info().isa])
     monkeypatch.setattr(_check, "accelerator", lambda: None)
     monkeypatch.setattr(_check.steps, "OPTIMIZERS", {"AdamW": goptim.AdamW})
-    monkeypatch.setattr(goptim.AdamW, "_examples", ({},))
+    monkeypatch.setattr(goptim.AdamW._family, "examples", ({},))
 
 
 def test_check_shows_its_progress_on_stderr(only_adamw, capsys):
@@ -260,17 +261,19 @@ def test_a_case_that_does_not_fit_is_skipped(bench, monkeypatch):
 
 
 def test_bench_refuses_to_time_torchs_path_as_goptim(monkeypatch, capfd):
-    monkeypatch.setattr(_route, "torch_reason", lambda work: "some reason")
+    monkeypatch.setattr(contestants, "explain", lambda _: [Route("0", "torch", "some reason")])
     assert main(["bench", "adamax", *TINY]) == 1
     assert "would not take a kernel: some reason" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not memory.MEASURABLE, reason="memory is measured only on Linux")
 def test_stepping_in_backward_saves_memory(bench):
     (result,) = bench("backward-memory", "--shrink", "8")
     assert result["verdicts"][0]["met"], result["megabytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not memory.MEASURABLE, reason="memory is measured only on Linux")
 @Workers()  # a used process may serve the temporary from freed memory that is still resident
 def test_a_temporary_shows_in_the_peak():

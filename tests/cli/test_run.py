@@ -139,6 +139,7 @@ def test_the_summary_tells_what_ran_where(python):
     assert from_worker == [("torch.optim.Adamax", "4", isa)] * (os.name == "posix")
 
 
+@pytest.mark.slow
 def test_a_16_bit_program_learns_with_the_flag_and_saves_the_same_keys(python):
     source = """
         import torch

@@ -75,6 +75,7 @@ def test_a_stub_of_deepspeed_does_not_bring_torch_in(python, tmp_path):
     assert python(source, *RUN, "program.py")[:2] == (0, "False\n")
 
 
+@pytest.mark.slow
 @linux
 def test_a_program_with_modules_and_signals_of_its_own(python, tmp_path):
     (tmp_path / "resource.py").write_text("OWN = True")
@@ -101,6 +102,7 @@ for number in blocked:
     assert errors.count(goptim.info().isa) == 2
 
 
+@pytest.mark.slow
 @linux
 def test_goptim_imports_no_module_that_torch_does_not(python):
     """Any other could be one of the program's own, under the same name."""
@@ -110,6 +112,7 @@ def test_goptim_imports_no_module_that_torch_does_not(python):
     assert extra == {"goptim", "_goptim_imports", "_goptim_stderr"}
 
 
+@pytest.mark.slow
 @linux
 def test_without_room_for_go_torchs_code_runs(python):
     source = f"""

@@ -26,6 +26,7 @@ def spare(mebibytes):
         resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings against RLIMIT_DATA")
 @never_loaded
 def test_too_small_a_data_limit_is_a_memory_error():

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 from goptim._cli.optimizers import OPTIMIZERS
@@ -45,6 +46,7 @@ def runs_in_python():
             yield run, weight.detach().flatten()
 
 
+@pytest.mark.slow
 def test_every_rule_gives_pythons_bits():
     require_tool("go")
     runs, wanted = zip(*runs_in_python(), strict=True)

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import goptim
@@ -33,6 +34,7 @@ sys.stdout.buffer.write(pickle.dumps(result))
 """
 
 
+@pytest.mark.slow
 def test_a_failed_probe_gives_the_same_bits(kernel):
     child = subprocess.run([sys.executable, "-c", PROGRAM + WITH_A_FAILED_PROBE], stdout=subprocess.PIPE, check=True)
     scope = {"torch": torch, "goptim": goptim}

@@ -55,6 +55,7 @@ def test_without_metal_a_described_tensor_is_an_error():
         _library.sum_squares([_metal.describe(torch.ones(3))])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in takes the place of a Mac on Linux")
 def test_the_whole_path_on_the_stand_in(tmp_path):
     require_tool("go")

@@ -77,6 +77,7 @@ def test_parent_is_loading_the_library_in_another_thread():
     in_children(load_and_fork)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_goptim_first_imported_in_the_child():
     script = """if True:

@@ -45,6 +45,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+@pytest.mark.slow
 @on_linux
 @never_loaded
 def test_too_little_address_space_to_load():
@@ -171,6 +172,7 @@ def assert_no_leak(work, repeats):
     assert threads <= 2, f"{threads} more threads"  # Go starts its few helper threads when it first needs them
 
 
+@pytest.mark.slow
 @in_worker
 def test_100_000_steps_leak_nothing():
     small, large = parameter(torch.ones(8), 1), parameter(torch.ones(1 << 15), 1)
@@ -188,6 +190,7 @@ def test_100_000_steps_leak_nothing():
     assert optimizer.state[small]["step"] == 120_001
 
 
+@pytest.mark.slow
 @in_worker
 def test_10_000_optimizers_leak_nothing():
     alive = weakref.WeakSet()

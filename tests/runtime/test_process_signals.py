@@ -76,6 +76,7 @@ def test_ctrl_c_at_any_line(steps, mixed):
     assert seen == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True], ids=["native", "mixed"])
 @in_worker
 def test_an_alarm_at_any_line_of_the_first_step(mixed):

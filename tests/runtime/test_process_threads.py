@@ -164,6 +164,7 @@ def test_rounding_mode_is_unchanged_and_does_not_change_the_result():
     assert_same(snapshot(rounding_up), snapshot(usual))
 
 
+@pytest.mark.slow
 @on_linux
 @two_cores
 @on_last_core
@@ -174,6 +175,7 @@ def test_taskset_is_obeyed():
     assert all(cores == CORES for cores in cores_of(page_faults()))
 
 
+@pytest.mark.slow
 @on_linux
 @two_cores
 @bound

@@ -59,6 +59,7 @@ def outcomes():
     return json.loads(subprocess.run([sys.executable, __file__], env=env, stdout=subprocess.PIPE, check=True).stdout)
 
 
+@pytest.mark.slow
 def test_every_instruction_set_of_this_cpu_gives_the_same_bits(outcomes):
     runs = {name: outcome for name, outcome in outcomes.items() if "digest" in outcome}
     baseline = "neon" if platform.machine().lower() in ("arm64", "aarch64") else "sse2"

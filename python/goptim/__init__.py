@@ -32,6 +32,7 @@ _MODULES = {
     "Rprop": "_optim.rprop",
     "Slot": "_program.slots",
     "SparseAdam": "_optim.sparse_adam",
+    "TransformersAdafactor": "_optim.transformers_adafactor",
     "clip_grad_norm_": "_patch.clipping",
     "explain": "_optim.explain",
     "functional": "functional",
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
     from ._optim.schedule_free import AdamWScheduleFree as AdamWScheduleFree
     from ._optim.sgd import SGD as SGD
     from ._optim.sparse_adam import SparseAdam as SparseAdam
+    from ._optim.transformers_adafactor import TransformersAdafactor as TransformersAdafactor
     from ._optim.written import Optimizer as Optimizer
     from ._patch.allocator import reuse_memory as reuse_memory
     from ._patch.clipping import clip_grad_norm_ as clip_grad_norm_

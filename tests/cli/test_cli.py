@@ -12,7 +12,7 @@ from goptim.__main__ import main
 from goptim._bench import command as _bench
 from goptim._bench import contestants, memory, race, shapes, timing
 from goptim._bench.case import Bar, Case, Effort
-from goptim._bench.cases import CASES, DEFAULT_CASES, scaling
+from goptim._bench.cases import CASES, DEFAULT_CASES, scaling, sweep
 from goptim._bench.results import Result
 from goptim._bench.workload import IdleWorkload, Workload
 from goptim._cli import check as _check
@@ -20,7 +20,7 @@ from goptim._cli.optimizers import OPTIMIZERS
 from goptim._optim.explain import Route
 from goptim._runtime import library as _library
 from goptim._runtime import metal as _metal
-from support import require_module
+from support import counting, require_module
 from workers import Workers
 
 TINY = ("--shrink", "2000", "--rounds", "2")
@@ -228,6 +228,18 @@ def test_scaling_steps_on_each_number_of_threads(bench, monkeypatch):
         assert names[:3] == ["goptim", "goptim, 2 of 3 threads", "goptim, 1 of 3 threads"]
     assert (seen, torch.get_num_threads()) == ({1, 2, 3}, 3)
     assert [scaling.thread_counts(most) for most in (1, 2, 8, 12)] == [[1], [2, 1], [8, 4, 2, 1], [12, 8, 4, 2, 1]]
+
+
+def test_the_sweeps_time_every_rule_of_torchs_with_and_without_the_patch():
+    entries = [entry for case in sweep.CASES for entry in case.measure.args[0]]
+    assert {entry.rule for entry in entries} >= {name for name in OPTIMIZERS if hasattr(torch.optim, name)}
+    for entry in {entry.trial: entry for entry in entries}.values():
+        result = Result("sweep", "", 0, 1, "")
+        with counting() as count:
+            sweep._measure([entry], result, Effort(rounds=1, shrink=2000))
+        assert [row.contestant for row in result.timings] == [str(entry)]
+        assert count.rows > 0
+        assert len(result.verdicts) == 1
 
 
 def test_the_forecast_counts_only_cases_that_can_run(monkeypatch):

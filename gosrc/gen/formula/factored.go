@@ -51,8 +51,9 @@ func MeasureRow() *ir.Kernel {
 
 // Float64Loops lists the loops over one or two arrays that are in float64 arithmetic only.
 func Float64Loops() []*ir.Kernel {
-	targets, sources := ir.Stream{Index: call.Targets, Size: 4}, ir.Stream{Index: call.Sources, Size: 4}
-	narrowTargets, narrowSources := ir.Stream{Index: call.Targets, Size: 2}, ir.Stream{Index: call.Sources, Size: 2}
+	far := func(index, size int) ir.Stream { return ir.Stream{Index: index, Size: size, Far: true} }
+	targets, sources := far(call.Targets, 4), far(call.Sources, 4)
+	narrowTargets, narrowSources := far(call.Targets, 2), far(call.Sources, 2)
 	var kernels []*ir.Kernel
 	loop := func(name, doc string, to ir.Stream, value func(k *ir.Kernel) ir.F) {
 		k := ir.New[call.Average](name, name, doc)
@@ -67,6 +68,9 @@ func Float64Loops() []*ir.Kernel {
 	loop("Average", "moves the sources toward the means of the targets, which are sums", targets, func(k *ir.Kernel) ir.F {
 		mean := targets.Float().Div(k.Scalar("Terms")).Add(k.Scalar("Offset"))
 		return sources.Float().Mul(k.Scalar("Beta")).Add(mean.Mul(k.Scalar("Gain")))
+	})
+	loop("Mean", "makes the sources, which are sums, into means of at least the offset", targets, func(k *ir.Kernel) ir.F {
+		return k.Scalar("Offset").Max(sources.Float().Div(k.Scalar("Terms")))
 	})
 	return kernels
 }

@@ -9,6 +9,12 @@ import "unsafe"
 func addSquares[T float](b block, grads []T, scale T, rows []float64, columns []T) {
 	height, width := b.rows, b.columns
 	switch grads = grads[:b.size()]; {
+	case height*width == 1:
+		rows, columns = rows[:len(grads)], columns[:len(grads)]
+		for i, grad := range grads {
+			rows[i] += square(float64(grad * scale))
+			columns[i] += square(grad * scale)
+		}
 	case b.matrices > max(height, width):
 		for first := range height * width {
 			for at, r, c := first, first/width, first%width; at < len(grads); at, r, c = at+height*width, r+height, c+width {
@@ -67,7 +73,14 @@ func addAlongRow[T float](grads []T, scale T, sum float64, columns []T) float64 
 // multiplyOut stores each element's row factor times its column factor.
 func multiplyOut[T float](b block, products, rows, columns []T) {
 	height, width := b.rows, b.columns
-	if products = products[:b.size()]; b.matrices > height {
+	if products = products[:b.size()]; height*width == 1 {
+		rows, columns = rows[:len(products)], columns[:len(products)]
+		for i := range products {
+			products[i] = columns[i] * rows[i]
+		}
+		return
+	}
+	if b.matrices > height {
 		for first := range height * width {
 			for at, r, c := first, first/width, first%width; at < len(products); at, r, c = at+height*width, r+height, c+width {
 				products[at] = columns[c] * rows[r]

@@ -38,7 +38,7 @@ func (f factored[T]) run(w *worker, p phase, piece int64) {
 			f.advanceColumns(w, piece-rowTiles)
 		}
 	case averaging:
-		f.averageRows(piece)
+		f.averageRows(w, piece)
 	case normalising:
 		f.normaliseRows(w, piece)
 	case weighing:
@@ -131,6 +131,12 @@ func (f factored[T]) measure(w *worker, from int64, n int, weightSquares []T) {
 	tile := load[T](f.adafactor, w, batch.Grad, gradTile, from, n)
 	f.blocks(from, n, func(b block) {
 		grads, rows, columns := tile[b.at:], f.rowSumsOf(b.strip)[b.row:], f.columnSumsOf(b.band)[b.column:]
+		if b.columns == 1 && b.rows >= call.Multiple && isSingle[T]() {
+			for m := range b.matrices {
+				measureColumn(w, grads[m*b.rows:][:b.rows], rows[m*b.rows:], columns[m:][:1])
+			}
+			return
+		}
 		vectors := b.columns &^ (call.Multiple - 1)
 		if vectors == 0 || !isSingle[T]() {
 			addSquares(b, grads, args.GradScale, rows, columns)
@@ -150,6 +156,20 @@ func (f factored[T]) measure(w *worker, from int64, n int, weightSquares []T) {
 	})
 }
 
+// measureColumn takes float32 rows of one element as a row, with the parts of the two sums swapped.
+func measureColumn[T float](w *worker, grads []T, rows []float64, column []T) {
+	vectors := len(grads) &^ (call.Multiple - 1)
+	squares := tileOf[T](w, otherTile)[:vectors]
+	clear(squares)
+	clear(w.sums[:])
+	w.streams[call.RowGrads], w.streams[call.Columns] = address(grads), address(squares)
+	w.streams[call.RowSums] = unsafe.Pointer(&w.sums)
+	w.kernels.MeasureRow(&w.streams, &w.row, vectors)
+	w.loop(w.kernels.Float64.Add, address(rows), widened(w, squares), vectors)
+	column[0] += T(total(w.sums[:]))
+	addDownColumns(grads[vectors:], T(w.row.GradScale), rows[vectors:len(grads)], column)
+}
+
 // shortestVector is the number of columns from which a row's products are worth a kernel call.
 const shortestVector = 20
 
@@ -159,6 +179,9 @@ func (f factored[T]) withDirections(w *worker, run kernel.RowKernel[T], from int
 	products := unsafe.Slice((*T)(unsafe.Pointer(&w.products)), len(w.products))
 	f.blocks(from, n, func(b block) {
 		products, rows, columns := products[b.at:], f.rows()[b.row:], f.columnSumsOf(0)[b.column:]
+		if b.columns == 1 { // a column lies in memory as a row does
+			b.rows, b.columns, rows, columns = 1, b.rows, columns, rows
+		}
 		if b.columns < shortestVector {
 			multiplyOut(b, products, rows, columns)
 			return

@@ -25,10 +25,12 @@ type factors struct {
 	rowFactors unsafe.Pointer
 }
 
-func (s *stack) paddedRows() int64 { return roundUp(s.rowCount(), call.Multiple) }
+// withRoom is a length with room for a kernel that starts at any element.
+func withRoom(length int64) int64 { return roundUp(length, call.Multiple) + call.Multiple }
 
-// paddedColumns has room for a kernel that starts at any row's first column.
-func (s *stack) paddedColumns() int64 { return roundUp(s.columnCount(), call.Multiple) + call.Multiple }
+func (s *stack) paddedRows() int64 { return withRoom(s.rowCount()) }
+
+func (s *stack) paddedColumns() int64 { return withRoom(s.columnCount()) }
 
 func (f factored[T]) prepare(rowSlot batch.Role, memory *arena) {
 	f.units, f.rowSlot = f.layOut(f.Tensors[batch.Weight].Shape, f.length), rowSlot
@@ -120,27 +122,48 @@ func (a *adafactor) advance(w *worker, slot batch.Role, from int64, sums []float
 // matricesPerTile is how many matrices' rows one thread averages at a time.
 func (s *stack) matricesPerTile() int64 { return max(tileLength/s.height, 1) }
 
-func (a *adafactor) averageRows(tile int64) {
+func (a *adafactor) averageRows(w *worker, tile int64) {
 	means, variances := part(a.means, tile, a.matricesPerTile()), a.rowSums[tile*a.matricesPerTile()*a.height:]
-	height, floor := int(a.height), a.Floor
-	for i := range means {
-		means[i] = atLeast(floor, total(variances[i*height:][:height])/float64(height))
+	sums, height := tileOf[float64](w, resultTile)[:len(means)], int(a.height)
+	if height == 1 {
+		copy(sums, variances)
+	} else {
+		long := height &^ (call.Multiple - 1)
+		for i := range sums {
+			rows := variances[i*height:][:height]
+			sums[i] = wideSum(rows[:long]) + total(rows[long:])
+		}
 	}
+	w.average = call.Average{Terms: float64(height), Offset: a.Floor}
+	w.loop(w.kernels.Float64.Mean, address(sums), address(sums), len(sums))
+	copy(means, sums)
 }
 
 // normaliseRows makes the factors of a tile of rows.
 func (f factored[T]) normaliseRows(w *worker, tile int64) {
 	variances, first := part(f.rowSumsOf(0), tile, tileLength), tile*tileLength
-	ratios, means, height := tileOf[float64](w, resultTile)[:len(variances)], f.means, f.height
-	matrix, left := first/height, height-first%height
-	for i := range ratios {
-		if left == 0 {
-			matrix, left = matrix+1, height
-		}
-		ratios[i], left = means[matrix], left-1
-	}
+	ratios := tileOf[float64](w, resultTile)[:len(variances)]
+	repeatEach(ratios, f.means[first/f.height:], int(f.height), int(first%f.height))
 	w.loop(w.kernels.Float64.DivideInto, address(ratios), address(variances), len(ratios))
 	inverseRoots(w, part(f.rows(), tile, tileLength), ratios)
+}
+
+// repeatEach fills a list with each value some number of times, less a few of the first.
+func repeatEach(list, values []float64, times, skipped int) {
+	if times == 1 {
+		copy(list, values)
+		return
+	}
+	for i := 0; len(list) > 0; i, skipped = i+1, 0 {
+		run, value := list[:min(times-skipped, len(list))], values[i]
+		for k := range run[:min(len(run), call.Multiple)] {
+			run[k] = value
+		}
+		for done := call.Multiple; done < len(run); done *= 2 {
+			copy(run[done:], run[:done])
+		}
+		list = list[len(run):]
+	}
 }
 
 // inverseRoots may overwrite its values. Both lists are padded.

@@ -47,6 +47,7 @@ func factoredTwins() []twin {
 		loopTwin("add", dtype.Float64, dtype.Float64, func(k *Float64) Loop { return k.Add }),
 		loopTwin("inverseRoots", dtype.Float64, dtype.Float64, func(k *Float64) Loop { return k.InverseRoots }),
 		loopTwin("divideInto", dtype.Float64, dtype.Float64, func(k *Float64) Loop { return k.DivideInto }),
+		loopTwin("mean", dtype.Float64, dtype.Float64, func(k *Float64) Loop { return k.Mean }),
 		loopTwin("average", dtype.Float64, dtype.Float64, func(k *Float64) Loop { return k.Average }),
 	}
 	twins = append(twins, twinsOfFactored(dtype.Float32, func(s *Set) *Factored[float32] { return &s.Factored })...)

@@ -216,6 +216,7 @@ func avx2Kernels() *Set {
 	s.Float64.InverseRoots = avx2InverseRootsFloat64
 	s.Float64.DivideInto = avx2DivideIntoFloat64
 	s.Float64.Average = avx2AverageFloat64
+	s.Float64.Mean = avx2MeanFloat64
 	s.Float64.Sweep = avx2SweepFloat64
 	return s
 }
@@ -1244,6 +1245,11 @@ func avx2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avx2AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx2MeanFloat64 makes the sources, which are sums, into means of at least the offset.
+//
+//go:noescape
+func avx2MeanFloat64(streams *call.Streams, args *call.Average, n int)
 
 // avx2SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
 //

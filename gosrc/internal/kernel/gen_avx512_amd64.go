@@ -216,6 +216,7 @@ func avx512Kernels() *Set {
 	s.Float64.InverseRoots = avx512InverseRootsFloat64
 	s.Float64.DivideInto = avx512DivideIntoFloat64
 	s.Float64.Average = avx512AverageFloat64
+	s.Float64.Mean = avx512MeanFloat64
 	s.Float64.Sweep = avx512SweepFloat64
 	return s
 }
@@ -1244,6 +1245,11 @@ func avx512DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avx512AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avx512MeanFloat64 makes the sources, which are sums, into means of at least the offset.
+//
+//go:noescape
+func avx512MeanFloat64(streams *call.Streams, args *call.Average, n int)
 
 // avx512SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
 //

@@ -216,6 +216,7 @@ func avxKernels() *Set {
 	s.Float64.InverseRoots = avxInverseRootsFloat64
 	s.Float64.DivideInto = avxDivideIntoFloat64
 	s.Float64.Average = avxAverageFloat64
+	s.Float64.Mean = avxMeanFloat64
 	s.Float64.Sweep = avxSweepFloat64
 	return s
 }
@@ -1244,6 +1245,11 @@ func avxDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func avxAverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// avxMeanFloat64 makes the sources, which are sums, into means of at least the offset.
+//
+//go:noescape
+func avxMeanFloat64(streams *call.Streams, args *call.Average, n int)
 
 // avxSweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
 //

@@ -216,6 +216,7 @@ func neonKernels() *Set {
 	s.Float64.InverseRoots = neonInverseRootsFloat64
 	s.Float64.DivideInto = neonDivideIntoFloat64
 	s.Float64.Average = neonAverageFloat64
+	s.Float64.Mean = neonMeanFloat64
 	s.Float64.Sweep = neonSweepFloat64
 	return s
 }
@@ -1244,6 +1245,11 @@ func neonDivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func neonAverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// neonMeanFloat64 makes the sources, which are sums, into means of at least the offset.
+//
+//go:noescape
+func neonMeanFloat64(streams *call.Streams, args *call.Average, n int)
 
 // neonSweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
 //

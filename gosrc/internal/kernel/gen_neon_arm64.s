@@ -23525,7 +23525,9 @@ loop:
 	WORD $0x0e617821 // fcvtl v1.2d, v1.2s
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $16, R6
 	ADD $8, R0
 
@@ -23553,7 +23555,9 @@ loop:
 	FMOVD F0, 0(R5)
 	WORD $0x0e616821 // fcvtn v1.2s, v1.2d
 	FMOVD F1, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $32, R6
 	ADD $8, R0
 
@@ -23583,7 +23587,9 @@ loop:
 	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $32, R6
 	ADD $8, R0
 
@@ -23617,7 +23623,9 @@ loop:
 	WORD $0x6e62fc02 // fdiv v2.2d, v0.2d, v2.2d
 	FMOVQ F1, 0(R5)
 	FMOVQ F2, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $32, R6
 	ADD $8, R0
 
@@ -23647,7 +23655,9 @@ loop:
 	WORD $0x6e63fc21 // fdiv v1.2d, v1.2d, v3.2d
 	FMOVQ F0, 0(R5)
 	FMOVQ F1, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $32, R6
 	ADD $8, R0
 
@@ -23701,7 +23711,51 @@ loop:
 	WORD $0x4e65d4e7 // fadd v7.2d, v7.2d, v5.2d
 	FMOVQ F6, 0(R5)
 	FMOVQ F7, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
 	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $32, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMeanFloat64(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSL $1, R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVD 8(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 0(R4)
+	MOVD 0(R1), R3
+	VDUP R3, V0.D2
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVQ 0(R6), F2
+	FMOVQ 16(R6), F3
+	WORD $0x6e61fc42 // fdiv v2.2d, v2.2d, v1.2d
+	WORD $0x6e61fc63 // fdiv v3.2d, v3.2d, v1.2d
+	WORD $0x6ee2e404 // fcmgt v4.2d, v0.2d, v2.2d
+	WORD $0x6e621c04 // bsl v4.16b, v0.16b, v2.16b
+	WORD $0x6ee3e402 // fcmgt v2.2d, v0.2d, v3.2d
+	WORD $0x6e631c02 // bsl v2.16b, v0.16b, v3.16b
+	FMOVQ F4, 0(R5)
+	FMOVQ F2, 16(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $32, R5
+	PRFM 2048(R6), PLDL1KEEP
 	ADD $32, R6
 	ADD $8, R0
 

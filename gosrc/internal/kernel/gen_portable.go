@@ -218,6 +218,7 @@ func portableKernels() *Set {
 	s.Float64.InverseRoots = portableInverseRootsFloat64
 	s.Float64.DivideInto = portableDivideIntoFloat64
 	s.Float64.Average = portableAverageFloat64
+	s.Float64.Mean = portableMeanFloat64
 	s.Float64.Sweep = portableSweepFloat64
 	return s
 }
@@ -10566,6 +10567,20 @@ func portableAverageFloat64(streams *call.Streams, args *call.Average, n int) {
 		v9 := float64(v4 * v8)
 		v10 := v7 + v9
 		*at[float64](s0, i) = float64(v10)
+	}
+}
+
+// portableMeanFloat64 makes the sources, which are sums, into means of at least the offset.
+func portableMeanFloat64(streams *call.Streams, args *call.Average, n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v0 := args.Offset
+	v2 := args.Terms
+	for i := range n {
+		v1 := *at[float64](s1, i)
+		v3 := float64(v1 / v2)
+		v4 := pick(v0 > v3, v0, v3)
+		*at[float64](s0, i) = float64(v4)
 	}
 }
 

@@ -216,6 +216,7 @@ func sse2Kernels() *Set {
 	s.Float64.InverseRoots = sse2InverseRootsFloat64
 	s.Float64.DivideInto = sse2DivideIntoFloat64
 	s.Float64.Average = sse2AverageFloat64
+	s.Float64.Mean = sse2MeanFloat64
 	s.Float64.Sweep = sse2SweepFloat64
 	return s
 }
@@ -1244,6 +1245,11 @@ func sse2DivideIntoFloat64(streams *call.Streams, args *call.Average, n int)
 //
 //go:noescape
 func sse2AverageFloat64(streams *call.Streams, args *call.Average, n int)
+
+// sse2MeanFloat64 makes the sources, which are sums, into means of at least the offset.
+//
+//go:noescape
+func sse2MeanFloat64(streams *call.Streams, args *call.Average, n int)
 
 // sse2SweepFloat64 adds a multiple of one vector to the direction, and sums its products with another.
 //

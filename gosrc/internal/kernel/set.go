@@ -78,7 +78,7 @@ type Float64 struct {
 	Sweep      Sweep[float64]
 	Primitives Primitives[float64]
 
-	Widen, Narrow, Add, InverseRoots, DivideInto, Average Loop
+	Widen, Narrow, Add, InverseRoots, DivideInto, Average, Mean Loop
 }
 
 // at and pick serve the portable loops.

@@ -56,12 +56,13 @@ def table(result: Result) -> str:
 def _rows(result: Result) -> Iterator[str]:
     if result.skipped:
         yield f"skipped: {result.skipped}"
+    width = max([32, *(len(row.contestant) for row in result.timings)])
     if result.timings:
-        yield f"{'':32}{'ms':>10}{'GB/s':>8}{'ratio':>9}{'spread':>15}{'rounds':>8}"
+        yield f"{'':{width}}{'ms':>10}{'GB/s':>8}{'ratio':>9}{'spread':>15}{'rounds':>8}"
     for row in result.timings:
         rate = f"{row.gb_per_s:.1f}" if row.gb_per_s else ""
         spread = "{:.2f}-{:.2f}".format(*row.spread)
-        yield f"{row.contestant:32}{row.ms:10.3f}{rate:>8}{row.ratio:8.2f}x{spread:>15}{row.rounds:8}"
+        yield f"{row.contestant:{width}}{row.ms:10.3f}{rate:>8}{row.ratio:8.2f}x{spread:>15}{row.rounds:8}"
     for what, megabytes in result.megabytes.items():
         yield f"{what:36}{megabytes:8.1f} MB"
     for note in result.notes:

@@ -17,7 +17,10 @@ class Adafactor(Family):
     lacks = ("bias_correction", "offload", "lazy")
     sparse_error = "Adafactor does not support sparse gradients"
     pairs = (("eps", "eps1", "eps2"),)
-    examples = ({"eps": (1e-6, 1e-3)}, {"eps": (1e-3, 2.0), "d": 1.5, "beta2_decay": -0.5, "maximize": True})
+    examples: tuple[dict[str, Any], ...] = (
+        {"eps": (1e-6, 1e-3)},
+        {"eps": (1e-3, 2.0), "d": 1.5, "beta2_decay": -0.5, "maximize": True},
+    )
 
     def for_param(self, settings: Settings, param: Tensor) -> Settings:
         group = settings.group

@@ -214,6 +214,12 @@ def sum_squares(tensors: Sequence[Operand]) -> float:
     return cast(float, library.native.sum_squares(tuple(tensors), _threads(library)))
 
 
+def zero(tensors: Sequence[Tensor]) -> None:
+    """Clears dense CPU tensors, each part on the thread that would step it."""
+    library = runtime()
+    library.native.zero(tuple(map(cpu_operand, tensors)), _threads(library))
+
+
 def clip_factor(norm: float, max_norm: float) -> float:
     return cast(float, loaded().native.clip_factor(norm, max_norm))
 

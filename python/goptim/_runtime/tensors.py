@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
@@ -68,6 +68,10 @@ def refuse_tracing(name: str) -> None:
 def untraceable(name: str) -> str:
     """A tracer sees nothing of a native call, and would record a graph that leaves it out."""
     return f"{name} cannot be traced or exported: call it outside the graph, or use torch.compile"
+
+
+Clear = Callable[[Tensor], Tensor]
+"""`zeroed`, or what stands in for it."""
 
 
 def zeroed(fresh: Tensor) -> Tensor:

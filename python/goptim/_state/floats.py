@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime.library import Entry, dtype_bits
 from .._runtime.rules import Slot
-from .._runtime.tensors import NARROW_DTYPES, as_real, local, zeroed
+from .._runtime.tensors import NARROW_DTYPES, Clear, as_real, local
 from .settings import Settings
 
 State = dict[str, Any]
@@ -91,10 +91,10 @@ class Format:
     def mend(self, state: State, slot: Slot, *, loading: bool) -> None:
         """Puts what it keeps beside the slot back in form, or raises if the slot cannot be decoded."""
 
-    def zeros(self, slot: Slot, param: Tensor) -> State:
+    def zeros(self, slot: Slot, param: Tensor, clear: Clear) -> State:
         if self._stays_complex(param):
-            return {slot.name: zeroed(torch.empty_like(param, dtype=self.dtype.to_complex()))}
-        return {slot.name: zeroed(torch.empty_like(real_view(param), dtype=self.dtype))}
+            return {slot.name: clear(torch.empty_like(param, dtype=self.dtype.to_complex()))}
+        return {slot.name: clear(torch.empty_like(real_view(param), dtype=self.dtype))}
 
     def decoded(self, state: State, slot: Slot) -> Tensor:
         return as_real(state[slot.name])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime.library import FLAT, IF_LARGE, IF_SMALL, NUMBER, Entry, dtype_bits
 from .._runtime.rules import Slot
-from .._runtime.tensors import is_dtensor, local, sharded_like, zeroed
+from .._runtime.tensors import Clear, is_dtensor, local, sharded_like, zeroed
 from .floats import Format, State, StateError, are_whole_within, beyond_repair, real_view
 from .settings import Settings
 
@@ -92,9 +92,9 @@ class Int8Format(Format):
             scales = scales.flatten().clone()
         state[slot.scale_key] = scales.float()
 
-    def zeros(self, slot: Slot, param: Tensor) -> State:
+    def zeros(self, slot: Slot, param: Tensor, clear: Clear) -> State:
         real = local(real_view(param))
-        codes = zeroed(torch.empty(*real.shape, 1, dtype=torch.int8, device=real.device))
+        codes = clear(torch.empty(*real.shape, 1, dtype=torch.int8, device=real.device))
         return _entries(slot, param, codes, zeroed(codes.new_empty(blocks(real.numel()), dtype=torch.float32)))
 
     def decoded(self, state: State, slot: Slot) -> Tensor:

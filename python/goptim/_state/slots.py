@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.rules import COUNTER, Slot
-from .._runtime.tensors import NARROW_DTYPES, as_real, outgrows_storage, zeroed
+from .._runtime.tensors import NARROW_DTYPES, Clear, as_real, local, outgrows_storage, zeroed
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
 from . import compensation, formats, int8
 from .floats import State, StateError, real_view
@@ -17,7 +17,9 @@ def is_new(state: State, settings: Settings) -> bool:
     return all(state.get(key) is None for key in settings.rule.keys)
 
 
-def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool = False) -> State:
+def conformed(
+    state: State, param: Tensor, settings: Settings, *, loading: bool = False, clear: Clear = zeroed
+) -> State:
     """A complete state for the next step. `state` and its tensors are not changed.
 
     Slots take `state_dtype` if it is set or they are being loaded, unless torch was told to preserve their dtypes.
@@ -28,7 +30,7 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
         state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
         param = _on_the_cpu(param, settings, new=not loading and is_new(state, settings))
     if not loading and is_new(state, settings):
-        state |= _new(param, settings)
+        state |= _new(param, settings, clear)
     for key in rule.keys:
         if key not in state and not loading:
             raise StateError(
@@ -44,6 +46,8 @@ def conformed(state: State, param: Tensor, settings: Settings, *, loading: bool 
     for key in read.keys() & {COUNTER, *(scalar.name for scalar in rule.scalars)}:
         if key == COUNTER and key in state and settings.family.counter_is_int:
             state[key] = int(state[key])
+        elif key in state and any(scalar.output for scalar in rule.scalars if scalar.name == key):
+            state[key] = _output(state[key], param)
         elif key in state:
             state[key] = _scalar(state[key], param, settings)
     if COUNTER in read and not loading and has_full_counter(state):
@@ -58,17 +62,17 @@ def _on_the_cpu(param: Tensor, settings: Settings, *, new: bool) -> Tensor:
     return torch.empty_like(param, device="cpu")
 
 
-def _new(param: Tensor, settings: Settings) -> State:
+def _new(param: Tensor, settings: Settings, clear: Clear) -> State:
     rule = settings.rule
     state: State = {COUNTER: 0} if rule.counter else {}
     for scalar in rule.scalars:
         state[scalar.name] = _number(scalar.start, settings)
     for slot in rule.slots:
-        state |= _new_slot(slot, param, settings)
+        state |= _new_slot(slot, param, settings, clear)
     return state
 
 
-def _new_slot(slot: Slot, param: Tensor, settings: Settings) -> State:
+def _new_slot(slot: Slot, param: Tensor, settings: Settings, clear: Clear) -> State:
     wanted = formats.wanted(slot, param, settings)
     if slot.reduced:
         return {slot.name: zeroed(param.detach().new_empty(slot.shape(param.shape), dtype=wanted.dtype))}
@@ -76,7 +80,7 @@ def _new_slot(slot: Slot, param: Tensor, settings: Settings) -> State:
         return wanted.encoded(as_real(param.detach().resolve_conj()).clone(), slot, param)
     start = _number(slot.start, settings)
     if start == 0:
-        return wanted.zeros(slot, param)
+        return wanted.zeros(slot, param, clear)
     dtype = torch.float64 if wanted.dtype == torch.float64 else torch.float32
     return wanted.encoded(torch.full_like(real_view(param), start, dtype=dtype), slot, param)
 
@@ -134,6 +138,12 @@ def _scalar(number: float | Tensor, param: Tensor, settings: Settings) -> Tensor
         return number.to(device, torch.float32 if number.dtype in NARROW_DTYPES else None)
     wide = torch.get_default_dtype() == torch.float64 and not settings.group.get("fused")
     return torch.tensor(float(number), dtype=torch.float64 if wide else torch.float32, device=device)
+
+
+def _output(number: float | Tensor, param: Tensor) -> Tensor:
+    """A number that is computed from the weight stays beside it, so that the host need not wait to store it."""
+    dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
+    return torch.as_tensor(local(number) if isinstance(number, Tensor) else number, dtype=dtype, device=param.device)
 
 
 def has_full_counter(state: State) -> bool:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .._runtime import library, memory, signals
 from .._runtime.library import DESCRIBED, Commit, Norm, Refusal, Row
-from .._runtime.tensors import is_dtensor, local
+from .._runtime.tensors import is_dtensor, local, zeroed
 from .._runtime.torch_private import increment_versions
 from .._state import slots
 from .._state.floats import State, StateError
 from .._state.settings import Settings
 from . import clip, shards, sparse
+from .first_touch import FirstTouch
 from .kernels import Kernels
 from .offload.step import Offload
 from .route import Way, Work
@@ -51,6 +52,7 @@ class Plan:
         # Each state as the step will leave it, and whether it is new. By identity, since a weight may be listed twice.
         self._states: dict[int, tuple[State, bool]] = {}
         self._commits = list(caller.commits)
+        self._first_touch = FirstTouch()
         self._stateless: list[Tensor] = []
         self._wholes: list[Tensor] = []  # the weights of which a way sees only a view or a shard
 
@@ -81,7 +83,7 @@ class Plan:
         (row,) = lot.rows
         work, way = Work.of(row, lot.settings, exact=bool(lot.route.exact)), lot.route.way
         try:
-            work.state, work.fresh = self._conformed(row, lot.settings)
+            work.state, work.fresh = self._conformed(row, lot.settings, way)
         except StateError as error:
             return Refusal(str(error), row.position)
         if lot.settings.family.counter_is_int:
@@ -95,13 +97,14 @@ class Plan:
         self._steppers[way].add(work)
         return None
 
-    def _conformed(self, row: Row, settings: Settings) -> tuple[State, bool]:
+    def _conformed(self, row: Row, settings: Settings, way: Way) -> tuple[State, bool]:
         stored, states = row.state, self._caller.states
         identity = id(row.weight if stored is None else stored)
         if identity not in self._states:
             if self._caller.on_conform:
                 self._caller.on_conform(row.weight, settings)
-            state = sparse.conformed(stored or {}, row.weight, row.grad, settings)
+            clear = self._first_touch.for_row() if way is Way.KERNEL else zeroed
+            state = sparse.conformed(stored or {}, row.weight, row.grad, settings, clear)
             self._states[identity] = state, slots.is_new(stored or {}, settings)
             if stored is None and state and states is not None:
                 self._stateless.append(row.weight)
@@ -118,6 +121,7 @@ class Plan:
         return row._replace(state=sparse.counted(self._states[id(row.state)][0]))
 
     def write(self, call: Call) -> Norm | Refusal | None:
+        self._first_touch.clear()
         kernels = self._steppers.get(Way.KERNEL) if len(self._steppers) == 1 else None
         clips_in_python = not call.suits_the_library() or (call.max_norm and any(map(is_dtensor, self._wholes)))
         if isinstance(kernels, Kernels) and not clips_in_python:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER
-from .._runtime.tensors import PLAIN_TYPES, is_dtensor
+from .._runtime.tensors import PLAIN_TYPES, Clear, is_dtensor
 from .._runtime.torch_private import sparse_parts
 from .._state import formats, slots
 from .._state.floats import State, real_view
@@ -90,10 +90,10 @@ def summed(grad: Tensor) -> Tensor:
     return grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
 
 
-def conformed(state: State, param: Tensor, grad: Tensor, settings: Settings) -> State:
+def conformed(state: State, param: Tensor, grad: Tensor, settings: Settings, clear: Clear) -> State:
     """`slots.conformed`, except that torch's sparse momentum stays as sparse as the gradients so far."""
     if not (grad.is_sparse and settings.sparse() is Sparse.EVERY_ROW):
-        return slots.conformed(state, param, settings)
+        return slots.conformed(state, param, settings, clear=clear)
     (key,) = settings.rule.slot_names
     return state | {key: torch.zeros_like(grad, dtype=param.dtype) if state.get(key) is None else state[key]}
 

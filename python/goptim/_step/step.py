@@ -23,7 +23,7 @@ def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | No
     """
     try:
         # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
-        sections = [lot.settings.section(lot.rows) for lot in lots if lot.plain is lot.rows]
+        sections = [lot.settings.section(lot.rows) for lot in lots if _is_as_it_stands(lot)]
         if sections and len(sections) == len(lots) and call.suits_the_library():
             max_norm = call.max_norm or 0.0
             outcome = library.step(sections, call.grad_scale, call.seed, max_norm=max_norm, commits=caller.commits)
@@ -35,6 +35,10 @@ def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | No
     except MemoryFault as fault:
         raise RuntimeError(f"{_owner(fault.address, lots, caller)}: {fault}. The step may be partly written") from None
     return _in_our_words(outcome, lots) if isinstance(outcome, Refusal) else outcome
+
+
+def _is_as_it_stands(lot: Lot) -> bool:
+    return lot.plain is lot.rows and not lot.settings.family.counter_is_int
 
 
 def _by_plan(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | None:

@@ -64,7 +64,7 @@ const (
 	Sources
 )
 
-// Average holds the scalars of such a loop, which only the running mean reads.
+// Average holds the scalars of such a loop, which only those that take means read.
 type Average struct{ Terms, Offset, Beta, Gain float64 }
 
 // SumLanes is the number of partial sums of a reduction. Element i joins sum i % SumLanes on every CPU.

@@ -13,6 +13,7 @@ _MODULES = (
     "written",
     "scaling",
     "sparse",
+    "sweep",
     "iterations",
     "products",
     "samplers",

@@ -17,6 +17,7 @@ from ..workload import Workload
 _ELSEWHERE = ("AdamW", "SparseAdam")  # have cases of their own
 # Where bf16 matmuls are slow, torch's Muon takes half a minute a step on a single block of the full width.
 _MATRICES = tuple((shape[0] // 2, shape[1] // 2) for shape in GPT2_BLOCK if len(shape) == 2)
+_AS_TRAINER = {"scale_parameter": False, "relative_step": False}
 _ADAMW = "goptim AdamW"
 _BYTE_RATE = Bar(0.85, (_ADAMW,), per_byte=True)
 
@@ -28,6 +29,7 @@ class Terms(NamedTuple):
     keywords: Mapping[str, Any] = {}
     fused: bool = False  # whether torch has a fused CPU kernel for it
     package: str = "torch.optim"  # which has its reference, under the same name
+    name: str = ""  # or under this one
     element_wise: bool = True
     work: str = "Four GPT-2 blocks"
     shapes: Shapes = GPT2_BLOCK * 4
@@ -46,6 +48,9 @@ _TERMS = {
     "RAdam": Terms(4),
     "Rprop": Terms(4),
     "Adafactor": Terms(2.5, element_wise=False),
+    "TransformersAdafactor": Terms(
+        2.5, _AS_TRAINER, package="transformers", name="Adafactor", element_wise=False, seconds=15
+    ),
     "Muon": Terms(
         2.5, element_wise=False, work="A GPT-2 block of half the width", shapes=_MATRICES, rounds=3, seconds=25
     ),
@@ -68,7 +73,7 @@ def _contestant(name: str, load: Callable[[], Any], keywords: Mapping[str, Any],
 
 def _reference(name: str, terms: Terms, traffic: int) -> Contestant:
     def load() -> Any:
-        return getattr(importlib.import_module(terms.package), name)
+        return getattr(importlib.import_module(terms.package), terms.name or name)
 
     label = {"torch.optim": who.FUSED if terms.fused else who.DEFAULT}.get(terms.package, terms.package)
     keywords = {**terms.keywords, "fused": True} if terms.fused else terms.keywords

@@ -18,13 +18,13 @@ CONTEXT = 64
 HELD_OUT = 4
 
 
-def passages() -> list[dict[str, torch.Tensor]]:
+def passages(model: str = MODEL, length: int = CONTEXT) -> list[dict[str, torch.Tensor]]:
     """The text of `help()`'s topics, in shuffled pieces of equal length."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     # Some topics repeat others, and a repeated paragraph could be both trained on and held out.
     paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     tokens = torch.tensor(tokenizer("\n".join(paragraphs), verbose=False).input_ids)
-    pieces = tokens.unfold(0, CONTEXT, CONTEXT)
+    pieces = tokens.unfold(0, length, length)
     return [{"input_ids": piece, "labels": piece} for piece in pieces[torch.randperm(len(pieces))]]
 
 

@@ -37,7 +37,7 @@ def assert_moved_alike(ours, theirs, start, share):
 @pytest.mark.parametrize("in_bfloat16", [False, True])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_it_follows_torch_and_swaps_checkpoints(options, in_bfloat16, monkeypatch, kernel):
-    monkeypatch.setattr(muon, "has_bfloat16_instructions", lambda: in_bfloat16)
+    monkeypatch.setattr(muon, "has_instructions", lambda _: in_bfloat16)
     start = matrices()
     ours, theirs = (library.Muon(clones(start), lr=0.02, **options) for library in (goptim, torch.optim))
     for seed in range(3):
@@ -54,7 +54,7 @@ def test_it_follows_torch_and_swaps_checkpoints(options, in_bfloat16, monkeypatc
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_in_float32_it_is_the_polynomial_of_the_singular_values(shape, monkeypatch, kernel):
-    monkeypatch.setattr(muon, "has_bfloat16_instructions", lambda: False)
+    monkeypatch.setattr(muon, "has_instructions", lambda _: False)
     weight = parameter(torch.ones(shape), torch.randn(shape))
     with torch.autocast("cpu"):
         goptim.Muon([weight], lr=0.5, weight_decay=0.2).step()

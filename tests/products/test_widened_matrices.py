@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from widening import assert_same_error, integers, layout, widening
 
+from goptim._patch.products.tiles import Sizes, tiling
 from support import NARROW, assert_same
 
 BF16 = torch.bfloat16
@@ -61,6 +62,15 @@ def test_a_product_that_is_left_to_torch_is_rounded_once_too(data):
     add = torch.baddbmm if batch else torch.addmm
     with widening(calls=0):
         assert_same(add(*operands), add(*(tensor.double() for tensor in operands)).to(dtype))
+
+
+@given(st.tuples(*[st.integers(1, 5000)] * 4), st.booleans(), st.integers(1, 64), st.integers(64, 1 << 17))
+def test_every_face_of_a_tile_fits_its_panel_which_is_bounded(sizes, is_summed, threads, most):
+    (items, rows, columns, depth), workers, panel = tiling(Sizes(*sizes), is_summed, threads, most)
+    assert 0 < items * max(rows * columns, rows * depth, depth * columns) <= panel < most + 16
+    assert min(items, rows, columns, depth, workers) > 0
+    assert workers <= threads
+    assert items == 1 or not is_summed
 
 
 @pytest.mark.parametrize("use_gelu", [False, True])

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import gc
 import importlib.util
+import re
+import warnings
 
 import torch
 
 from .._cli.process import in_new_process
+from .._optim import slow_passes
 from .._runtime import library as _library
 from .._runtime import metal as _metal
 from . import memory, timing
@@ -82,6 +85,7 @@ def _needs_a_process(case: Case) -> bool:
 
 def _measure(result: Result, effort: Effort) -> Result:
     case = sized(result.case, effort)
+    warnings.filterwarnings("ignore", re.escape(slow_passes.HINT))  # these steps have no passes
     if case.measure_memory:
         result.megabytes, verdict = case.measure_memory(case.shapes)
         result.verdicts.append(verdict)

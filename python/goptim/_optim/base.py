@@ -19,6 +19,7 @@ from .._step.groups import Groups, Selection
 from .._step.lean import Arguments, Loss, lean
 from .._step.scaler import Scaler, unscale
 from .._step.step import Caller, advance, torch_path_warning
+from . import slow_passes
 from .saving import Saving
 
 
@@ -38,6 +39,7 @@ class NativeOptimizer(Saving):
 
     _norm: Norm | None = None
     _warned = False
+    _has_begun = False
     _in_backward: InBackward | None = None
 
     @functools.cached_property
@@ -126,6 +128,9 @@ class NativeOptimizer(Saving):
         self, selection: Selection | None, grad_scale: float = 1.0, scaler: Scaler | None = None
     ) -> Norm | None:
         """Steps these parameters, or all. The first step of an iteration also counts it."""
+        if not self._has_begun:
+            slow_passes.hint(self._params())
+            self._has_begun = True
         before = self._clock["before"]
         groups = self._groups(self._clock["count"] + (before is None))
         selection, call = selection or groups.everything(), groups.call(grad_scale, scaler)

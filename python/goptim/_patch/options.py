@@ -2,6 +2,7 @@
 
 ROUNDINGS = ("nearest", "stochastic")
 
+widens_products = False
 _rounding = "nearest"
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import has_bfloat16_instructions, torch_muon
+from .._runtime.torch_isa import has_instructions
+from .._runtime.torch_private import torch_muon
 from .._state.settings import Family, TorchBatch
 from .torchs import AdamW
 
@@ -36,7 +37,7 @@ class Muon(Family):
         return None if param.dim() == 2 else f"Muon only supports 2D parameters, not shape {list(param.shape)}"
 
     def direction(self, group: Mapping[str, Any], matrix: Tensor) -> tuple[Tensor, float]:
-        dtype = torch.bfloat16 if has_bfloat16_instructions() else torch.float32
+        dtype = torch.bfloat16 if has_instructions(torch.bfloat16) else torch.float32
         with torch.autocast("cpu", enabled=False):
             direction = _orthogonalised(matrix.to(dtype), group)
         return direction, float(group["lr"]) * _rate_ratio(group["adjust_lr_fn"], *matrix.shape)

@@ -1,10 +1,8 @@
-"""Every private name of torch's that goptim uses, so that a new torch has one file to break."""
+"""The private names of torch's that goptim uses. Only `torch_dispatch` and `torch_isa` have others."""
 
 import ctypes
 import dataclasses
-import functools
 import operator
-import platform
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -136,13 +134,6 @@ class ClipHelpers(NamedTuple):
 
 
 CLIP_HELPERS = ClipHelpers()
-
-
-@functools.cache
-def has_bfloat16_instructions() -> bool:
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._runtime import torch_isa
 from ..._runtime.tensors import NARROW_DTYPES
-from .. import tally
+from .. import options, tally
 from ..operators import Operands, Override, Threshold, UnavailableError
 from . import attention, convolutions, matrices
 
@@ -75,7 +75,7 @@ def _ask_about(dtype: torch.dtype) -> None:
 def _widen(dtypes: set[torch.dtype]) -> None:
     global _dtypes
     with _lock:
-        _dtypes = dtypes
+        _dtypes, options.widens_products = dtypes, bool(dtypes)
         for product in _PRODUCTS:
             product.refresh()
 

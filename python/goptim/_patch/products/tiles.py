@@ -23,10 +23,8 @@ class Tiling(NamedTuple):
 
 
 def tiling(sizes: Sizes, is_summed: bool, threads: int, most: int) -> Tiling:
-    """No face of the tile has over `most` elements. It is near a cube, which has the most arithmetic for its faces."""
-    sides = list(sizes[1:])
-    while _largest_face(*sides) > most:
-        sides[sides.index(max(sides))] = _halved(max(sides))
+    """No face of the tile has over `most` elements."""
+    sides = _sides(*sizes[1:], most)
     tile = Sizes(1 if is_summed else min(sizes.items, most // _largest_face(*sides)), *sides)
 
     whole = sizes._replace(items=1) if is_summed else sizes
@@ -41,6 +39,25 @@ def tiling(sizes: Sizes, is_summed: bool, threads: int, most: int) -> Tiling:
         else:
             break
     return Tiling(tile, min(threads, count), _in_lines(tile.items * _largest_face(*tile[1:])))
+
+
+def _sides(rows: int, columns: int, depth: int, most: int) -> tuple[int, int, int]:
+    """A cube has the most arithmetic for its faces. A thin product waits for memory instead, and so gets long runs."""
+    side = math.isqrt(most)
+    thin = side // 2
+    if min(rows, columns, depth) > thin:
+        return _cut(rows, side), _cut(columns, side), _cut(depth, side)
+    if depth > thin:
+        depth = _cut(depth, most // thin)
+        return _cut(rows, most // depth), _cut(columns, most // depth), depth
+    columns = _cut(columns, most // thin)
+    return _cut(rows, most // max(columns, depth)), columns, depth
+
+
+def _cut(size: int, longest: int) -> int:
+    """The length of the fewest equal parts, in whole cache lines if that fits."""
+    length = -(-size // -(-size // longest))
+    return length if length == size or _in_lines(length) > longest else _in_lines(length)
 
 
 def _largest_face(rows: int, columns: int, depth: int) -> int:

@@ -6,6 +6,7 @@ import functools
 import gc
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,36 +19,42 @@ from ..memory import MEASURABLE
 from ..programs import train
 from ..race import judge, timings
 from ..results import Result, Verdict
-from ..shapes import CARTPOLE, Shapes
+from ..shapes import CARTPOLE
 
 _FLOAT32, _NO_GATE = "goptim, float32", "goptim, no gate"
 _WARM_UPS = 2  # the first makes the optimizer's state
-_TORCH_SECONDS = 10  # in all, since one of its iterations can take minutes
+_TORCH_SECONDS = 10  # in all, since one of its iterations can take longer than that
 _PPO_SHRINK = 16  # short updates, so that the machine changes little within a pair
 
 
-def _against_float32(
-    program: str, usual_rounds: int, bar: float, memory_bar: float | None, result: Result, effort: Effort
-) -> None:
-    rounds = effort.rounds or usual_rounds
-    arguments = [program, str(_WARM_UPS + rounds + 1), f"--threads={result.threads}", f"--shrink={effort.shrink}"]
+class Program(NamedTuple):
+    name: str  # in programs/train.py
+    rounds: int
+    bar: float
+    memory_bar: float | None = None
+    with_torch: bool = True
+
+
+def _against_float32(program: Program, result: Result, effort: Effort) -> None:
+    rounds = effort.rounds or program.rounds
+    arguments = [program.name, str(_WARM_UPS + rounds), f"--threads={result.threads}", f"--shrink={effort.shrink}"]
     lines = {OURS: (paced.RUN, arguments), _FLOAT32: (paced.RUN, [*arguments, "--float32"]), TORCH: ((), arguments)}
+    shares = dict.fromkeys([OURS, _FLOAT32, *[TORCH] * program.with_torch], rounds)
     with contextlib.ExitStack() as stack:
-        runs = {name: stack.enter_context(paced.started(*line)) for name, line in lines.items()}
+        runs = {name: stack.enter_context(paced.started(*lines[name])) for name in shares}
         for run in runs.values():
             run.wait_until_ready()
         timing.interleave({name: runs[name] for name in (OURS, _FLOAT32)}, {OURS: _WARM_UPS, _FLOAT32: _WARM_UPS})
-        torch_rounds = min(max(int(_TORCH_SECONDS / runs[TORCH]()), 1), rounds)
-        result.timings = timings(timing.interleave(runs, dict.fromkeys(runs, rounds) | {TORCH: torch_rounds}), {})
+        if program.with_torch:
+            shares[TORCH] = min(max(int(_TORCH_SECONDS / runs[TORCH]()), 1), rounds)
+        result.timings = timings(timing.interleave(runs, shares), {})
 
-    result.verdicts.append(judge(Bar(bar, (_FLOAT32,)), {row.contestant: row.ratio for row in result.timings}))
+    result.verdicts.append(judge(Bar(program.bar, (_FLOAT32,)), {row.contestant: row.ratio for row in result.timings}))
     if MEASURABLE:
         result.megabytes = {f"peak of {name}": run.peaks[-1] / 1e6 for name, run in runs.items()}
-        share = runs[OURS].peaks[-1] / runs[_FLOAT32].peaks[-1]
-        if memory_bar:
-            result.verdicts.append(
-                Verdict(f"under {memory_bar:.0%} of float32's peak", f"{share:.0%}", share < memory_bar)
-            )
+        share, most = runs[OURS].peaks[-1] / runs[_FLOAT32].peaks[-1], program.memory_bar
+        if most:
+            result.verdicts.append(Verdict(f"under {most:.0%} of float32's peak", f"{share:.0%}", share < most))
 
 
 class _Alternating(train.Pace):
@@ -83,18 +90,26 @@ def _cost_of_the_gate(result: Result, effort: Effort) -> None:
     result.verdicts.append(Verdict("slows by under 2%", f"{cost:+.1%}", cost < 0.02))
 
 
-def _case(
-    program: str, title: str, weights: int, package: str, rounds: int, bar: float, memory_bar: float | None = None
-) -> Case:
-    shapes: Shapes = ((weights,),)
-    measure = functools.partial(_against_float32, program, rounds, bar, memory_bar)
-    return Case(f"run-{program}", title, shapes, measure=measure, requires=(package,), footprint=50, seconds=70)
+def _case(program: Program, title: str, weights: int, package: str) -> Case:
+    measure = functools.partial(_against_float32, program)
+    return Case(
+        f"run-{program.name}", title, ((weights,),), measure=measure, requires=(package,), footprint=50, seconds=60
+    )
 
 
 CASES = [
-    _case("smollm2", "SmolLM2-135M's iteration in bf16, 128 tokens", 134_515_008, "transformers", 9, 0.85, 0.7),
-    _case("autocast", "ResNet-18's iteration under autocast, 8 images of 96 x 96", 11_689_512, "timm", 15, 0.75),
-    _case("vit", "ViT-Small's iteration in fp16, 2 images of 224 x 224", 22_050_664, "timm", 11, 0.75),
+    _case(
+        Program("smollm2", 9, 0.85, 0.7), "SmolLM2-135M's iteration in bf16, 128 tokens", 134_515_008, "transformers"
+    ),
+    _case(
+        Program("autocast", 15, 0.75), "ResNet-18's iteration under autocast, 8 images of 96 x 96", 11_689_512, "timm"
+    ),
+    _case(
+        Program("vit", 11, 0.75, with_torch=False),  # whose loops would take minutes
+        "ViT-Small's iteration in fp16, 2 images of 224 x 224",
+        22_050_664,
+        "timm",
+    ),
     Case(
         "gate",
         "PPO's update in float32 under patch, with and without the gate, one thread",

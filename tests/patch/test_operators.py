@@ -151,6 +151,7 @@ def test_where_the_gate_cannot_stand_the_operator_is_torchs(override, monkeypatc
     assert hypot() == 5
 
 
+@pytest.mark.slow
 def test_it_needs_no_go_and_outlasts_a_fork_and_the_programs_exit():
     program = """
 import atexit, os, sys, torch

@@ -81,6 +81,7 @@ def test_subclasses_modes_and_defaults_see_no_difference():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.integration)])
+@pytest.mark.slow
 def test_a_compiled_network_has_one_graph_and_widens_too(backend):
     model, images = network(), torch.randn(4, 3, 8, 16)
     want = gradients(model, images)

@@ -123,6 +123,29 @@ def test_max_grad_norm_is_refused(stage):
     assert not engine.basic_optimizer.state
 
 
+@stages
+@two_ranks
+def test_a_resume_finds_8_bit_moments_though_the_engine_drops_the_note(stage, tmp_path):
+    first = engine_of(functools.partial(goptim.AdamW, state_dtype=torch.int8), stage)
+    resumed = engine_of(goptim.AdamW, stage, seed=1)
+    with native():
+        fit(first, range(HALFWAY))
+        first.save_checkpoint(tmp_path)
+        resumed.load_checkpoint(tmp_path)
+        assert_same(fit(resumed, range(HALFWAY, STEPS)), fit(first, range(HALFWAY, STEPS)))
+
+
+@two_ranks
+def test_a_restored_max_grad_norm_is_left_out():
+    def resumed(groups, **options):
+        optimizer = goptim.AdamW(groups, **options)
+        optimizer.load_state_dict(goptim.AdamW(optimizer.param_groups, max_grad_norm=0.01).state_dict())
+        return optimizer
+
+    with pytest.warns(UserWarning, match="max_grad_norm=0.01 .*DeepSpeed"), native():
+        assert_same(fit(engine_of(resumed, 2)), fit(engine_of(goptim.AdamW, 2)))
+
+
 @pytest.mark.parametrize("wrapped", ["before", "after"])
 @pytest.mark.parametrize("stage", [0, 2])
 @two_ranks

@@ -151,7 +151,8 @@ def test_zero_redundancy_follows_torch(buckets):
 )
 @two_ranks
 def test_zero_redundancy_resumes(options):
-    first, resumed = zero_redundant(goptim.AdamW, **options), zero_redundant(goptim.AdamW, seed=1, **options)
+    not_evident = {name: value for name, value in options.items() if value not in ("compensated", torch.int8)}
+    first, resumed = zero_redundant(goptim.AdamW, **options), zero_redundant(goptim.AdamW, seed=1, **not_evident)
     with native():
         fit(*first, FIRST_HALF)
         first[1].consolidate_state_dict()
@@ -175,6 +176,25 @@ def test_zero_redundancy_refuses_max_grad_norm():
         fit(model, optimizer)
 
 
+def flattened(rule, use_orig_params=False):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    return model, rule(model.parameters(), **OPTIONS)
+
+
+@pytest.mark.parametrize("build", [zero_redundant, flattened], ids=["ZeRO", "FSDP1"])
+@two_ranks
+def test_a_restored_max_grad_norm_is_left_out_where_it_would_see_a_part(build):
+    (model, optimizer), unclipped = build(goptim.AdamW), build(goptim.AdamW)
+    inner = getattr(optimizer, "optim", optimizer)
+    checkpoint = goptim.AdamW(inner.param_groups[0]["params"], **OPTIONS, max_grad_norm=0.01).state_dict()
+    with pytest.warns(UserWarning, match="max_grad_norm=0.01") as caught, native():
+        inner.load_state_dict(checkpoint)
+        fit(model, optimizer)
+    fit(*unclipped)
+    assert sum("checkpoint" in str(warning.message) for warning in caught) == 1
+    assert_same(weights(model), weights(unclipped[0]))
+
+
 @two_ranks
 def test_zero_redundancy_cannot_overlap_with_ddp():
     with pytest.raises(ValueError, match="functional optimizer"):
@@ -184,11 +204,7 @@ def test_zero_redundancy_cannot_overlap_with_ddp():
 @pytest.mark.parametrize("use_orig_params", [False, True], ids=["flat", "original"])
 @two_ranks
 def test_fsdp1_follows_torch_and_refuses_what_it_would_spoil(use_orig_params):
-    def flattened(rule):
-        model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
-        return model, rule(model.parameters(), **OPTIONS)
-
-    (model, optimizer), theirs = flattened(goptim.AdamW), flattened(torch.optim.AdamW)
+    (model, optimizer), theirs = (flattened(rule, use_orig_params) for rule in RULES.values())
     fit(*theirs)
     with native():
         fit(model, optimizer)

@@ -95,10 +95,11 @@ MODES = pytest.mark.parametrize(
 
 
 @MODES
-def test_trainer_resumes_exactly(options, tmp_path):
+def test_trainer_resumes_exactly_with_the_saved_options(options, tmp_path):
     want = trained(trainer_of(tmp_path / "first", goptim.AdamW, **options))
+    plain = trainer_of(tmp_path / "resumed", goptim.AdamW, options.get("dtype", torch.float32))
     with native(rows=4 * (STEPS - HALFWAY)):
-        assert_same(trained(trainer_of(tmp_path / "resumed", goptim.AdamW, **options), tmp_path / "first"), want)
+        assert_same(trained(plain, tmp_path / "first"), want)
 
 
 @pytest.mark.parametrize(("source", "target"), [(None, goptim.AdamW), (goptim.AdamW, None)], ids=["from", "to"])
@@ -151,6 +152,23 @@ def test_prepare_keeps_the_moments_of_float16_weights(accelerate, kernel):
     _, wrapped = accelerate.Accelerator(cpu=True).prepare(model, optimizer)
     assert_same([state["exp_avg_sq"] for state in wrapped.state.values()], before)
     assert 0 < before[0].max() < 1e-9  # which float16 cannot hold
+
+
+@pytest.mark.parametrize("rule", [goptim.AdamW, goptim.Lion])
+def test_prepare_keeps_what_a_load_restored(accelerate, rule, kernel):
+    def step(model, optimizer):
+        loss_of(model, batch(0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, model = network(torch.bfloat16), network(torch.bfloat16)
+    saved, optimizer = rule(first.parameters(), lr=0.01, seed=3, max_grad_norm=0.5), rule(model.parameters())
+    step(first, saved)
+    model.load_state_dict(first.state_dict())
+    optimizer.load_state_dict(saved.state_dict())
+    step(*accelerate.Accelerator(cpu=True).prepare(model, optimizer))
+    step(first, saved)
+    assert_same(weights(model), weights(first))
 
 
 def test_distilgpt2_example_follows_torch(tmp_path, monkeypatch, capsys):

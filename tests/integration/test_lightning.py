@@ -73,11 +73,11 @@ def test_clips_under_a_grad_scaler(tmp_path):
     ],
     ids=["float32", "bf16-mixed", "compensated", "int8"],
 )
-def test_resumes_exactly(mode, tmp_path):
+def test_resumes_exactly_with_the_saved_options(mode, tmp_path):
     want = fit(goptim.AdamW, tmp_path, **mode)
     fit(goptim.AdamW, tmp_path, epochs=1, **mode)
     with native(rows=4 * HALFWAY):
-        assert_same(fit(goptim.AdamW, tmp_path, resume=tmp_path / "last.ckpt", **mode), want)
+        assert_same(fit(goptim.AdamW, tmp_path, resume=tmp_path / "last.ckpt", **mode | {"options": {}}), want)
 
 
 def test_resumes_a_run_of_torchs_optimizer(tmp_path):

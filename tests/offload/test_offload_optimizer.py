@@ -24,6 +24,7 @@ from goptim._step.offload import pipeline, ring
 from goptim._step.offload import step as offload
 from support import assert_close, assert_same, native, params_of, through_disk
 
+COUNTERS = ("step", "quant_version")
 LEAN = dict(rounding="compensated", state_dtype=torch.int8)
 
 
@@ -129,7 +130,6 @@ def test_step_in_backward(any_gpu):
     assert_same_bits(*optimizers)
 
 
-@pytest.mark.filterwarnings("ignore:the checkpoint's run had offload")
 @pytest.mark.parametrize("options", [{}, LEAN], ids=["plain", "lean"])
 def test_checkpoints_move_to_and_from_a_run_without_offload(gpu, options):
     first, second = twins(gpu, build=in_bfloat16, **options), twins(gpu, build=in_bfloat16, **options)
@@ -332,3 +332,31 @@ def test_schedule_frees_train_and_eval(gpu, moved):
                 getattr(optimizer, switch)()
         assert_same_bits(*optimizers)
         assert not torch.equal(params_of(optimizers[0])[-1].cpu(), before)
+
+
+@pytest.mark.filterwarnings("ignore:goptim steps")
+@pytest.mark.parametrize("rule", ["AdamW", "AdamWScheduleFree"])
+@pytest.mark.parametrize("moves_later", [False, True], ids=["on the device", "moved after the load"])
+def test_a_resume_without_offload_leaves_out_what_needs_it(gpu, rule, moves_later):
+    saved, _ = twins(gpu, rule, build=in_bfloat16, **LEAN)
+    train_both(gpu, [saved])
+    params = in_bfloat16("cpu" if moves_later else gpu.device)
+    plain = getattr(goptim, rule)(params)
+    with pytest.warns(UserWarning) as caught:
+        plain.load_state_dict(through_disk(saved.state_dict()))
+        if moves_later:  # as a trainer moves them
+            for param in params:
+                torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().to(gpu.device)))
+                state = plain.state[param]
+                state |= {key: value.to(gpu.device) for key, value in state.items() if key not in COUNTERS}
+        if rule == "AdamWScheduleFree":
+            plain.eval()
+            plain.train()
+        for _ in range(2):
+            backward(gpu, plain)
+            plain.step()
+    (message,) = (str(warning.message) for warning in caught if "checkpoint" in str(warning.message))
+    assert "state_dtype=torch.int8" in message
+    assert "rounding='compensated'" in message
+    assert (plain.state_dtype, plain.rounding, plain.offload) == (None, "auto", False)
+    assert {state["exp_avg_sq"].dtype for state in plain.state.values()} == {torch.float32}

@@ -77,11 +77,13 @@ def local(tensor):
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def digest(optimizer, weights=True):
+def digest(optimizer, leave_out=()):
     """Covers the name, dtype, shape and bits of every weight and all state that this rank holds."""
     hashed = hashlib.sha256()
     for param in params_of(optimizer):
-        for key, value in [("weight", param)] * weights + sorted(optimizer.state.get(param, {}).items()):
+        for key, value in [("weight", param), *sorted(optimizer.state.get(param, {}).items())]:
+            if key in leave_out:
+                continue
             if not isinstance(value, torch.Tensor):
                 hashed.update(f"{key} {value!r}".encode())
                 continue
@@ -93,8 +95,8 @@ def digest(optimizer, weights=True):
 
 
 def resumed_digest(mode, optimizer):
-    """Muon's weights come from torch's matrix products, whose bits depend on the machine."""
-    return digest(optimizer, weights=mode.rule != "Muon")
+    """Muon's weights and their compensation come from torch's matrix products, whose bits depend on the machine."""
+    return digest(optimizer, leave_out=("weight", "compensation") if mode.rule == "Muon" else ())
 
 
 def distributed_state(model, optimizer):

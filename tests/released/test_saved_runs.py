@@ -77,7 +77,7 @@ def assert_moves_as_in_float32(moved, mode, folder):
     exact = {option: value for option, value in mode.options.items() if option not in ("rounding", "state_dtype")}
     dtype = torch.promote_types(mode.dtype, torch.float32)
     twin = dataclasses.replace(mode, dtype=dtype, options=exact, overrides={})
-    optimizer = loaded(twin, folder)
+    optimizer = loaded(twin, folder, rounding="nearest", state_dtype=None)
     want = movement(twin, optimizer)
     from_state = 0.15 * want.norm()
     from_weights = 0.75 * torch.finfo(mode.dtype).eps * weights(optimizer).norm()  # three roundings
@@ -112,13 +112,12 @@ def test_a_checkpoint_resumes_under_the_default_rounding(name, saved):
 
 
 @modes(lambda mode: mode.options.keys() & NOTED, "c14c867")
-def test_a_checkpoint_names_the_options_that_a_resumed_run_lacks(name, saved):
+def test_a_checkpoint_restores_the_options_that_a_resumed_run_lacks(name, saved):
     mode = MODES[name]
     bare = dataclasses.replace(mode, options={key: value for key, value in mode.options.items() if key not in NOTED})
-    with pytest.warns(UserWarning) as warned:
-        loaded(bare, saved / name, **FORMER_DEFAULTS)
-    text = " ".join(str(warning.message) for warning in warned)
-    assert all(f"{option}={mode.options[option]}" in text for option in mode.options.keys() & NOTED), text
+    optimizer = loaded(bare, saved / name, **FORMER_DEFAULTS)
+    assert all(getattr(optimizer, option) == mode.options[option] for option in mode.options.keys() & NOTED)
+    assert_resumes(optimizer, name, saved)
 
 
 @modes()

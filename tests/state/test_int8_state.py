@@ -196,11 +196,24 @@ def test_another_version_or_missing_scales_are_refused(damage, message, state_dt
         optimizer.step()
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-def test_torch_refuses_the_codes_instead_of_reading_them_as_numbers(foreach):
+@pytest.mark.parametrize("kind", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize(("rule", "options"), [("AdamW", {}), ("Adagrad", {}), ("SGD", {"momentum": 0.9})], ids=str)
+def test_torch_refuses_the_codes_instead_of_reading_them_as_numbers(rule, options, kind):
     params = random_params(shapes=[(70, 70)])
-    ours, theirs = quantised("AdamW", params, foreach=foreach), torch.optim.AdamW(params)
+    ours, theirs = quantised(rule, params, **options, **kind), getattr(torch.optim, rule)(params, **kind)
     train(ours, 1)
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(through_disk(ours.state_dict()))
     with pytest.raises(RuntimeError, match="shape|size"):
         theirs.step()
+    assert params[0].isfinite().all()
+
+
+@pytest.mark.parametrize("carry", [through_disk, dict], ids=["with the note", "without"])
+def test_fused_travels_with_8_bit_state(carry, kernel):
+    large, small = random_params(shapes=[(70, 70), (3,)])
+    saved = quantised("AdamW", [{"params": [large]}, {"params": [small]}], fused=True)
+    train(saved, 1)
+    resumed = goptim.AdamW([{"params": [param]} for param in clones([large, small])])
+    resumed.load_state_dict(carry(saved.state_dict()))
+    assert all(group["fused"] is True for group in saved.param_groups + resumed.param_groups)
+    assert saved.state_dict()["param_groups"][1]["fused"] is True

@@ -1,4 +1,4 @@
-"""A checkpoint that was saved with other options, or damaged since, loads right or says what is wrong."""
+"""A checkpoint that was cast or damaged since it was saved loads right or says what is wrong."""
 
 import copy
 import warnings
@@ -22,42 +22,6 @@ def trained(dtype=torch.bfloat16, rule=goptim.AdamW, **options):
 
 def twin_of(optimizer, **options):
     return type(optimizer)(clones(params_of(optimizer)), **options)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        SMALLEST,
-        dict(rounding="stochastic", seed=7),
-        dict(state_dtype=torch.bfloat16),
-        dict(max_grad_norm=0.5),
-        dict(bias_correction=False),
-    ],
-    ids=str,
-)
-def test_each_option_that_the_saved_run_had_set_is_named(options, kernel):
-    saved = trained(**options)
-    checkpoint, plain = through_disk(saved.state_dict()), twin_of(saved)
-    with pytest.warns(UserWarning, match="checkpoint") as caught:
-        plain.load_state_dict(checkpoint)
-    (message,) = (str(warning.message) for warning in caught)
-    assert message.count("=") == len(options)
-    assert all(f"{name}={value!r}" in message for name, value in options.items())
-    assert all(getattr(plain, name) != value for name, value in options.items())
-    twin_of(saved, **options).load_state_dict(checkpoint)
-
-
-def test_an_option_that_was_given_another_value_is_not_named(kernel):
-    saved = trained(**SMALLEST)
-    twin_of(saved, rounding="stochastic", state_dtype=torch.float32).load_state_dict(saved.state_dict())
-    group = dict(params=clones(params_of(saved)), rounding="nearest", state_dtype=None)
-    goptim.AdamW([group]).load_state_dict(saved.state_dict())
-
-
-def test_the_state_gives_away_the_options_of_a_checkpoint_that_does_not_record_them(kernel):
-    saved = trained(**SMALLEST)
-    with pytest.warns(UserWarning, match="rounding='compensated' and state_dtype=torch.int8"):
-        twin_of(saved).load_state_dict(dict(saved.state_dict()))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

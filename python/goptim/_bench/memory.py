@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ Measurement = tuple[dict[str, float], Verdict]
 
 MEASURABLE = sys.platform == "linux"
 _MOST_STEP_MEGABYTES = 16
+_MOST_LOAD_MEGABYTES = 80
+_LOADED_FORMATS = ("float32", "bfloat16", "int8")
 _LEAST_SAVING = 0.6
 
 
@@ -60,6 +63,33 @@ def of_a_step(shapes: Shapes) -> Measurement:
     extra = (peak_bytes(lambda: [step() for _ in range(5)]) - before) / 1e6
     verdict = Verdict(f"under {_MOST_STEP_MEGABYTES} MB", f"{extra:.1f} MB", extra < _MOST_STEP_MEGABYTES)
     return {"beyond weights, gradients and state": extra}, verdict
+
+
+def of_loading(shapes: Shapes) -> Measurement:
+    """Converts a checkpoint's moments from each format to each other one."""
+    params = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    megabytes = {}
+    for saved_as in _LOADED_FORMATS:
+        saved = AdamW(params, state_dtype=saved_as)
+        for param in params:
+            param.grad = torch.randn_like(param)
+        saved.step()
+        checkpoint = saved.state_dict()
+        for loaded_as in _LOADED_FORMATS:
+            if loaded_as != saved_as:
+                megabytes[f"{saved_as} to {loaded_as}"] = _beyond_state(
+                    AdamW(params, state_dtype=loaded_as), checkpoint
+                )
+    most = max(megabytes.values())
+    verdict = Verdict(f"under {_MOST_LOAD_MEGABYTES} MB", f"{most:.1f} MB", most < _MOST_LOAD_MEGABYTES)
+    return {f"beyond the state, {name}": extra for name, extra in megabytes.items()}, verdict
+
+
+def _beyond_state(optimizer: AdamW, checkpoint: dict[str, Any]) -> float:
+    before = resident_bytes()
+    peak = peak_bytes(lambda: optimizer.load_state_dict(checkpoint))
+    state = sum(tensor.nbytes for held in optimizer.state.values() for tensor in held.values())
+    return max(peak - before - state, 0) / 1e6
 
 
 def _loss(params: list[Tensor]) -> Tensor:

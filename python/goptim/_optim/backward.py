@@ -85,6 +85,7 @@ class BackwardSteps:
         clip.early_steppers.add(self)
         # This makes GradScaler show itself to step(), which can then refuse it by name.
         self._scaled_itself = set_scales_itself(optimizer, True)
+        optimizer._review_restored()
 
     def remove(self) -> None:
         """Goes back to stepping in `step()`."""
@@ -148,7 +149,8 @@ class BackwardSteps:
         return param in self._stepped
 
     def _check_options(self) -> None:
-        if self._optimizer._groups().call().max_norm:
+        restored = self._optimizer._restored.keys() - vars(self._optimizer).keys()  # which are left out instead
+        if "max_grad_norm" not in restored and self._optimizer._groups().call().max_norm:
             raise ValueError("step_in_backward cannot work with max_grad_norm, which needs every gradient at once")
         if self._optimizer.defaults.get("differentiable"):
             raise ValueError("step_in_backward cannot work with differentiable=True")

@@ -9,7 +9,7 @@ from typing import Any, Protocol, overload
 import torch
 from torch import Tensor
 
-from .._runtime.library import Commit, Norm
+from .._runtime.library import Commit, Norm, Refusal
 from .._runtime.tensors import refuse_tracing
 from .._runtime.torch_private import check_graph_capture, is_under_dynamo, outside_graph
 from .._state.options import unscaling_factor
@@ -18,7 +18,8 @@ from .._step import clip
 from .._step.groups import Groups, Selection
 from .._step.lean import Arguments, Loss, lean
 from .._step.scaler import Scaler, unscale
-from .._step.step import Caller, advance, torch_path_warning
+from .._step.sort import sort
+from .._step.step import Caller, step, torch_path_warning
 from . import slow_passes
 from .saving import Saving
 
@@ -131,6 +132,7 @@ class NativeOptimizer(Saving):
         if not self._has_begun:
             slow_passes.hint(self._params())
             self._has_begun = True
+        self._review_restored()
         before = self._clock["before"]
         groups = self._groups(self._clock["count"] + (before is None))
         selection, call = selection or groups.everything(), groups.call(grad_scale, scaler)
@@ -143,7 +145,12 @@ class NativeOptimizer(Saving):
             refuse_tracing("max_grad_norm")
             clip.refuse_partitions(self._params())
         caller = Caller(self.state, groups.name_of, commits, self._on_torch_path, self._warn_of_hazards)
-        return advance(groups.runs(selection), caller, call)
+        outcome = step(sort(groups.runs(selection)), caller, call)
+        if not isinstance(outcome, Refusal):
+            return outcome
+        if self._leave_out_unusable():  # a refusal has written nothing
+            return self._advance(selection, grad_scale, scaler)
+        raise outcome.raised(groups.name_of)
 
     def _counting(self, groups: Groups) -> list[Commit]:
         commits, before = groups.progress(), None

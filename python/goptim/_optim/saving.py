@@ -2,40 +2,62 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._runtime.torch_private import set_scales_itself
-from .._state import checkpoints
+from .._state import checkpoints, foreign, slots
+from .._state.note import Checkpoint, Note, evident_options, note_of, with_note
 from .._state.options import NAMES
 from .._state.settings import Settings
+from .._step.route import Work
 from . import hazards
-from .options import WithOptions
+from .restoring import Restoring
 
 _PICKLED = (*NAMES, "_restored", "skipped_steps", "_moments_like_weight")
 
 
-class Saving(WithOptions):
+class Saving(Restoring):
     def _warn_of_hazards(self, param: Tensor, settings: Settings) -> None:
         hazards.warn(param, settings, vars(self).setdefault("_hazards", set()))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Torch's keys. goptim's options are only noted beside them, so that a load can warn if one is missing."""
-        return checkpoints.with_options(super().state_dict(), self._changed_options())
+    def state_dict(self) -> Checkpoint:
+        """Torch's keys. goptim's options, and the count that keys its noise, are noted in attributes beside them."""
+        with self.register_state_dict_post_hook(lambda _, saved: checkpoints.unfuse_8_bit_groups(saved), prepend=True):
+            checkpoint = super().state_dict()
+        counts = any(_noise_takes_the_count(param, settings, self.state) for param, settings in self._groups().each())
+        return with_note(checkpoint, Note(self._changed_options(), self._clock["count"] if counts else None))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a copy of a checkpoint from goptim, torch or DeepSpeed. Moments take this optimizer's `state_dtype`."""
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        """Loads a copy of a checkpoint, and restores each of goptim's options that was not given, except `offload`.
 
-        def seal(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            return checkpoints.sealed(checkpoint, self.param_groups, self._groups().settings)
+        Moments take this optimizer's `state_dtype`. A load that fails changes nothing.
+        """
+        note = note_of(state_dict)
+        before = self.state, self.param_groups, self._restored, self._clock["count"]
+        try:
+            # As the last hook, it sees what the user's hooks made of the checkpoint.
+            with self.register_load_state_dict_pre_hook(lambda _, checkpoint: self._adopt(checkpoint, note)):
+                super().load_state_dict(state_dict)
+            for param, settings in self._groups().each():
+                if self.state.get(param):
+                    self._warn_of_hazards(param, settings)
+        except BaseException:
+            self.state, self.param_groups, self._restored, self._clock["count"] = before
+            raise
+        self._pristine = False
 
-        checkpoints.warn_of_dropped_options(state_dict, self.param_groups, list(NAMES - self._changed_options().keys()))
-        # As the last hook, it sees what the user's hooks made of the checkpoint.
-        with self.register_load_state_dict_pre_hook(seal):
-            super().load_state_dict(state_dict)
-        for param, settings in self._groups().each():
-            if self.state.get(param):
-                self._warn_of_hazards(param, settings)
+    def _adopt(self, checkpoint: Checkpoint, note: Note | None) -> Checkpoint:
+        """Takes on the note, and returns what torch's loader is to load."""
+        if not checkpoints.fits(checkpoint, self.param_groups):
+            return checkpoint  # for torch to refuse
+        for saved in checkpoint["param_groups"]:
+            foreign.refuse_other_rules(saved, self.defaults, type(self).__name__)
+        groups = checkpoints.merged_groups(checkpoint, self.param_groups)
+        note = note or Note({**self._restored, **evident_options(checkpoint)})
+        self._restore(note.options, groups)
+        if note.iterations is not None:
+            self._clock["count"] = note.iterations
+        return checkpoints.sealed(checkpoint, groups, self._groups().settings)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name in _PICKLED}
@@ -47,3 +69,10 @@ class Saving(WithOptions):
         self._clock["before"] = None
         if self.defaults.get("fused"):
             set_scales_itself(self, True)
+
+
+def _noise_takes_the_count(param: Tensor, settings: Settings, states: dict[Tensor, Any]) -> bool:
+    """Whether the parameter rounds at random, and has no counter of its own that a step could read."""
+    if settings.rule.counter and slots.scalar_device(param, settings).type == "cpu":
+        return False
+    return Work(0, param, param, states.get(param) or {}, settings).is_noisy()

@@ -14,6 +14,7 @@ from .._state.settings import Group, Settings
 from .._step import step
 from .._step.groups import Selection
 from .._step.scaler import Scaler
+from . import restoring
 from .base import NativeOptimizer
 
 
@@ -95,6 +96,7 @@ class AdamWScheduleFree(NativeOptimizer):
 
     @outside_graph
     def _switch(self, train: bool) -> None:
+        self._leave_out_unusable(restoring.expected)
         groups, switch = self._groups(), schedule_free.Switch()
         changing = [run for run in groups.everything() if run[0]["train_mode"] != train]
         for group, _, params in changing:

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._runtime.rules import COMPENSATION
 from .._runtime.tensors import NARROW_DTYPES, as_real, is_dtensor, zeroed
 from .floats import State, are_whole_within, beyond_repair
+from .pieces import Values
 from .settings import Settings
 
 _STORED_DTYPES = (torch.int16, torch.uint8)
@@ -15,9 +16,14 @@ def is_compensated(param: Tensor, settings: Settings) -> bool:
     return settings.options.rounding == "compensated" and param.dtype.to_real() in NARROW_DTYPES
 
 
+def is_held(state: State) -> bool:
+    """One in any other dtype is the program's own."""
+    return getattr(state.get(COMPENSATION), "dtype", None) in _STORED_DTYPES
+
+
 def conform(state: State, param: Tensor, settings: Settings) -> None:
     if not is_compensated(param, settings):
-        if getattr(state.get(COMPENSATION), "dtype", None) in _STORED_DTYPES:  # any other is the program's own
+        if is_held(state):
             del state[COMPENSATION]
     elif state.get(COMPENSATION) is None:
         state[COMPENSATION] = _zeros(as_real(param.detach()))
@@ -33,10 +39,11 @@ def _as_integers(stored: object, param: Tensor) -> Tensor:
     if stored.dtype in _STORED_DTYPES:
         return stored
     in_pairs = stored.dim() == param.dim() + param.is_complex() + 1
-    limits = torch.iinfo(torch.uint8 if in_pairs else torch.int16)
+    dtype = torch.uint8 if in_pairs else torch.int16
+    limits = torch.iinfo(dtype)
     if not are_whole_within(stored, limits.min, limits.max + 1):  # the largest may have been rounded up
         raise beyond_repair(f"{COMPENSATION} is {stored.dtype}, and does not hold the integers that were saved")
-    return stored.float().clamp(max=limits.max).to(torch.uint8 if in_pairs else torch.int16)
+    return Values.of(stored).to(dtype, lambda piece: piece.float().clamp(max=limits.max))
 
 
 def _zeros(weight: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._runtime.library import Entry, dtype_bits
 from .._runtime.rules import Slot
 from .._runtime.tensors import NARROW_DTYPES, Clear, as_real, local
+from .pieces import Values
 from .settings import Settings
 
 State = dict[str, Any]
@@ -32,8 +33,8 @@ def beyond_repair(problem: str) -> StateError:
 
 def are_whole_within(numbers: Tensor, low: int, high: int) -> bool:
     """Whether a cast of integers in that range could have given them."""
-    values = local(numbers).float()
-    return bool(((values == values.round()) & (values >= low) & (values <= high)).all())
+    pieces = (piece.float() for _, piece in Values.of(numbers).pieces())
+    return all(((piece == piece.round()) & (piece >= low) & (piece <= high)).all() for piece in pieces)
 
 
 class Format:
@@ -96,11 +97,12 @@ class Format:
             return {slot.name: clear(torch.empty_like(param, dtype=self.dtype.to_complex()))}
         return {slot.name: clear(torch.empty_like(real_view(param), dtype=self.dtype))}
 
-    def decoded(self, state: State, slot: Slot) -> Tensor:
-        return as_real(state[slot.name])
+    def decoded(self, state: State, slot: Slot) -> Values:
+        return Values.of(as_real(state[slot.name]))
 
-    def encoded(self, values: Tensor, slot: Slot, param: Tensor) -> State:
-        stored = rounded(values, self.dtype, slot)
+    def encoded(self, values: Values, slot: Slot, param: Tensor) -> State:
+        """The slot's keys, in new tensors."""
+        stored = values.to(self.dtype, lambda piece: rounded(piece, self.dtype, slot))
         return {slot.name: torch.view_as_complex(stored) if self._stays_complex(param) else stored}
 
     def _stays_complex(self, param: Tensor) -> bool:

@@ -9,6 +9,7 @@ from .._runtime.library import FLAT, IF_LARGE, IF_SMALL, NUMBER, Entry, dtype_bi
 from .._runtime.rules import Slot
 from .._runtime.tensors import Clear, is_dtensor, local, sharded_like, zeroed
 from .floats import Format, State, StateError, are_whole_within, beyond_repair, real_view
+from .pieces import Values, flat
 from .settings import Settings
 
 VERSION = 1
@@ -97,13 +98,26 @@ class Int8Format(Format):
         codes = clear(torch.empty(*real.shape, 1, dtype=torch.int8, device=real.device))
         return _entries(slot, param, codes, zeroed(codes.new_empty(blocks(real.numel()), dtype=torch.float32)))
 
-    def decoded(self, state: State, slot: Slot) -> Tensor:
-        codes, scales = state[slot.name], state[slot.scale_key]
-        values = decode(local(codes), local(scales), signed=slot.quantity != "second")
-        return sharded_like(codes, values, codes.shape[:-1])
+    def decoded(self, state: State, slot: Slot) -> Values:
+        codes, scales = local(state[slot.name]), local(state[slot.scale_key]).reshape(-1)
 
-    def encoded(self, values: Tensor, slot: Slot, param: Tensor) -> State:
-        return _entries(slot, param, *encode(local(values), signed=slot.quantity != "second"))
+        def read(first: int, stop: int) -> Tensor:
+            return _decode(flat(codes, first, stop), scales[blocks(first) : blocks(stop)], slot.quantity != "second")
+
+        return Values(sharded_like(state[slot.name], codes.squeeze(-1), state[slot.name].shape[:-1]), read)
+
+    def encoded(self, values: Values, slot: Slot, param: Tensor) -> State:
+        like = local(values.like)
+        codes = torch.empty(like.numel(), dtype=torch.int8, device=like.device)
+        scales = codes.new_empty(blocks(like.numel()), dtype=torch.float32)
+        for first, piece in values.pieces():
+            stop = first + len(piece)
+            codes[first:stop], scales[blocks(first) : blocks(stop)] = _encode(piece, slot.quantity != "second")
+        return _entries(slot, param, codes.view(*like.shape, 1), scales)
+
+
+def is_held(state: State) -> bool:
+    return VERSION_KEY in state
 
 
 def _splits_blocks(param: Tensor) -> bool:
@@ -142,7 +156,7 @@ def blocks(elements: int) -> int:
 
 
 def _in_blocks(tensor: Tensor) -> Tensor:
-    return torch.nn.functional.pad(tensor.reshape(-1), (0, -tensor.numel() % BLOCK)).view(-1, BLOCK)
+    return torch.nn.functional.pad(tensor, (0, -tensor.numel() % BLOCK)).view(-1, BLOCK)
 
 
 def _level_above(bits: Tensor) -> Tensor:
@@ -153,7 +167,7 @@ def _base_level(scales: Tensor, signed: bool) -> Tensor:
     return (_level_above(scales.view(torch.int32)) - (127 if signed else 255)).clamp_(min=0).view(-1, 1)
 
 
-def encode(moment: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
+def _encode(moment: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
     """The codes and the scales. First moments are signed and round to nearest; second moments round up."""
     values = _in_blocks(moment.float().nan_to_num(nan=0.0))  # a NaN would set the scale of its whole block
     bits = values.abs().view(torch.int32).clamp_(max=_LARGEST_LEVEL)
@@ -164,13 +178,13 @@ def encode(moment: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
         codes = (nearest - base).clamp_(min=0) + 128 * values.signbit()
     else:
         codes = (_level_above(bits) - base).clamp_(min=1) * (bits != 0)
-    return codes.view(-1)[: moment.numel()].to(torch.uint8).view(torch.int8).view(*moment.shape, 1), scales
+    return codes.view(-1)[: moment.numel()].to(torch.uint8).view(torch.int8), scales
 
 
-def decode(codes: Tensor, scales: Tensor, signed: bool) -> Tensor:
+def _decode(codes: Tensor, scales: Tensor, signed: bool) -> Tensor:
     stored = _in_blocks(codes.view(torch.uint8)).int()
     levels = stored & 127 if signed else stored
     values = (((levels + _base_level(scales, signed)) << _LEVEL_SHIFT) * (levels != 0)).view(torch.float32)
     if signed:
         values = torch.where(stored >= 128, -values, values)
-    return values.view(-1)[: codes.numel()].view(codes.shape[:-1]).clone()
+    return values.view(-1)[: codes.numel()]

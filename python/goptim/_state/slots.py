@@ -8,6 +8,7 @@ from .._runtime.tensors import NARROW_DTYPES, Clear, as_real, local, outgrows_st
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
 from . import compensation, formats, int8
 from .floats import State, StateError, real_view
+from .pieces import Values
 from .settings import Settings
 
 _LAST_FLOAT32_COUNT = 2**24
@@ -77,12 +78,13 @@ def _new_slot(slot: Slot, param: Tensor, settings: Settings, clear: Clear) -> St
     if slot.reduced:
         return {slot.name: zeroed(param.detach().new_empty(slot.shape(param.shape), dtype=wanted.dtype))}
     if slot.start == "weight":
-        return wanted.encoded(as_real(param.detach().resolve_conj()).clone(), slot, param)
+        return wanted.encoded(Values.of(as_real(param.detach().resolve_conj())), slot, param)
     start = _number(slot.start, settings)
     if start == 0:
         return wanted.zeros(slot, param, clear)
     dtype = torch.float64 if wanted.dtype == torch.float64 else torch.float32
-    return wanted.encoded(torch.full_like(real_view(param), start, dtype=dtype), slot, param)
+    starts = Values(real_view(param), lambda first, stop: local(param).new_full((stop - first,), start, dtype=dtype))
+    return wanted.encoded(starts, slot, param)
 
 
 def _number(start: float | str, settings: Settings) -> float:

@@ -47,13 +47,19 @@ def refuse_late_clipping(params: list[Tensor], max_norm: float) -> None:
 
 
 def refuse_partitions(params: Iterable[Tensor]) -> None:
+    if reason := partition_refusal(params):
+        raise ValueError(reason)
+
+
+def partition_refusal(params: Iterable[Tensor]) -> str | None:
     """Only a DTensor says how to sum across ranks. The norm of any other part would pass for the model's."""
     if torch.distributed.is_available() and torch.distributed.is_initialized() and (found := _partitioner(params)):
         wrapper, remedy = found
-        raise ValueError(
+        return (
             f"max_grad_norm cannot work with {wrapper}, which may show the optimizer only part of the gradients: "
             f"clip with {remedy} instead"
         )
+    return None
 
 
 def _partitioner(params: Iterable[Tensor]) -> tuple[str, str] | None:

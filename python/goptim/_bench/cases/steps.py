@@ -140,6 +140,7 @@ CASES = [
     *map(_on_one_thread, _MODELS),
     *_GENERAL_PATHS,
     Case("step-memory", "GPT-2 small, memory of a step", GPT2_SMALL, measure_memory=memory.of_a_step),
+    Case("load-memory", "One 50M table, converting its moments", ((48_828, 1024),), measure_memory=memory.of_loading),
     Case(
         "backward-memory",
         "GPT-2 medium, step_in_backward",

@@ -143,7 +143,7 @@ class _Reference:
             self.weight.copy_(widened(param))
         for slot in settings.rule.slots:
             slot_format = formats.wanted(slot, param, settings)
-            got = widened(slot_format.decoded(state, slot))
+            got = widened(slot_format.decoded(state, slot).to(torch.float64))
             stochastic = slot_format.rounds_at_random(rounding)
             self._require(f"{slot.name} {when}", got, wanted[slot.name], slot_format.dtype, stochastic)
             wanted[slot.name].copy_(got)

@@ -1,0 +1,75 @@
+"""Reads the state that bitsandbytes' Adam, AdamW and Lion save, without that package.
+
+Its moments are `state1` and `state2`. An 8-bit one is a code for each element, which indexes a table (`qmap1`), and a
+factor for each block of elements in row-major order (`absmax1`).
+"""
+
+import torch
+from torch import Tensor
+
+from .._runtime.rules import COUNTER
+from . import formats
+from .floats import State, StateError
+from .pieces import Values, flat
+from .settings import Group, Settings
+
+_NESTED = "__bnb_optimizer_quant_state__"  # where newer releases put the tensors
+_RULES = {"adam": ("1", "2"), "lion": ("1",)}  # the numbers of each rule's moments
+_BLOCKS = (256, 2048)  # older releases had the larger
+_CODES = 256
+
+
+def _tensors(state: State) -> State:
+    tensors: State = state.get(_NESTED, state)
+    return tensors
+
+
+def is_theirs(state: State) -> bool:
+    return "state1" in _tensors(state)
+
+
+def is_8_bit(state: State) -> bool:
+    return getattr(_tensors(state).get("state1"), "dtype", None) == torch.uint8
+
+
+def followed(group: Group) -> Group:
+    """Its Adam decouples weight decay, as its AdamW does."""
+    return group | {"decoupled_weight_decay": True} if "decoupled_weight_decay" in group else group
+
+
+def translated(saved: State, param: Tensor, settings: Settings) -> State:
+    """The same moments under our keys, in new tensors of the format that the options ask for."""
+    tensors, rule = _tensors(saved), settings.rule
+    numbers = tuple(number for number in "12" if f"state{number}" in tensors)
+    betas = settings.group.get("betas", ())
+    # LAMB and LARS keep a norm, AdEMAMix has three betas, and the other rules with one moment have no second beta.
+    is_other = "unorm_vec" in tensors or len(betas) != 2 or (len(numbers) == 1 and betas[1] == 0)
+    if is_other or numbers != _RULES.get(rule.name):
+        raise StateError(
+            f"its state is from a rule of bitsandbytes that is not this {settings.family.name}'s. Only checkpoints of "
+            "its Adam, AdamW and Lion load, each into the same rule, and without amsgrad"
+        )
+    state: State = {COUNTER: int(saved[COUNTER])} if rule.counter else {}
+    for slot, number in zip(rule.slots, numbers, strict=True):
+        state |= formats.wanted(slot, param, settings).encoded(_moment(tensors, number), slot, param)
+    return state
+
+
+def _moment(tensors: State, number: str) -> Values:
+    codes, table, factors = (tensors.get(name + number) for name in ("state", "qmap", "absmax"))
+    if not isinstance(codes, Tensor):
+        raise StateError(f"bitsandbytes' state{number} is a {type(codes).__name__}, not a tensor")
+    if codes.is_floating_point() and table is None:
+        return Values.of(codes)
+    if not (codes.dtype == torch.uint8 and isinstance(table, Tensor) and isinstance(factors, Tensor)):
+        raise StateError(f"bitsandbytes' 8-bit state{number} must be uint8, with qmap{number} and absmax{number}")
+    block = next((size for size in _BLOCKS if factors.shape == (-(-codes.numel() // size),)), None)
+    if block is None or table.shape != (_CODES,):
+        raise StateError(f"bitsandbytes' qmap{number} or absmax{number} has the wrong size for state{number}")
+    table, factors = table.to(codes.device, torch.float32), factors.to(codes.device, torch.float32)
+
+    def read(first: int, stop: int) -> Tensor:
+        spread = factors[first // block : -(-stop // block)].repeat_interleave(block)
+        return table[flat(codes, first, stop).int()] * spread[: stop - first]
+
+    return Values(codes, read)

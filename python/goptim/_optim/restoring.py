@@ -62,7 +62,8 @@ class Restoring(WithOptions):
         """Takes on the saved options that were not given and can work with these groups, in place of earlier ones."""
         given = {*vars(self), *_NEVER_RESTORED, *["state_dtype"] * self._moments_like_weight}
         wanted, reasons = note.understood({name: value for name, value in saved.items() if name not in given})
-        reasons |= {name: f"{type(self).__name__} has no such option" for name in wanted if name in self._family.lacks}
+        offered = self._family.option_keys.difference(self._family.lacks)
+        reasons |= {name: f"{type(self).__name__} has no such option" for name in wanted if name not in offered}
         if "max_grad_norm" in wanted.keys() - reasons and (reason := self._obstacle_to_clipping()):
             reasons["max_grad_norm"] = reason
         reasons |= self._unsteppable(_without(wanted, reasons), groups, gradient)

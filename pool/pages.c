@@ -7,6 +7,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 enum {
     SMALLEST_PAGE = 4096,
     NO_REPLACE = 0x100000, /* MAP_FIXED_NOREPLACE, which old headers lack. To an old system the address is a hint. */
@@ -45,11 +49,22 @@ static bool is_zero(const char *page) {
     return !memcmp(page, zeros, SMALLEST_PAGE);
 }
 
+/* Stores that pass the caches by read nothing first, which makes them twice as quick on a block this large. */
+static void write_zeros(char *start, char *end) {
+#ifdef __SSE2__
+    for (__m128i *line = (__m128i *)start; line < (__m128i *)end; line += 4)
+        for (int part = 0; part < 4; part++) _mm_stream_si128(line + part, _mm_setzero_si128());
+    _mm_sfence();
+#else
+    memset(start, 0, (size_t)(end - start));
+#endif
+}
+
 /* A page that was only read is the system's shared page of zeros, and writing it would take memory. */
 static void overwrite(char *start, size_t bytes) {
     char *end = start + bytes;
     while (start < end && is_zero(start)) start += SMALLEST_PAGE;
-    memset(start, 0, (size_t)(end - start));
+    write_zeros(start, end);
 }
 
 void pages_clear(char *start, size_t bytes) {

@@ -176,7 +176,8 @@ static block *take(size_t size) {
 }
 
 static void put_back(block *freed) {
-    bool limited = is_limited(freed->size), inherited = freed->generation != pool.generation, had_much_spare = has_much_spare();
+    bool limited = is_limited(freed->size), had_much_spare = has_much_spare();
+    bool inherited = freed->generation != pool.generation;
     for (size_t index = first_granule(freed); index < end_granule(freed); index++) {
         if (--pool.granules[index].tensors) continue;
         pool.spare++;

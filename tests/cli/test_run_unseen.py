@@ -35,13 +35,11 @@ print(round(weight[0].item(), 3))
         "os.close(2); file = open('log', 'w'); assert file.fileno() == 2",
         "os.dup2(os.open('log', os.O_WRONLY), 2)",
         "sys.stderr = open('log', 'w')",
-        "subprocess.run([sys.executable, '-c', 'import torch'], stderr=open('log', 'w'), check=True)",
     ],
 )
-def test_the_summary_goes_nowhere_but_to_the_stderr_that_run_was_given(python, tmp_path, source):
+def test_the_summary_goes_nowhere_but_to_the_stderr_that_the_process_started_with(python, tmp_path, source):
     (tmp_path / "log").touch()
-    (tmp_path / "torch.py").touch()
-    status, output, _ = python(f"import os, subprocess, sys; {source}", *RUN, "program.py")
+    status, output, _ = python(f"import os, sys; {source}", *RUN, "program.py")
     assert (status, output, (tmp_path / "log").read_text()) == (0, "", "")
 
 

@@ -311,6 +311,15 @@ def test_a_rounding_that_does_nothing_warns_once(make):
     assert "stochastic rounding did nothing" in str(warning.message)
 
 
+@pytest.mark.parametrize("make", [foreign(), torch.optim.SGD])
+def test_a_compiled_step_warns_of_the_rounding_and_stays_one_graph(make):
+    optimizer, graphs = make(weights(dtype=torch.bfloat16)), []
+    step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
+    with goptim.patch(rounding="stochastic"), pytest.warns(UserWarning, match="did nothing .* torch.compile traced"):
+        step()
+    assert len(graphs) == 1
+
+
 def test_the_rounding_holds_while_its_handle_does():
     def moved():
         return fit(torch.optim.SGD(weights(dtype=torch.bfloat16), lr=1e-3)).param_groups[0]["params"][0].min() < 1

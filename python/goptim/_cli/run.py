@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .._patch import stderr
 from .._patch.options import ROUNDINGS
 from . import commands
 
@@ -72,7 +71,6 @@ def _start(arguments: list[str], rank: list[str]) -> NoReturn:
     settings = {
         "prefix": sys.prefix,
         "pid": os.getpid(),
-        "stderr": stderr.identity(),
         "reuse_memory": not options.no_reuse_memory,
         "rounding": options.rounding,
     }

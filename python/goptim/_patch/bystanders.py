@@ -91,6 +91,7 @@ class _TimedStep:
 
     def __call__(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if is_under_dynamo():
+            tally.warn_if_rounding_is_idle(optimizer)
             return self._step(optimizer, *args, **kwargs)
         closure = None
         if callable(kwargs.get("closure")):

@@ -25,7 +25,10 @@ def innermost_step(original: Step) -> Step:
     """It runs inside torch's decorators, in place of `original`."""
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        base = None if is_under_dynamo() else guests.patched_class(self)
+        if is_under_dynamo():
+            tally.warn_if_rounding_is_idle(self)
+            return original(self, closure)
+        base = guests.patched_class(self)
         if base is None:
             return original(self, closure)
         loss = None

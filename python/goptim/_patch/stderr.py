@@ -1,4 +1,4 @@
-"""Writes to the stderr that `goptim run` was given and to nothing else, and never changes how the program ends.
+"""Writes to the stderr that the process started with and to nothing else, and never changes how the program ends.
 
 `run` loads this file by its path, before torch and in any version of Python 3. So it stands alone.
 """

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from .._runtime import library
 from .._runtime.tensors import NARROW_DTYPES
-from .._runtime.torch_private import are_operators_watched
+from .._runtime.torch_private import are_operators_watched, run_while_tracing
 from . import findings, options, samples
 
 CLIPPING, PRODUCTS, DROPOUT = "clipping", "widened products", "dropout"
@@ -118,8 +118,8 @@ def end_step(started: Started, kernel: str = "", reason: str = "", less: float =
     if weights is not None:
         findings.after_step(subject, optimizer, weights, on_kernels=not reason)
         loop.sampling += clock() - loop.end
-    if reason and options.rounding() == "stochastic":
-        _warn_of_idle_rounding(subject.name, optimizer, reason)
+    if reason:
+        warn_if_rounding_is_idle(optimizer, reason)
 
 
 def _can_sample(name: str) -> bool:
@@ -127,10 +127,18 @@ def _can_sample(name: str) -> bool:
     return (affordable or name not in findings.by_name) and not are_operators_watched()
 
 
-def _warn_of_idle_rounding(name: str, optimizer: Optimizer, reason: str) -> None:
-    if name in _warned:
-        return
-    if any(param.dtype in NARROW_DTYPES and param.requires_grad for param in findings.params_of(optimizer)):
+def warn_if_rounding_is_idle(optimizer: Optimizer, reason: str = "torch.compile traced it") -> None:
+    """For a step that is left alone. torch.compile can trace this."""
+    if options.rounding() == "stochastic" and any(
+        param.dtype in NARROW_DTYPES and param.requires_grad for param in findings.params_of(optimizer)
+    ):
+        _warn_once(type(optimizer), reason)
+
+
+@run_while_tracing
+def _warn_once(cls: type, reason: str) -> None:
+    name = findings.name_of(cls)
+    if name not in _warned and not findings.is_goptims(cls):
         _warned.add(name)
         message = f"goptim's stochastic rounding did nothing for {name}, whose step was left alone: {reason}"
         warnings.warn(message, stacklevel=2)

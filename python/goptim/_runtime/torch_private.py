@@ -110,6 +110,12 @@ def is_under_dynamo() -> bool:
     return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
+def run_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
+    """As `torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_transformed() -> bool:
     """Whether vmap, grad or another transform of torch.func is running."""
     return torch._C._are_functorch_transforms_active()

@@ -37,6 +37,7 @@ class _Start:
             self._first = True
             os.environ["GOPTIM_RUN"] = json.dumps({**self._settings, "pid": 0})
         self._stderr = _load("_goptim_stderr", _PACKAGE / "_patch" / "stderr.py")
+        self._settings["stderr"] = self._stderr.identity()
         atexit.register(self._report)
         if os.path.realpath(self._settings["prefix"]) != os.path.realpath(sys.prefix):
             self._why_off = f"did nothing, since {sys.executable} is not of its environment, {self._settings['prefix']}"

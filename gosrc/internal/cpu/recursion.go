@@ -122,7 +122,8 @@ func sweepBlock[T float32 | float64](r *recursion, w *worker, pass, block int64,
 		run(&w.streams, args, done)
 		dot = total(w.sums[:])
 	}
-	for i := done; i < len(direction); i++ { // the conversions forbid fusing
+	//nolint:unconvert // the conversions forbid fusing a product with a sum
+	for i := done; i < len(direction); i++ {
 		direction[i] = T((direction[i] + T(added[i]*args.Factor)) * scale)
 		dot += float64(T(direction[i] * dotted[i]))
 	}

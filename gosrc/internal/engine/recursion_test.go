@@ -89,12 +89,12 @@ func (h curvaturePairs[T]) recursion() (r *batch.Recursion, fenced, alphas []T) 
 func checkTwoLoops[T float32 | float64](t *rapid.T, of dtype.Type, tolerance float64) {
 	n := rapid.OneOf(rapid.IntRange(1, 70), rapid.IntRange(2040, 2090), rapid.IntRange(4000, 11000)).Draw(t, "n")
 	h := newCurvaturePairs[T](of, n, rapid.IntRange(1, 6).Draw(t, "entries"))
-	r, want, wantAlphas := h.recursion()
+	r, serial, serialAlphas := h.recursion()
 	require.NoError(t, Engine{Threads: cpu.Threads{Count: 1}}.TwoLoops(r))
 	direction, alphas := h.textbook()
 	fence := slices.Repeat([]float64{7}, recursionFence)
-	require.InDeltaSlice(t, slices.Concat(fence, direction, fence), want, tolerance)
-	require.InDeltaSlice(t, alphas, wantAlphas, tolerance)
+	require.InDeltaSlice(t, slices.Concat(fence, direction, fence), serial, tolerance)
+	require.InDeltaSlice(t, alphas, serialAlphas, tolerance)
 
 	threads := cpu.Threads{Count: rapid.IntRange(1, 7).Draw(t, "threads"), Kernels: rapid.SampledFrom(kernel.Supported()).Draw(t, "isa").Set}
 	if rapid.Bool().Draw(t, "only the last thread comes") {
@@ -102,8 +102,8 @@ func checkTwoLoops[T float32 | float64](t *rapid.T, of dtype.Type, tolerance flo
 	}
 	r, got, gotAlphas := h.recursion()
 	require.NoError(t, Engine{Threads: threads}.TwoLoops(r))
-	require.Equal(t, want, got)
-	require.Equal(t, wantAlphas, gotAlphas)
+	require.Equal(t, serial, got)
+	require.Equal(t, serialAlphas, gotAlphas)
 }
 
 func TestTwoLoopsFollowTheTextbookWithTheSameBitsEverywhere(t *testing.T) {

@@ -19,6 +19,7 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *lookup) {
     } functions[] = {
         {"aoti_torch_get_dtype", &shim.get_dtype},
         {"aoti_torch_get_dim", &shim.get_dim},
+        {"aoti_torch_get_numel", &shim.get_numel},
         {"aoti_torch_get_sizes", &shim.get_sizes},
         {"aoti_torch_create_tensor_from_blob", &shim.from_blob},
         {"aoti_torch_delete_tensor_object", &shim.release},
@@ -40,6 +41,7 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *lookup) {
 static PyMethodDef methods[] = {
     {"bind_torch", bind_torch, METH_O, NULL},
     {"set_route", set_route, METH_VARARGS, NULL},
+    {"bernoulli_gate", bernoulli_gate, METH_VARARGS, NULL},
     {"multiply", multiply, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

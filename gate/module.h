@@ -12,6 +12,7 @@ typedef void *tensor;
 extern struct shim {
     int32_t (*get_dtype)(tensor, int32_t *);
     int32_t (*get_dim)(tensor, int64_t *);
+    int32_t (*get_numel)(tensor, int64_t *);
     int32_t (*get_sizes)(tensor, int64_t **);
     int32_t (*from_blob)(void *data, int64_t rank, const int64_t *sizes, const int64_t *strides, int64_t offset,
                          int32_t dtype, int32_t device_type, int32_t device_index, tensor *result);
@@ -28,6 +29,7 @@ extern struct shim {
 int read_address(PyObject *number, void *result);
 
 PyObject *set_route(PyObject *module, PyObject *args);
+PyObject *bernoulli_gate(PyObject *module, PyObject *args);
 PyObject *multiply(PyObject *module, PyObject *args);
 
 #endif

@@ -638,58 +638,65 @@ static inline uint nearest_bfloat(uint quantity, float x) {
 
 static inline uint dither_half_Plain(float x, uint noise) {
     const float t0 = fabs(x);
-    const float t1 = t0 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
-    const float t2 = t0 + t1;
-    const uint t3 = as_type<uint>(t2);
-    const uint t4 = noise >> 19;
-    const uint t5 = t3 + t4;
-    const uint t6 = t5 & 0xffffe000u;
-    const float t7 = as_type<float>(t6);
-    const float t8 = t7 - t1;
-    const float t9 = t0 < 6.5504e+04f ? t8 : t0;
-    const uint t10 = as_type<uint>(t9);
-    const uint t11 = as_type<uint>(x);
-    const uint t12 = t11 & 0x80000000u;
-    const uint t13 = t10 | t12;
-    const float t14 = as_type<float>(t13);
-    const uint t15 = as_type<ushort>(half(t14));
-    return t15;
+    const uint t1 = as_type<uint>(t0);
+    const uint t2 = int(t1) < int(0x7fc00000u) ? t1 : 0x7fc00000u;
+    const float t3 = as_type<float>(t2);
+    const float t4 = t3 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
+    const float t5 = t3 + t4;
+    const uint t6 = as_type<uint>(t5);
+    const uint t7 = noise >> 19;
+    const uint t8 = t6 + t7;
+    const uint t9 = t8 & 0xffffe000u;
+    const float t10 = as_type<float>(t9);
+    const float t11 = t10 - t4;
+    const uint t12 = as_type<uint>(t11);
+    const uint t13 = as_type<uint>(x);
+    const uint t14 = t13 & 0x80000000u;
+    const uint t15 = t12 | t14;
+    const float t16 = as_type<float>(t15);
+    const uint t17 = as_type<ushort>(half(t16));
+    return t17;
 }
 
 static inline uint dither_half_FirstMoment(float x, uint noise) {
     const float t0 = fabs(x);
-    const float t1 = t0 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
-    const float t2 = t0 + t1;
-    const uint t3 = as_type<uint>(t2);
-    const uint t4 = noise >> 19;
-    const uint t5 = t3 + t4;
-    const uint t6 = t5 & 0xffffe000u;
-    const float t7 = as_type<float>(t6);
-    const float t8 = t7 - t1;
-    const float t9 = t0 < 6.5504e+04f ? t8 : t0;
-    const uint t10 = as_type<uint>(t9);
-    const uint t11 = as_type<uint>(x);
-    const uint t12 = t11 & 0x80000000u;
-    const uint t13 = t10 | t12;
-    const float t14 = as_type<float>(t13);
-    const uint t15 = as_type<ushort>(half(t14));
-    return t15;
+    const uint t1 = as_type<uint>(t0);
+    const uint t2 = int(t1) < int(0x7fc00000u) ? t1 : 0x7fc00000u;
+    const float t3 = as_type<float>(t2);
+    const float t4 = t3 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
+    const float t5 = t3 + t4;
+    const uint t6 = as_type<uint>(t5);
+    const uint t7 = noise >> 19;
+    const uint t8 = t6 + t7;
+    const uint t9 = t8 & 0xffffe000u;
+    const float t10 = as_type<float>(t9);
+    const float t11 = t10 - t4;
+    const uint t12 = as_type<uint>(t11);
+    const uint t13 = as_type<uint>(x);
+    const uint t14 = t13 & 0x80000000u;
+    const uint t15 = t12 | t14;
+    const float t16 = as_type<float>(t15);
+    const uint t17 = as_type<ushort>(half(t16));
+    return t17;
 }
 
 static inline uint dither_half_SecondMoment(float x, uint noise) {
     const float t0 = 5.9604645e-08f > x ? 5.9604645e-08f : x;
     const float t1 = x == 0e+00f ? 0e+00f : t0;
-    const float t2 = t1 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
-    const float t3 = t1 + t2;
-    const uint t4 = as_type<uint>(t3);
-    const uint t5 = noise >> 19;
-    const uint t6 = t4 + t5;
-    const uint t7 = t6 & 0xffffe000u;
-    const float t8 = as_type<float>(t7);
-    const float t9 = t8 - t2;
-    const float t10 = t1 < 6.5504e+04f ? t9 : t1;
-    const uint t11 = as_type<ushort>(half(t10));
-    return t11;
+    const float t2 = fabs(t1);
+    const uint t3 = as_type<uint>(t2);
+    const uint t4 = int(t3) < int(0x7fc00000u) ? t3 : 0x7fc00000u;
+    const float t5 = as_type<float>(t4);
+    const float t6 = t5 < 6.1035156e-05f ? 6.1035156e-05f : 0e+00f;
+    const float t7 = t5 + t6;
+    const uint t8 = as_type<uint>(t7);
+    const uint t9 = noise >> 19;
+    const uint t10 = t8 + t9;
+    const uint t11 = t10 & 0xffffe000u;
+    const float t12 = as_type<float>(t11);
+    const float t13 = t12 - t6;
+    const uint t14 = as_type<ushort>(half(t13));
+    return t14;
 }
 
 static inline uint dither_half(uint quantity, float x, uint noise) {
@@ -819,9 +826,9 @@ static inline Split split_bfloat(float master) {
 }
 
 static inline uint hash_element(uint keyed_index, float grad) {
-    const uint t0 = as_type<uint>(grad);
-    const uint t1 = keyed_index ^ t0;
-    const uint t2 = t1 * 0x7feb352du;
+    const uint t0 = keyed_index * 0x7feb352du;
+    const uint t1 = as_type<uint>(grad);
+    const uint t2 = t0 ^ t1;
     const uint t3 = t2 >> 15;
     const uint t4 = t2 ^ t3;
     return t4;

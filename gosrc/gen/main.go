@@ -48,7 +48,8 @@ var instructionSets = []struct {
 
 func main() {
 	kernels := slices.Concat(formula.UpdateKernels(), formula.RowKernels(), formula.CodecKernels(), formula.SamplerKernels(),
-		formula.PrimitiveKernels[float32](), formula.FactoredKernels[float32](), []*ir.Kernel{formula.MeasureRow(), formula.SweepKernel[float32]()})
+		formula.MaskKernels(), formula.PrimitiveKernels[float32](), formula.FactoredKernels[float32](),
+		[]*ir.Kernel{formula.MeasureRow(), formula.SweepKernel[float32]()})
 	doubles := slices.Concat(formula.Float64Kernels(), formula.PrimitiveKernels[float64](), formula.FactoredKernels[float64](),
 		formula.Float64Loops(), []*ir.Kernel{formula.SweepKernel[float64]()})
 	for _, k := range doubles {

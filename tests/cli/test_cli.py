@@ -265,6 +265,11 @@ def test_dtensors_race_in_a_process_of_their_own(bench):
     assert not torch.distributed.is_initialized()
 
 
+def test_dropout_races_torchs_masks(bench):
+    for result in bench("dropout", "dropout-small", *TINY):
+        assert [row["contestant"] for row in result["timings"]] == ["goptim", "torch's masks"]
+
+
 def test_a_case_that_does_not_fit_is_skipped(bench, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 2e9)
     (result,) = bench("flat-500m")

@@ -43,4 +43,4 @@ def test_only_the_command_line_imports_the_benchmark():
 def test_private_torch_names_stand_in_the_modules_named_for_torch():
     private = re.compile(r"\btorch(\.[a-zA-Z]\w*)*\._[a-zA-Z]|^\s*from torch\S* import .*\b_[a-z]", re.MULTILINE)
     users = {module for module, text in SOURCES.items() if private.search(text)}
-    assert users == {("_runtime", f"torch_{name}") for name in ("dispatch", "isa", "private")}
+    assert users == {("_runtime", f"torch_{name}") for name in ("dispatch", "generator", "isa", "private")}

@@ -95,6 +95,43 @@ def test_noise_ignores_groups_and_other_parameters_gradients(device, kernel):
     assert_same(results, results[:1] * 4)
 
 
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("SGD", {}),
+        ("Lion", {"state_dtype": torch.bfloat16}),
+        ("AdamW", {}),
+        ("AdamW", {"rounding": "compensated", "state_dtype": torch.bfloat16}),
+        ("AdamW", {"rounding": "nearest", "state_dtype": torch.int8}),
+    ],
+    ids=str,
+)
+def test_replicas_that_list_their_parameters_in_another_order_stay_identical(rule, options, kernel):
+    params = [parameter(torch.randn(length).bfloat16()) for length in (5000, 4096, 33)]
+    replica, start = clones(params), clones(params)
+    optimizers = [getattr(goptim, rule)(listed, lr=1e-3, **options) for listed in (params, replica[::-1])]
+    for _ in range(10):
+        for param, twin in zip(params, replica, strict=True):
+            param.grad = twin.grad = torch.randn_like(param)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(replica, params)
+    assert (params[0] != start[0]).float().mean() > 0.1
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_an_sgd_that_is_rebuilt_for_every_step_learns_without_bias(dtype, kernel):
+    weight, exact = parameter(torch.ones(4096, dtype=dtype)), torch.ones(4096)
+    for _ in range(200):
+        weight.grad = (1 + torch.randn(4096)).to(dtype)
+        goptim.SGD([weight], lr=1e-4).step()
+        exact -= 1e-4 * weight.grad.float()
+    fall = 1 - weight.detach().float()
+    assert fall.mean().item() == pytest.approx(1 - exact.mean().item(), rel=0.1)
+    assert (fall == 0).float().mean() < 0.1
+    assert fall.max() < 0.08
+
+
 @pytest.mark.parametrize("rounding", ["stochastic", "compensated"])
 def test_float32_is_not_rounded(rounding, device, kernel):
     params = random_params(device=device)

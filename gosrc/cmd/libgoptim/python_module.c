@@ -13,6 +13,7 @@
 #include "python_clip.h"
 #include "python_lbfgs.h"
 #include "python_formulas.h"
+#include "python_mask.h"
 
 /* Makes the exception for (status, index, address, message). */
 static PyObject *refusal;
@@ -180,6 +181,8 @@ static PyMethodDef methods[] = {
     {"fill", fill, METH_VARARGS, NULL},
     {"is_limited", is_limited, METH_NOARGS, NULL},
     {"two_loops", two_loops, METH_VARARGS, NULL},
+    {"idle_mutex", idle_mutex, METH_NOARGS, NULL},
+    {"draw_mask", draw_mask, METH_VARARGS, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"isas", isas, METH_NOARGS, NULL},
     {"clip_factor", clip_factor_of, METH_VARARGS, NULL},

@@ -39,9 +39,8 @@ func (u *update) buildPaired() {
 	}
 	even, odd = u.apply(even), u.apply(odd)
 
-	stride := u.Word("Stride")
-	index := ir.Ramp(format.KeyedIndex(u.Kernel), stride.Add(stride))
-	evenHash, oddHash := format.Hash(index, even.Grad), format.Hash(index.Add(stride), odd.Grad)
+	spread := format.SpreadRamp(u.Kernel, 2)
+	evenHash, oddHash := format.Hash(spread, even.Grad), format.Hash(spread.Add(format.Spread(u.Word("Stride"))), odd.Grad)
 	for _, o := range u.written {
 		if u.compensates(o) {
 			u.splitPair(even.Weight, odd.Weight)

@@ -96,7 +96,7 @@ func compensation() string {
 }
 
 func noise() string {
-	hash, noise := format.Hash(word("keyed_index"), float("grad")), format.Noise(word("hash"), float("result"), word("salt"))
+	hash, noise := format.Hash(format.Spread(word("keyed_index")), float("grad")), format.Noise(word("hash"), float("result"), word("salt"))
 	return function("uint hash_element(uint keyed_index, float grad)", "%s", hash.Node) +
 		function("uint rounding_noise(uint hash, float result, uint salt)", "%s", noise.Node)
 }

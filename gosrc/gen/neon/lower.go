@@ -150,6 +150,9 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpLoadBlock:
 		return e.Emit(machine.Instr{Text: "VLD1R (" + e.base(s) + "), [V{d}.S4]", PerBlock: true})
 	case ir.OpLoad:
+		if s.Size == 8 {
+			return e.loadEven(s, copyIndex)
+		}
 		v := e.Emit(machine.Instr{Text: move + " " + address + ", F{d}", Varying: true})
 		if s.Size == 1 {
 			v = e.op(unary(0x2f08a400, "uxtl", "8h", "8b"), v)
@@ -173,6 +176,15 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		e.sum(n.Op, s, args[0], copyIndex)
 	}
 	return nil
+}
+
+// loadEven takes every other word of two vectors.
+func (e *emitter) loadEven(s *ir.Stream, copyIndex int) value {
+	vector := func(number int) value {
+		address := fmt.Sprintf("%d(%s)", s.Displacement+(2*copyIndex+number)*16, e.base(s))
+		return e.Emit(machine.Instr{Text: "FMOVQ " + address + ", F{d}", Varying: true})
+	}
+	return e.op(binary(0x4e801800, "uzp1", "4s"), vector(0), vector(1))
 }
 
 func (e *emitter) write(text string, v value) {

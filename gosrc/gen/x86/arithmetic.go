@@ -87,6 +87,9 @@ func (e *emitter) lower(n *ir.Node, args []value, copyIndex int) value {
 	case ir.OpToHalf:
 		return e.op("VCVTPS2PH $0, {0}, {d:h}", args[0])
 	case ir.OpFromHalf:
+		if n.Args[0].Op == ir.OpLoad { // which has converted it
+			return args[0]
+		}
 		return e.op("VCVTPH2PS {0:h}, {d}", args[0])
 	case ir.OpSelect:
 		return e.choose(n.Test, args[0], args[1], args[2], args[3])

@@ -33,15 +33,17 @@ func (e *emitter) access(n *ir.Node, args []value, copyIndex int) value {
 		narrow := map[int]string{4: "CVTPD2PS", 8: "VCVTPD2PSY", 16: "VCVTPD2PS"}[e.lanes]
 		e.write(e.spell("MOVQ", "VMOVUPS")+" {0:h}, "+address, e.op(narrow+" {0}, {d:h}", args[0]))
 	case n.Op == ir.OpLoad && packedHalves:
-		return e.read("VMOVUPS " + address + ", {d:h}")
+		return e.read("VCVTPH2PS " + address + ", {d}") // from or to memory, a conversion needs no shuffle
 	case n.Op == ir.OpLoad && n.Imm != 0:
 		return e.loadHigh(address)
+	case n.Op == ir.OpLoad && s.Size == 8:
+		return e.loadEven(*s, copyIndex)
 	case n.Op == ir.OpLoad && s.Signed:
 		return e.loadSigned(address)
 	case n.Op == ir.OpLoad:
 		return e.load(address, s.Size)
 	case packedHalves:
-		e.write("VMOVUPS {0:h}, "+address, args[0])
+		e.write("VCVTPS2PH $0, {0}, "+address, args[0].Args[0])
 	case s.Size == 4 || e.level == AVX512:
 		e.store(address, s, args[0])
 	case e.copies%2 != 0:
@@ -87,6 +89,21 @@ func (e *emitter) loadHigh(address string) value {
 	default:
 		return e.shift(shiftLeft, e.load(address, 2), 16)
 	}
+}
+
+// loadEven takes every other word of two vectors.
+func (e *emitter) loadEven(s ir.Stream, copyIndex int) value {
+	first := e.load(e.address(&s, copyIndex), 4)
+	s.Displacement += 4 * e.lanes
+	second := e.load(e.address(&s, copyIndex), 4)
+	if e.lanes == 16 {
+		return e.Emit(machine.Instr{Text: "VPERMT2D {1}, {2}, {d}", Args: []value{first, second, e.multiples(2)}, Tied: true})
+	}
+	even := e.binary(mnemonic{sse: "SHUFPS $0x88,", avx: "VSHUFPS $0x88,"}, first, second)
+	if e.lanes == 8 { // each half was shuffled on its own
+		return e.op("VPERMQ $0xd8, {0}, {d}", even)
+	}
+	return even
 }
 
 func (e *emitter) loadSigned(address string) value {

@@ -121,7 +121,7 @@ func TestEveryArchitectureGivesTheSameBits(t *testing.T) {
 			sum.Write(raw)
 		}
 	}
-	assert.Equal(t, "9fa9ceb5", fmt.Sprintf("%08x", sum.Sum32()))
+	assert.Equal(t, "85a9f8f3", fmt.Sprintf("%08x", sum.Sum32()))
 }
 
 func TestAnyHyperparametersFollowTheReference(t *testing.T) {

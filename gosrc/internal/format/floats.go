@@ -27,12 +27,12 @@ func exact(t dtype.Type, name string) Format {
 
 var float16s = Format{
 	Type: dtype.Float16, Name: "Float16", CheckSlot: checkNarrow,
-	Load:  func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Half().Widen() },
+	Load:  func(at Place, _ dtype.Quantity) ir.F { return at.Stored.Widened() },
 	Store: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity) { ir.Store(k, at.Stored, RoundHalf(x, q, nil)) },
 	Dither: func(k *ir.Kernel, at Place, x ir.F, q dtype.Quantity, r Random) {
 		ir.Store(k, at.Stored, RoundHalf(x, q, laneNoise(k, x, r)))
 	},
-	Join: func(at Place) ir.F { return JoinHalf(at.Stored.Half().Widen(), at.Extra.Uint()) },
+	Join: func(at Place) ir.F { return JoinHalf(at.Stored.Widened(), at.Extra.Uint()) },
 	Split: func(k *ir.Kernel, at Place, master ir.F) {
 		weight, residual := SplitHalf(master)
 		ir.Store(k, at.Stored, weight)

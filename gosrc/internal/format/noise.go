@@ -6,20 +6,26 @@ package format
 
 import "goptim/gosrc/internal/ir"
 
-// Hash is the word that the 16-bit operands of an element share, given its row-major index plus a key.
-func Hash(keyedIndex ir.U, grad ir.F) ir.U {
-	x := keyedIndex.Xor(grad.Bits()).Mul(ir.Int(0x7FEB352D))
+// Spread scatters a row-major index plus a key over a word. It is linear, so a loop gets it from a Ramp.
+func Spread(keyedIndex ir.U) ir.U { return keyedIndex.Mul(ir.Int(0x7FEB352D)) }
+
+// SpreadRamp is the Spread of the element in each lane, when lanes are some elements apart.
+// The kernel must take an rng.Noise.
+func SpreadRamp(k *ir.Kernel, apart uint32) ir.U {
+	return ir.Ramp(Spread(k.Word("Index").Add(k.Word("Key"))), Spread(k.Word("Stride").Mul(ir.Int(apart))))
+}
+
+// Hash is the word that the 16-bit operands of an element share.
+func Hash(spread ir.U, grad ir.F) ir.U {
+	x := spread.Xor(grad.Bits())
 	return x.Xor(x.Shr(15))
 }
 
 // Noise is the random word that rounds one operand's result. Its high bits are the good ones.
 func Noise(hash ir.U, result ir.F, salt ir.U) ir.U { return hash.Xor(result.Bits()).Mul(salt) }
 
-// KeyedIndex is what Hash takes for a call's first element. The kernel must take an rng.Noise.
-func KeyedIndex(k *ir.Kernel) ir.U { return k.Word("Index").Add(k.Word("Key")) }
-
 func laneNoise(k *ir.Kernel, result ir.F, r Random) *ir.U {
-	return new(Noise(Hash(ir.Ramp(KeyedIndex(k), k.Word("Stride")), r.Grad), result, r.Salt))
+	return new(Noise(Hash(SpreadRamp(k, 1), r.Grad), result, r.Salt))
 }
 
 // levelNoise is the noise of an 8-bit moment, the 20 bits that a level drops, at no cost in multiplications. It walks

@@ -10,7 +10,7 @@ const (
 	highHalf         = 0xffff0000
 	smallestHalf     = 0x1p-24
 	smallestNormHalf = 0x1p-14
-	largestHalf      = 65504
+	quietNaN         = 0x7fc00000
 )
 
 func withSignOf(x, magnitude ir.F) ir.F {
@@ -37,13 +37,13 @@ func RoundBFloat(x ir.F, q dtype.Quantity, noise *ir.U) ir.U {
 }
 
 // QuietNaN replaces any NaN with one that rounding cannot carry into the sign or down to infinity.
-func QuietNaN(x ir.F) ir.F { return ir.If(x.IsNaN(), ir.Int(0x7fc00000).Float(), x) }
+func QuietNaN(x ir.F) ir.F { return ir.If(x.IsNaN(), ir.Int(quietNaN).Float(), x) }
 
 // RoundHalf rounds x to a float16: the nearest if noise is nil, else one of the two neighbours, by their distance.
 func RoundHalf(x ir.F, q dtype.Quantity, noise *ir.U) ir.H {
 	switch {
 	case noise != nil && q == dtype.SecondMoment:
-		return ditherHalf(keepPositive(x, ir.Num(smallestHalf)), *noise).Half()
+		return ditherHalf(keepPositive(x, ir.Num(smallestHalf)).Abs(), *noise).Half()
 	case noise != nil:
 		return withSignOf(x, ditherHalf(x.Abs(), *noise)).Half()
 	case q == dtype.Plain:
@@ -60,12 +60,12 @@ func RoundHalf(x ir.F, q dtype.Quantity, noise *ir.U) ir.H {
 	return ir.If(tiny, whole.Mul(ir.Num(smallestHalf)), x).Half()
 }
 
-// ditherHalf moves a magnitude to a neighbouring float16 value. Those past the largest are left to overflow as usual.
+// ditherHalf moves a magnitude to a neighbouring float16 value, of which infinity is the last.
 func ditherHalf(magnitude ir.F, noise ir.U) ir.F {
+	magnitude = magnitude.Bits().Min(ir.Int(quietNaN)).Float() // so that no noise carries a NaN into the sign
 	// Lifting subnormal halves into the first normal binade gives them the same 13 bits to drop.
 	lift := ir.If(magnitude.Less(ir.Num(smallestNormHalf)), ir.Num(smallestNormHalf), ir.Num(0))
-	rounded := magnitude.Add(lift).Bits().Add(noise.Shr(19)).And(ir.Int(0xffffe000)).Float().Sub(lift)
-	return ir.If(magnitude.Less(ir.Num(largestHalf)), rounded, magnitude)
+	return magnitude.Add(lift).Bits().Add(noise.Shr(19)).And(ir.Int(0xffffe000)).Float().Sub(lift)
 }
 
 // A residual is a signed 16-bit count of 1/65536ths of the weight's spacing. It stops short of half the

@@ -11,7 +11,7 @@ import (
 // Stream is an array that a kernel walks.
 type Stream struct {
 	Index int // in call.Streams
-	Size  int // bytes per lane: 1, 2 or 4; 0 if the stream is not walked lane by lane
+	Size  int // bytes per lane: 1, 2, 4 or, for loads, 8; 0 if the stream is not walked lane by lane
 	// Signed 2-byte streams load with their sign, and store with saturation.
 	Signed bool
 	// Far marks a stream that usually comes from main memory, so that back ends prefetch it.
@@ -93,7 +93,7 @@ func (s Stream) access(op Op, kind Kind, args ...*Node) *Node {
 // Float loads from a 4-byte stream, or in a Double kernel from a 2-byte one.
 func (s Stream) Float() F { return F{s.access(OpLoad, Float)} }
 
-// Uint loads from a stream of any size, filling with zeros unless it is Signed.
+// Uint loads from a stream of any size, filling with zeros unless it is Signed. Of 8 bytes it takes the first 4.
 func (s Stream) Uint() U { return U{s.access(OpLoad, Uint)} }
 
 // High loads from a 2-byte stream into the high half of each lane, with zeros below.
@@ -103,8 +103,8 @@ func (s Stream) High() U {
 	return U{n}
 }
 
-// Half loads from a 2-byte stream.
-func (s Stream) Half() H { return H{s.access(OpLoad, Half)} }
+// Widened loads a binary16 from a 2-byte stream, and converts it. Back ends may count on that being its only use.
+func (s Stream) Widened() F { return H{s.access(OpLoad, Half)}.Widen() }
 
 // Block loads the float32 that the stream holds for this lane's block of dtype.QuantBlock lanes.
 func (s Stream) Block() F { return F{s.access(OpLoadBlock, Float)} }

@@ -132,6 +132,10 @@ func avx2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx2SampleBoxMuller
 	s.Sample[rng.Inversion] = avx2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx2SampleChambersMallowsStuck
+	s.Twist = avx2Twist
+	s.Mask[1] = avx2Mask8
+	s.Mask[2] = avx2Mask16
+	s.Mask[4] = avx2Mask32
 	s.Primitives[0] = avx2PrimitiveCopy
 	s.Primitives[1] = avx2PrimitiveAbs
 	s.Primitives[2] = avx2PrimitiveSign
@@ -825,6 +829,26 @@ func avx2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avx2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avx2Twist continues the sequence of a Mersenne Twister.
+//
+//go:noescape
+func avx2Twist(streams *call.Streams, args *rng.Chance, n int)
+
+// avx2Mask8 turns pairs of a Mersenne Twister's words into a mask of 8-bit elements.
+//
+//go:noescape
+func avx2Mask8(streams *call.Streams, args *rng.Chance, n int)
+
+// avx2Mask16 turns pairs of a Mersenne Twister's words into a mask of 16-bit elements.
+//
+//go:noescape
+func avx2Mask16(streams *call.Streams, args *rng.Chance, n int)
+
+// avx2Mask32 turns pairs of a Mersenne Twister's words into a mask of 32-bit elements.
+//
+//go:noescape
+func avx2Mask32(streams *call.Streams, args *rng.Chance, n int)
 
 // avx2PrimitiveCopy is a step of a program.
 //

@@ -132,6 +132,10 @@ func avx512Kernels() *Set {
 	s.Sample[rng.BoxMuller] = avx512SampleBoxMuller
 	s.Sample[rng.Inversion] = avx512SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avx512SampleChambersMallowsStuck
+	s.Twist = avx512Twist
+	s.Mask[1] = avx512Mask8
+	s.Mask[2] = avx512Mask16
+	s.Mask[4] = avx512Mask32
 	s.Primitives[0] = avx512PrimitiveCopy
 	s.Primitives[1] = avx512PrimitiveAbs
 	s.Primitives[2] = avx512PrimitiveSign
@@ -825,6 +829,26 @@ func avx512SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avx512SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avx512Twist continues the sequence of a Mersenne Twister.
+//
+//go:noescape
+func avx512Twist(streams *call.Streams, args *rng.Chance, n int)
+
+// avx512Mask8 turns pairs of a Mersenne Twister's words into a mask of 8-bit elements.
+//
+//go:noescape
+func avx512Mask8(streams *call.Streams, args *rng.Chance, n int)
+
+// avx512Mask16 turns pairs of a Mersenne Twister's words into a mask of 16-bit elements.
+//
+//go:noescape
+func avx512Mask16(streams *call.Streams, args *rng.Chance, n int)
+
+// avx512Mask32 turns pairs of a Mersenne Twister's words into a mask of 32-bit elements.
+//
+//go:noescape
+func avx512Mask32(streams *call.Streams, args *rng.Chance, n int)
 
 // avx512PrimitiveCopy is a step of a program.
 //

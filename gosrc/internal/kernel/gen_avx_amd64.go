@@ -132,6 +132,10 @@ func avxKernels() *Set {
 	s.Sample[rng.BoxMuller] = avxSampleBoxMuller
 	s.Sample[rng.Inversion] = avxSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = avxSampleChambersMallowsStuck
+	s.Twist = avxTwist
+	s.Mask[1] = avxMask8
+	s.Mask[2] = avxMask16
+	s.Mask[4] = avxMask32
 	s.Primitives[0] = avxPrimitiveCopy
 	s.Primitives[1] = avxPrimitiveAbs
 	s.Primitives[2] = avxPrimitiveSign
@@ -825,6 +829,26 @@ func avxSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func avxSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// avxTwist continues the sequence of a Mersenne Twister.
+//
+//go:noescape
+func avxTwist(streams *call.Streams, args *rng.Chance, n int)
+
+// avxMask8 turns pairs of a Mersenne Twister's words into a mask of 8-bit elements.
+//
+//go:noescape
+func avxMask8(streams *call.Streams, args *rng.Chance, n int)
+
+// avxMask16 turns pairs of a Mersenne Twister's words into a mask of 16-bit elements.
+//
+//go:noescape
+func avxMask16(streams *call.Streams, args *rng.Chance, n int)
+
+// avxMask32 turns pairs of a Mersenne Twister's words into a mask of 32-bit elements.
+//
+//go:noescape
+func avxMask32(streams *call.Streams, args *rng.Chance, n int)
 
 // avxPrimitiveCopy is a step of a program.
 //

@@ -132,6 +132,10 @@ func neonKernels() *Set {
 	s.Sample[rng.BoxMuller] = neonSampleBoxMuller
 	s.Sample[rng.Inversion] = neonSampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = neonSampleChambersMallowsStuck
+	s.Twist = neonTwist
+	s.Mask[1] = neonMask8
+	s.Mask[2] = neonMask16
+	s.Mask[4] = neonMask32
 	s.Primitives[0] = neonPrimitiveCopy
 	s.Primitives[1] = neonPrimitiveAbs
 	s.Primitives[2] = neonPrimitiveSign
@@ -825,6 +829,26 @@ func neonSampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func neonSampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// neonTwist continues the sequence of a Mersenne Twister.
+//
+//go:noescape
+func neonTwist(streams *call.Streams, args *rng.Chance, n int)
+
+// neonMask8 turns pairs of a Mersenne Twister's words into a mask of 8-bit elements.
+//
+//go:noescape
+func neonMask8(streams *call.Streams, args *rng.Chance, n int)
+
+// neonMask16 turns pairs of a Mersenne Twister's words into a mask of 16-bit elements.
+//
+//go:noescape
+func neonMask16(streams *call.Streams, args *rng.Chance, n int)
+
+// neonMask32 turns pairs of a Mersenne Twister's words into a mask of 32-bit elements.
+//
+//go:noescape
+func neonMask32(streams *call.Streams, args *rng.Chance, n int)
 
 // neonPrimitiveCopy is a step of a program.
 //

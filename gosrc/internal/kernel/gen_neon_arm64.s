@@ -25,27 +25,27 @@ DATA constants<>+0(SB)/4, $0x00000000
 DATA constants<>+4(SB)/4, $0x7fc00000
 DATA constants<>+8(SB)/4, $0x00007fff
 DATA constants<>+12(SB)/4, $0x00000001
-DATA constants<>+16(SB)/4, $0x00000004
-DATA constants<>+20(SB)/4, $0x7feb352d
+DATA constants<>+16(SB)/4, $0x7feb352d
+DATA constants<>+20(SB)/4, $0x00000004
 DATA constants<>+24(SB)/4, $0x846ca68b
 DATA constants<>+28(SB)/4, $0x00000008
 DATA constants<>+32(SB)/4, $0x38800000
 DATA constants<>+36(SB)/4, $0xffffe000
-DATA constants<>+40(SB)/4, $0x477fe000
-DATA constants<>+44(SB)/4, $0x80000000
-DATA constants<>+48(SB)/4, $0xffff0000
-DATA constants<>+52(SB)/4, $0xffff8001
-DATA constants<>+56(SB)/4, $0x7f800000
-DATA constants<>+60(SB)/4, $0x47000000
-DATA constants<>+64(SB)/4, $0x0d000000
-DATA constants<>+68(SB)/4, $0x7f000000
-DATA constants<>+72(SB)/4, $0x46fff000
-DATA constants<>+76(SB)/4, $0xc6fff000
-DATA constants<>+80(SB)/4, $0x4b400000
-DATA constants<>+84(SB)/4, $0x4b800000
-DATA constants<>+88(SB)/4, $0x3f800000
-DATA constants<>+92(SB)/4, $0x33800000
-DATA constants<>+96(SB)/4, $0x00010000
+DATA constants<>+40(SB)/4, $0x80000000
+DATA constants<>+44(SB)/4, $0xffff0000
+DATA constants<>+48(SB)/4, $0xffff8001
+DATA constants<>+52(SB)/4, $0x7f800000
+DATA constants<>+56(SB)/4, $0x47000000
+DATA constants<>+60(SB)/4, $0x0d000000
+DATA constants<>+64(SB)/4, $0x7f000000
+DATA constants<>+68(SB)/4, $0x46fff000
+DATA constants<>+72(SB)/4, $0xc6fff000
+DATA constants<>+76(SB)/4, $0x4b400000
+DATA constants<>+80(SB)/4, $0x4b800000
+DATA constants<>+84(SB)/4, $0x3f800000
+DATA constants<>+88(SB)/4, $0x33800000
+DATA constants<>+92(SB)/4, $0x00010000
+DATA constants<>+96(SB)/4, $0x00000002
 DATA constants<>+100(SB)/4, $0xc2b2ae35
 DATA constants<>+104(SB)/4, $0x735a2d97
 DATA constants<>+108(SB)/4, $0xf01fffff
@@ -109,7 +109,12 @@ DATA constants<>+336(SB)/4, $0xffffffc0
 DATA constants<>+340(SB)/4, $0x00000040
 DATA constants<>+344(SB)/4, $0xffffff04
 DATA constants<>+348(SB)/4, $0x000000fc
-GLOBL constants<>(SB), RODATA|NOPTR, $352
+DATA constants<>+352(SB)/4, $0x7fffffff
+DATA constants<>+356(SB)/4, $0x9908b0df
+DATA constants<>+360(SB)/4, $0x9d2c5680
+DATA constants<>+364(SB)/4, $0xefc60000
+DATA constants<>+368(SB)/4, $0x001fffff
+GLOBL constants<>(SB), RODATA|NOPTR, $372
 
 DATA doubles<>+0(SB)/4, $0x00000000
 DATA doubles<>+4(SB)/4, $0x00000000
@@ -502,7 +507,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $256-24
+TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -511,7 +516,7 @@ TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $256-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-256(SP), R4
+	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -537,39 +542,43 @@ TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $256-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 128(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 224(R4)
-	FMOVQ 128(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 208(R4)
+	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 32(R4), F3
@@ -578,89 +587,86 @@ TEXT ·neonAdamBFloat16Float32Stochastic(SB), 0, $256-24
 	FMOVQ 80(R4), F6
 	FMOVQ 96(R4), F7
 	FMOVQ 112(R4), F8
-	FMOVQ 160(R4), F9
+	FMOVQ 128(R4), F9
 	FMOVQ 176(R4), F10
 	FMOVQ 192(R4), F11
-	FMOVQ 208(R4), F12
-	FMOVQ 144(R4), F13
-	FMOVQ 224(R4), F14
+	FMOVQ 160(R4), F12
+	FMOVQ 208(R4), F13
 	B test
 
 loop:
-	FMOVD 0(R6), F15
+	FMOVD 0(R6), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 8(R6), F15
 	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
-	FMOVD 8(R6), F16
-	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e21ddd0 // fmul v16.4s, v14.4s, v1.4s
 	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
-	WORD $0x6e21de12 // fmul v18.4s, v16.4s, v1.4s
-	FMOVQ 0(R8), F19
-	FMOVQ 16(R8), F20
+	FMOVQ 0(R8), F18
+	FMOVQ 16(R8), F19
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
 	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
-	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e22de14 // fmul v20.4s, v16.4s, v2.4s
 	WORD $0x6e22de35 // fmul v21.4s, v17.4s, v2.4s
-	WORD $0x6e22de56 // fmul v22.4s, v18.4s, v2.4s
-	FMOVQ 0(R7), F23
-	FMOVQ 16(R7), F24
+	FMOVQ 0(R7), F22
+	FMOVQ 16(R7), F23
+	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
 	WORD $0x6e24def7 // fmul v23.4s, v23.4s, v4.4s
-	WORD $0x6e24df18 // fmul v24.4s, v24.4s, v4.4s
+	WORD $0x6e30de94 // fmul v20.4s, v20.4s, v16.4s
 	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
-	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
 	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4ead8419 // add v25.4s, v0.4s, v13.4s
+	FMOVD 0(R5), F24
+	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
+	FMOVD 8(R5), F25
+	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
 	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
-	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
+	WORD $0x4e30d6d6 // fadd v22.4s, v22.4s, v16.4s
 	WORD $0x4e31d6f7 // fadd v23.4s, v23.4s, v17.4s
-	WORD $0x4e32d718 // fadd v24.4s, v24.4s, v18.4s
-	FMOVD 0(R5), F17
-	WORD $0x2e613a31 // shll v17.4s, v17.4h, #16
-	FMOVD 8(R5), F18
-	WORD $0x2e613a52 // shll v18.4s, v18.4h, #16
-	WORD $0x6ea1fa75 // fsqrt v21.4s, v19.4s
-	WORD $0x6ea1fa96 // fsqrt v22.4s, v20.4s
-	WORD $0x6e28defa // fmul v26.4s, v23.4s, v8.4s
-	WORD $0x6e28df1b // fmul v27.4s, v24.4s, v8.4s
-	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
-	WORD $0x6e301f39 // eor v25.16b, v25.16b, v16.16b
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
-	WORD $0x6e29de52 // fmul v18.4s, v18.4s, v9.4s
-	WORD $0x4eaa9def // mul v15.4s, v15.4s, v10.4s
-	WORD $0x4eaa9f39 // mul v25.4s, v25.4s, v10.4s
-	FMOVQ F23, 0(R7)
-	FMOVQ F24, 16(R7)
-	FMOVQ F19, 0(R8)
-	FMOVQ F20, 16(R8)
-	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
-	WORD $0x6f310733 // ushr v19.4s, v25.4s, #15
-	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
-	WORD $0x6e331f39 // eor v25.16b, v25.16b, v19.16b
-	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
-	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
-	WORD $0x4e27d6b5 // fadd v21.4s, v21.4s, v7.4s
-	WORD $0x4e27d6d6 // fadd v22.4s, v22.4s, v7.4s
-	WORD $0x6e35ff5a // fdiv v26.4s, v26.4s, v21.4s
-	WORD $0x6e36ff7b // fdiv v27.4s, v27.4s, v22.4s
-	WORD $0x4ebad631 // fsub v17.4s, v17.4s, v26.4s
-	WORD $0x4ebbd652 // fsub v18.4s, v18.4s, v27.4s
-	WORD $0x6e311def // eor v15.16b, v15.16b, v17.16b
-	WORD $0x6e321f39 // eor v25.16b, v25.16b, v18.16b
-	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
-	WORD $0x4eab9f39 // mul v25.4s, v25.4s, v11.4s
-	WORD $0x4e31e630 // fcmeq v16.4s, v17.4s, v17.4s
-	WORD $0x6e6c1e30 // bsl v16.16b, v17.16b, v12.16b
-	WORD $0x4e32e651 // fcmeq v17.4s, v18.4s, v18.4s
-	WORD $0x6e6c1e51 // bsl v17.16b, v18.16b, v12.16b
+	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
+	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
+	WORD $0x6ea1fa50 // fsqrt v16.4s, v18.4s
+	WORD $0x6ea1fa71 // fsqrt v17.4s, v19.4s
+	WORD $0x6e28ded4 // fmul v20.4s, v22.4s, v8.4s
+	WORD $0x6e28def5 // fmul v21.4s, v23.4s, v8.4s
+	WORD $0x4eac841a // add v26.4s, v0.4s, v12.4s
+	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
+	WORD $0x6e2f1f5a // eor v26.16b, v26.16b, v15.16b
+	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
+	WORD $0x6f31075b // ushr v27.4s, v26.4s, #15
+	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
+	WORD $0x6e3b1f5a // eor v26.16b, v26.16b, v27.16b
+	FMOVQ F22, 0(R7)
+	FMOVQ F23, 16(R7)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	WORD $0x6e26de10 // fmul v16.4s, v16.4s, v6.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d610 // fadd v16.4s, v16.4s, v7.4s
+	WORD $0x4e27d631 // fadd v17.4s, v17.4s, v7.4s
+	WORD $0x6e30fe94 // fdiv v20.4s, v20.4s, v16.4s
+	WORD $0x6e31feb5 // fdiv v21.4s, v21.4s, v17.4s
+	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
+	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
+	WORD $0x6e381dce // eor v14.16b, v14.16b, v24.16b
+	WORD $0x6e391f5a // eor v26.16b, v26.16b, v25.16b
+	WORD $0x4eaa9dce // mul v14.4s, v14.4s, v10.4s
+	WORD $0x4eaa9f5a // mul v26.4s, v26.4s, v10.4s
+	WORD $0x4e38e70f // fcmeq v15.4s, v24.4s, v24.4s
+	WORD $0x6e6b1f0f // bsl v15.16b, v24.16b, v11.16b
+	WORD $0x4e39e730 // fcmeq v16.4s, v25.4s, v25.4s
+	WORD $0x6e6b1f30 // bsl v16.16b, v25.16b, v11.16b
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4eba8610 // add v16.4s, v16.4s, v26.4s
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
-	WORD $0x4eb98631 // add v17.4s, v17.4s, v25.4s
 	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x0e6129ef // xtn v15.4h, v15.4s
+	FMOVD F15, 0(R5)
 	WORD $0x0e612a10 // xtn v16.4h, v16.4s
-	FMOVD F16, 0(R5)
-	WORD $0x0e612a31 // xtn v17.4h, v17.4s
-	FMOVD F17, 8(R5)
-	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	FMOVD F16, 8(R5)
+	WORD $0x4ead8400 // add v0.4s, v0.4s, v13.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -676,7 +682,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
+TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $288-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -685,7 +691,7 @@ TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-304(SP), R4
+	MOVD $slots-288(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -711,26 +717,33 @@ TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 128(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
 	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+24(SB), R3
@@ -745,14 +758,11 @@ TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 256(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 272(R4)
-	FMOVQ 128(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 256(R4)
+	FMOVQ 144(R4), F0
 	FMOVQ 208(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 16(R4), F3
@@ -762,13 +772,13 @@ TEXT ·neonAdamFloat16Float32Stochastic(SB), 0, $304-24
 	FMOVQ 80(R4), F7
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
-	FMOVQ 160(R4), F10
+	FMOVQ 128(R4), F10
 	FMOVQ 176(R4), F11
 	FMOVQ 192(R4), F12
 	FMOVQ 224(R4), F13
 	FMOVQ 240(R4), F14
-	FMOVQ 256(R4), F15
-	FMOVQ 144(R4), F16
+	FMOVQ 160(R4), F15
+	FMOVQ 256(R4), F16
 	B test
 
 loop:
@@ -790,7 +800,7 @@ loop:
 	WORD $0x6e22de5a // fmul v26.4s, v18.4s, v2.4s
 	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
-	WORD $0x4eb0841b // add v27.4s, v0.4s, v16.4s
+	WORD $0x4eaf841b // add v27.4s, v0.4s, v15.4s
 	WORD $0x6e23df3c // fmul v28.4s, v25.4s, v3.4s
 	WORD $0x6e23df5d // fmul v29.4s, v26.4s, v3.4s
 	WORD $0x6e26df3e // fmul v30.4s, v25.4s, v6.4s
@@ -807,60 +817,55 @@ loop:
 	WORD $0x4e3dd694 // fadd v20.4s, v20.4s, v29.4s
 	WORD $0x6e29deb2 // fmul v18.4s, v21.4s, v9.4s
 	WORD $0x6e29ded9 // fmul v25.4s, v22.4s, v9.4s
-	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
-	WORD $0x4eab9f7b // mul v27.4s, v27.4s, v11.4s
-	WORD $0x6ea1fa7a // fsqrt v26.4s, v19.4s
-	WORD $0x6ea1fa9c // fsqrt v28.4s, v20.4s
+	WORD $0x6f31063a // ushr v26.4s, v17.4s, #15
+	WORD $0x6f31077c // ushr v28.4s, v27.4s, #15
+	WORD $0x6ea1fa7d // fsqrt v29.4s, v19.4s
+	WORD $0x6ea1fa9e // fsqrt v30.4s, v20.4s
+	WORD $0x6e3a1e31 // eor v17.16b, v17.16b, v26.16b
+	WORD $0x6e3c1f7b // eor v27.16b, v27.16b, v28.16b
 	FMOVQ F21, 0(R7)
 	FMOVQ F22, 16(R7)
 	FMOVQ F19, 0(R8)
 	FMOVQ F20, 16(R8)
-	WORD $0x6f310633 // ushr v19.4s, v17.4s, #15
-	WORD $0x6f310774 // ushr v20.4s, v27.4s, #15
-	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
-	WORD $0x6e341f7b // eor v27.16b, v27.16b, v20.16b
-	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
-	WORD $0x6e27df9c // fmul v28.4s, v28.4s, v7.4s
-	WORD $0x4e28d75a // fadd v26.4s, v26.4s, v8.4s
-	WORD $0x4e28d79c // fadd v28.4s, v28.4s, v8.4s
-	WORD $0x6e3afe52 // fdiv v18.4s, v18.4s, v26.4s
-	WORD $0x6e3cff39 // fdiv v25.4s, v25.4s, v28.4s
+	WORD $0x6e27dfbd // fmul v29.4s, v29.4s, v7.4s
+	WORD $0x6e27dfde // fmul v30.4s, v30.4s, v7.4s
+	WORD $0x4e28d7bd // fadd v29.4s, v29.4s, v8.4s
+	WORD $0x4e28d7de // fadd v30.4s, v30.4s, v8.4s
+	WORD $0x6e3dfe52 // fdiv v18.4s, v18.4s, v29.4s
+	WORD $0x6e3eff39 // fdiv v25.4s, v25.4s, v30.4s
 	WORD $0x4eb2d6f7 // fsub v23.4s, v23.4s, v18.4s
 	WORD $0x4eb9d718 // fsub v24.4s, v24.4s, v25.4s
-	WORD $0x6e371e31 // eor v17.16b, v17.16b, v23.16b
-	WORD $0x6e381f7b // eor v27.16b, v27.16b, v24.16b
 	WORD $0x4ea0faf2 // fabs v18.4s, v23.4s
 	WORD $0x4ea0fb13 // fabs v19.4s, v24.4s
+	WORD $0x6e371e31 // eor v17.16b, v17.16b, v23.16b
+	WORD $0x6e381f7b // eor v27.16b, v27.16b, v24.16b
+	WORD $0x4eab6e52 // smin v18.4s, v18.4s, v11.4s
+	WORD $0x4eab6e73 // smin v19.4s, v19.4s, v11.4s
 	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
 	WORD $0x4eac9f7b // mul v27.4s, v27.4s, v12.4s
 	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
 	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
 	WORD $0x6eb3e435 // fcmgt v21.4s, v1.4s, v19.4s
 	WORD $0x4e351c35 // and v21.16b, v1.16b, v21.16b
-	WORD $0x4e2f1ef7 // and v23.16b, v23.16b, v15.16b
-	WORD $0x4e2f1f18 // and v24.16b, v24.16b, v15.16b
-	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
-	WORD $0x4e35d679 // fadd v25.4s, v19.4s, v21.4s
+	WORD $0x4e2e1ef7 // and v23.16b, v23.16b, v14.16b
+	WORD $0x4e2e1f18 // and v24.16b, v24.16b, v14.16b
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
 	WORD $0x6f2d0631 // ushr v17.4s, v17.4s, #19
 	WORD $0x6f2d077b // ushr v27.4s, v27.4s, #19
-	WORD $0x4eb186d6 // add v22.4s, v22.4s, v17.4s
-	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
-	WORD $0x4e2d1ed6 // and v22.16b, v22.16b, v13.16b
-	WORD $0x4e2d1f39 // and v25.16b, v25.16b, v13.16b
-	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
-	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
-	WORD $0x6eb2e5d1 // fcmgt v17.4s, v14.4s, v18.4s
-	WORD $0x6e721ed1 // bsl v17.16b, v22.16b, v18.16b
-	WORD $0x6eb3e5d2 // fcmgt v18.4s, v14.4s, v19.4s
-	WORD $0x6e731f32 // bsl v18.16b, v25.16b, v19.16b
-	WORD $0x4eb71e31 // orr v17.16b, v17.16b, v23.16b
-	WORD $0x4eb81e52 // orr v18.16b, v18.16b, v24.16b
-	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x4eb18652 // add v18.4s, v18.4s, v17.4s
+	WORD $0x4ebb8673 // add v19.4s, v19.4s, v27.4s
+	WORD $0x4e2d1e52 // and v18.16b, v18.16b, v13.16b
+	WORD $0x4e2d1e73 // and v19.16b, v19.16b, v13.16b
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
+	WORD $0x4eb5d673 // fsub v19.4s, v19.4s, v21.4s
+	WORD $0x4eb71e52 // orr v18.16b, v18.16b, v23.16b
+	WORD $0x4eb81e73 // orr v19.16b, v19.16b, v24.16b
 	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
-	FMOVD F17, 0(R5)
-	FMOVD F18, 8(R5)
-	FMOVQ 272(R4), F17
-	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
+	WORD $0x0e216a73 // fcvtn v19.4h, v19.4s
+	FMOVD F18, 0(R5)
+	FMOVD F19, 8(R5)
+	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -924,10 +929,10 @@ TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -1087,31 +1092,31 @@ TEXT ·neonAdamFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 160(R4), F0
@@ -1302,7 +1307,7 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
@@ -1311,13 +1316,13 @@ TEXT ·neonAdamFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 96(R4), F0
@@ -1459,7 +1464,7 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -1489,7 +1494,7 @@ TEXT ·neonAdamBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVD $constants<>+0(SB), R3
@@ -1613,7 +1618,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $320-24
+TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $304-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -1623,9 +1628,9 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-320(SP), R4
+	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -1652,48 +1657,52 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 160(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 256(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 288(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 160(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 176(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 272(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 256(R4), F2
+	FMOVQ 240(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -1702,107 +1711,104 @@ TEXT ·neonAdamBFloat16BFloat16Stochastic(SB), 0, $320-24
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
 	FMOVQ 128(R4), F10
-	FMOVQ 176(R4), F11
+	FMOVQ 144(R4), F11
 	FMOVQ 192(R4), F12
 	FMOVQ 208(R4), F13
 	FMOVQ 224(R4), F14
-	FMOVQ 240(R4), F15
-	FMOVQ 272(R4), F16
-	FMOVQ 144(R4), F17
+	FMOVQ 256(R4), F15
+	FMOVQ 176(R4), F16
 	B test
 
 loop:
-	FMOVQ 0(R6), F18
-	WORD $0x4f305653 // shl v19.4s, v18.4s, #16
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x6e23de74 // fmul v20.4s, v19.4s, v3.4s
-	WORD $0x6e23de55 // fmul v21.4s, v18.4s, v3.4s
-	FMOVQ 0(R8), F22
+	FMOVQ 0(R6), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6e23de53 // fmul v19.4s, v18.4s, v3.4s
+	WORD $0x6e23de34 // fmul v20.4s, v17.4s, v3.4s
+	FMOVQ 0(R8), F21
+	WORD $0x6e24de76 // fmul v22.4s, v19.4s, v4.4s
 	WORD $0x6e24de97 // fmul v23.4s, v20.4s, v4.4s
-	WORD $0x6e24deb8 // fmul v24.4s, v21.4s, v4.4s
-	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
-	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
-	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
-	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x6e35df18 // fmul v24.4s, v24.4s, v21.4s
-	WORD $0x4e37d739 // fadd v25.4s, v25.4s, v23.4s
-	FMOVQ 0(R7), F23
-	WORD $0x4e38d6d6 // fadd v22.4s, v22.4s, v24.4s
-	WORD $0x6ea1fb38 // fsqrt v24.4s, v25.4s
-	WORD $0x4f3056fa // shl v26.4s, v23.4s, #16
-	WORD $0x6ea1fadb // fsqrt v27.4s, v22.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6e26df5a // fmul v26.4s, v26.4s, v6.4s
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
-	WORD $0x6e27deb5 // fmul v21.4s, v21.4s, v7.4s
-	WORD $0x4e34d75a // fadd v26.4s, v26.4s, v20.4s
-	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
-	WORD $0x6e2adf54 // fmul v20.4s, v26.4s, v10.4s
-	FMOVQ 0(R5), F21
-	WORD $0x6e2adefc // fmul v28.4s, v23.4s, v10.4s
-	WORD $0x4eb1841d // add v29.4s, v0.4s, v17.4s
-	WORD $0x4f3056be // shl v30.4s, v21.4s, #16
+	WORD $0x4f3056b8 // shl v24.4s, v21.4s, #16
 	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x6e331c13 // eor v19.16b, v0.16b, v19.16b
-	WORD $0x6e321fbd // eor v29.16b, v29.16b, v18.16b
-	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x6e2bdeb5 // fmul v21.4s, v21.4s, v11.4s
-	WORD $0x6e28df7b // fmul v27.4s, v27.4s, v8.4s
-	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
-	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
-	WORD $0x4e29d77b // fadd v27.4s, v27.4s, v9.4s
-	WORD $0x6e38fe94 // fdiv v20.4s, v20.4s, v24.4s
-	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
-	WORD $0x6e3bff9c // fdiv v28.4s, v28.4s, v27.4s
-	WORD $0x6f310672 // ushr v18.4s, v19.4s, #15
-	WORD $0x6e321e73 // eor v19.16b, v19.16b, v18.16b
-	WORD $0x6f3107b2 // ushr v18.4s, v29.4s, #15
-	WORD $0x6e321fbd // eor v29.16b, v29.16b, v18.16b
-	WORD $0x6e3a1e72 // eor v18.16b, v19.16b, v26.16b
-	WORD $0x6e371fb8 // eor v24.16b, v29.16b, v23.16b
-	WORD $0x6e391e7b // eor v27.16b, v19.16b, v25.16b
-	WORD $0x6e361fbf // eor v31.16b, v29.16b, v22.16b
-	WORD $0x4ead9e52 // mul v18.4s, v18.4s, v13.4s
-	WORD $0x4ead9f18 // mul v24.4s, v24.4s, v13.4s
-	WORD $0x4eae9f7b // mul v27.4s, v27.4s, v14.4s
-	WORD $0x4eb4d7de // fsub v30.4s, v30.4s, v20.4s
-	WORD $0x4eae9fff // mul v31.4s, v31.4s, v14.4s
-	WORD $0x4ebcd6b5 // fsub v21.4s, v21.4s, v28.4s
-	WORD $0x6e3e1e73 // eor v19.16b, v19.16b, v30.16b
-	WORD $0x4eaf9e73 // mul v19.4s, v19.4s, v15.4s
-	WORD $0x6e351fbd // eor v29.16b, v29.16b, v21.16b
-	WORD $0x4eaf9fbd // mul v29.4s, v29.4s, v15.4s
-	WORD $0x6eb9e454 // fcmgt v20.4s, v2.4s, v25.4s
-	WORD $0x6e791c54 // bsl v20.16b, v2.16b, v25.16b
-	WORD $0x6eb6e45c // fcmgt v28.4s, v2.4s, v22.4s
-	WORD $0x6e761c5c // bsl v28.16b, v2.16b, v22.16b
-	WORD $0x4e30e739 // fcmeq v25.4s, v25.4s, v16.4s
-	WORD $0x4e791e94 // bic v20.16b, v20.16b, v25.16b
-	WORD $0x4e30e6d6 // fcmeq v22.4s, v22.4s, v16.4s
-	WORD $0x4e761f9c // bic v28.16b, v28.16b, v22.16b
+	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
+	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
+	FMOVQ 0(R7), F22
+	WORD $0x4e37d6b5 // fadd v21.4s, v21.4s, v23.4s
+	WORD $0x6ea1fb17 // fsqrt v23.4s, v24.4s
+	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
+	WORD $0x6ea1faba // fsqrt v26.4s, v21.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
+	FMOVQ 0(R5), F19
+	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
+	WORD $0x6e2adf34 // fmul v20.4s, v25.4s, v10.4s
+	WORD $0x4f30567b // shl v27.4s, v19.4s, #16
+	WORD $0x6e2adedc // fmul v28.4s, v22.4s, v10.4s
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
+	WORD $0x6e2bdf7b // fmul v27.4s, v27.4s, v11.4s
+	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
+	WORD $0x4eb0841d // add v29.4s, v0.4s, v16.4s
+	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6e311fbd // eor v29.16b, v29.16b, v17.16b
+	WORD $0x6e28df5a // fmul v26.4s, v26.4s, v8.4s
+	WORD $0x4e29d6f7 // fadd v23.4s, v23.4s, v9.4s
+	WORD $0x6f310651 // ushr v17.4s, v18.4s, #15
+	WORD $0x4e29d75a // fadd v26.4s, v26.4s, v9.4s
+	WORD $0x6e37fe94 // fdiv v20.4s, v20.4s, v23.4s
+	WORD $0x6f3107b7 // ushr v23.4s, v29.4s, #15
+	WORD $0x6e3aff9c // fdiv v28.4s, v28.4s, v26.4s
+	WORD $0x6e311e52 // eor v18.16b, v18.16b, v17.16b
+	WORD $0x6e371fbd // eor v29.16b, v29.16b, v23.16b
+	WORD $0x6e391e51 // eor v17.16b, v18.16b, v25.16b
+	WORD $0x6e361fb7 // eor v23.16b, v29.16b, v22.16b
+	WORD $0x6e381e5a // eor v26.16b, v18.16b, v24.16b
+	WORD $0x6e351fbe // eor v30.16b, v29.16b, v21.16b
+	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
+	WORD $0x4eac9ef7 // mul v23.4s, v23.4s, v12.4s
+	WORD $0x4ead9f5a // mul v26.4s, v26.4s, v13.4s
+	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
+	WORD $0x6eb8e45f // fcmgt v31.4s, v2.4s, v24.4s
+	WORD $0x6e781c5f // bsl v31.16b, v2.16b, v24.16b
+	WORD $0x4eb4d77b // fsub v27.4s, v27.4s, v20.4s
+	WORD $0x6eb5e454 // fcmgt v20.4s, v2.4s, v21.4s
+	WORD $0x6e751c54 // bsl v20.16b, v2.16b, v21.16b
+	WORD $0x4ebcd673 // fsub v19.4s, v19.4s, v28.4s
+	WORD $0x6e3b1e52 // eor v18.16b, v18.16b, v27.16b
+	WORD $0x4eae9e52 // mul v18.4s, v18.4s, v14.4s
+	WORD $0x6e331fbd // eor v29.16b, v29.16b, v19.16b
+	WORD $0x4eae9fbd // mul v29.4s, v29.4s, v14.4s
+	WORD $0x4e2fe718 // fcmeq v24.4s, v24.4s, v15.4s
+	WORD $0x4e781fff // bic v31.16b, v31.16b, v24.16b
+	WORD $0x4e2fe6b5 // fcmeq v21.4s, v21.4s, v15.4s
+	WORD $0x4e751e94 // bic v20.16b, v20.16b, v21.16b
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
 	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
 	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
-	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
-	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
-	WORD $0x4ebf879c // add v28.4s, v28.4s, v31.4s
-	WORD $0x4eb387de // add v30.4s, v30.4s, v19.4s
-	WORD $0x4ebd86b5 // add v21.4s, v21.4s, v29.4s
-	WORD $0x4e576b5a // trn2 v26.8h, v26.8h, v23.8h
-	WORD $0x4e5c6a94 // trn2 v20.8h, v20.8h, v28.8h
-	WORD $0x4e556bde // trn2 v30.8h, v30.8h, v21.8h
-	FMOVQ F26, 0(R7)
-	FMOVQ F20, 0(R8)
-	FMOVQ F30, 0(R5)
-	FMOVQ 288(R4), F18
-	WORD $0x4eb28400 // add v0.4s, v0.4s, v18.4s
+	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
+	WORD $0x4eba87ff // add v31.4s, v31.4s, v26.4s
+	WORD $0x4ebe8694 // add v20.4s, v20.4s, v30.4s
+	WORD $0x4eb2877b // add v27.4s, v27.4s, v18.4s
+	WORD $0x4ebd8673 // add v19.4s, v19.4s, v29.4s
+	WORD $0x4e566b39 // trn2 v25.8h, v25.8h, v22.8h
+	WORD $0x4e546bff // trn2 v31.8h, v31.8h, v20.8h
+	WORD $0x4e536b7b // trn2 v27.8h, v27.8h, v19.8h
+	FMOVQ F25, 0(R7)
+	FMOVQ F31, 0(R8)
+	FMOVQ F27, 0(R5)
+	FMOVQ 272(R4), F17
+	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -1953,7 +1959,7 @@ TEXT ·neonAdamBFloat16BFloat16Cast(SB), 0, $208-24
 	LSR $1, R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -2091,7 +2097,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $288-24
+TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $272-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2101,9 +2107,9 @@ TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $288-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-288(SP), R4
+	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -2130,39 +2136,43 @@ TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $288-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 160(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 256(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 160(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 176(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 240(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
@@ -2173,98 +2183,95 @@ TEXT ·neonAdamBFloat16BFloat16Unbiased(SB), 0, $288-24
 	FMOVQ 96(R4), F7
 	FMOVQ 112(R4), F8
 	FMOVQ 128(R4), F9
-	FMOVQ 176(R4), F10
+	FMOVQ 144(R4), F10
 	FMOVQ 192(R4), F11
 	FMOVQ 208(R4), F12
 	FMOVQ 224(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 144(R4), F15
-	FMOVQ 256(R4), F16
+	FMOVQ 176(R4), F14
+	FMOVQ 240(R4), F15
 	B test
 
 loop:
-	FMOVQ 0(R6), F17
-	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e22de53 // fmul v19.4s, v18.4s, v2.4s
-	WORD $0x6e22de34 // fmul v20.4s, v17.4s, v2.4s
-	FMOVQ 0(R8), F21
+	FMOVQ 0(R6), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e22de32 // fmul v18.4s, v17.4s, v2.4s
+	WORD $0x6e22de13 // fmul v19.4s, v16.4s, v2.4s
+	FMOVQ 0(R8), F20
+	WORD $0x6e23de55 // fmul v21.4s, v18.4s, v3.4s
 	WORD $0x6e23de76 // fmul v22.4s, v19.4s, v3.4s
-	WORD $0x6e23de97 // fmul v23.4s, v20.4s, v3.4s
-	WORD $0x4f3056b8 // shl v24.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x6e24df18 // fmul v24.4s, v24.4s, v4.4s
-	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
-	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
-	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
-	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
-	FMOVQ 0(R7), F22
-	WORD $0x4e37d6b5 // fadd v21.4s, v21.4s, v23.4s
-	WORD $0x6ea1fb17 // fsqrt v23.4s, v24.4s
-	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
-	WORD $0x6ea1faba // fsqrt v26.4s, v21.4s
-	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
-	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	WORD $0x6e26de94 // fmul v20.4s, v20.4s, v6.4s
-	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
-	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
-	WORD $0x6e29df33 // fmul v19.4s, v25.4s, v9.4s
-	FMOVQ 0(R5), F20
-	WORD $0x6e29dedb // fmul v27.4s, v22.4s, v9.4s
-	WORD $0x4eaf841c // add v28.4s, v0.4s, v15.4s
-	WORD $0x4f30569d // shl v29.4s, v20.4s, #16
+	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
 	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
-	WORD $0x6e311f9c // eor v28.16b, v28.16b, v17.16b
-	WORD $0x6e2adfbd // fmul v29.4s, v29.4s, v10.4s
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	WORD $0x6e27df5a // fmul v26.4s, v26.4s, v7.4s
-	WORD $0x4e28d6f7 // fadd v23.4s, v23.4s, v8.4s
-	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
-	WORD $0x4e28d75a // fadd v26.4s, v26.4s, v8.4s
-	WORD $0x6e37fe73 // fdiv v19.4s, v19.4s, v23.4s
-	WORD $0x4eab9f9c // mul v28.4s, v28.4s, v11.4s
-	WORD $0x6e3aff7b // fdiv v27.4s, v27.4s, v26.4s
-	WORD $0x6f310651 // ushr v17.4s, v18.4s, #15
-	WORD $0x6e311e52 // eor v18.16b, v18.16b, v17.16b
-	WORD $0x6f310791 // ushr v17.4s, v28.4s, #15
-	WORD $0x6e311f9c // eor v28.16b, v28.16b, v17.16b
-	WORD $0x6e391e51 // eor v17.16b, v18.16b, v25.16b
-	WORD $0x6e361f97 // eor v23.16b, v28.16b, v22.16b
-	WORD $0x6e381e5a // eor v26.16b, v18.16b, v24.16b
-	WORD $0x6e351f9e // eor v30.16b, v28.16b, v21.16b
-	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
-	WORD $0x4eac9ef7 // mul v23.4s, v23.4s, v12.4s
-	WORD $0x4ead9f5a // mul v26.4s, v26.4s, v13.4s
-	WORD $0x4eb3d7bd // fsub v29.4s, v29.4s, v19.4s
-	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
-	WORD $0x4ebbd694 // fsub v20.4s, v20.4s, v27.4s
-	WORD $0x6e3d1e52 // eor v18.16b, v18.16b, v29.16b
-	WORD $0x4eae9e52 // mul v18.4s, v18.4s, v14.4s
-	WORD $0x6e341f9c // eor v28.16b, v28.16b, v20.16b
-	WORD $0x4eae9f9c // mul v28.4s, v28.4s, v14.4s
+	WORD $0x6e24def7 // fmul v23.4s, v23.4s, v4.4s
+	WORD $0x6e32deb5 // fmul v21.4s, v21.4s, v18.4s
+	WORD $0x6e24de94 // fmul v20.4s, v20.4s, v4.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
+	FMOVQ 0(R7), F21
+	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
+	WORD $0x6ea1faf6 // fsqrt v22.4s, v23.4s
+	WORD $0x4f3056b8 // shl v24.4s, v21.4s, #16
+	WORD $0x6ea1fa99 // fsqrt v25.4s, v20.4s
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x4e32d718 // fadd v24.4s, v24.4s, v18.4s
+	FMOVQ 0(R5), F18
+	WORD $0x4e33d6b5 // fadd v21.4s, v21.4s, v19.4s
+	WORD $0x6e29df13 // fmul v19.4s, v24.4s, v9.4s
+	WORD $0x4f30565a // shl v26.4s, v18.4s, #16
+	WORD $0x6e29debb // fmul v27.4s, v21.4s, v9.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6e2adf5a // fmul v26.4s, v26.4s, v10.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x4eae841c // add v28.4s, v0.4s, v14.4s
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
+	WORD $0x6e301f9c // eor v28.16b, v28.16b, v16.16b
+	WORD $0x6e27df39 // fmul v25.4s, v25.4s, v7.4s
+	WORD $0x4e28d6d6 // fadd v22.4s, v22.4s, v8.4s
+	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
+	WORD $0x4e28d739 // fadd v25.4s, v25.4s, v8.4s
+	WORD $0x6e36fe73 // fdiv v19.4s, v19.4s, v22.4s
+	WORD $0x6f310796 // ushr v22.4s, v28.4s, #15
+	WORD $0x6e39ff7b // fdiv v27.4s, v27.4s, v25.4s
+	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
+	WORD $0x6e361f9c // eor v28.16b, v28.16b, v22.16b
+	WORD $0x6e381e30 // eor v16.16b, v17.16b, v24.16b
+	WORD $0x6e351f96 // eor v22.16b, v28.16b, v21.16b
+	WORD $0x6e371e39 // eor v25.16b, v17.16b, v23.16b
+	WORD $0x6e341f9d // eor v29.16b, v28.16b, v20.16b
+	WORD $0x4eab9e10 // mul v16.4s, v16.4s, v11.4s
+	WORD $0x4eab9ed6 // mul v22.4s, v22.4s, v11.4s
+	WORD $0x4eac9f39 // mul v25.4s, v25.4s, v12.4s
+	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x4eb3d75a // fsub v26.4s, v26.4s, v19.4s
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
+	WORD $0x4ebbd652 // fsub v18.4s, v18.4s, v27.4s
+	WORD $0x6e3a1e31 // eor v17.16b, v17.16b, v26.16b
+	WORD $0x4ead9e31 // mul v17.4s, v17.4s, v13.4s
+	WORD $0x6e321f9c // eor v28.16b, v28.16b, v18.16b
+	WORD $0x4ead9f9c // mul v28.4s, v28.4s, v13.4s
+	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x6f3006f7 // ushr v23.4s, v23.4s, #16
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
-	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
-	WORD $0x4eba8718 // add v24.4s, v24.4s, v26.4s
-	WORD $0x4ebe86b5 // add v21.4s, v21.4s, v30.4s
-	WORD $0x4eb287bd // add v29.4s, v29.4s, v18.4s
-	WORD $0x4ebc8694 // add v20.4s, v20.4s, v28.4s
-	WORD $0x4e566b39 // trn2 v25.8h, v25.8h, v22.8h
+	WORD $0x4eb08718 // add v24.4s, v24.4s, v16.4s
+	WORD $0x4eb686b5 // add v21.4s, v21.4s, v22.4s
+	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
+	WORD $0x4ebd8694 // add v20.4s, v20.4s, v29.4s
+	WORD $0x4eb1875a // add v26.4s, v26.4s, v17.4s
+	WORD $0x4ebc8652 // add v18.4s, v18.4s, v28.4s
 	WORD $0x4e556b18 // trn2 v24.8h, v24.8h, v21.8h
-	WORD $0x4e546bbd // trn2 v29.8h, v29.8h, v20.8h
-	FMOVQ F25, 0(R7)
-	FMOVQ F24, 0(R8)
-	FMOVQ F29, 0(R5)
-	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
+	WORD $0x4e526b5a // trn2 v26.8h, v26.8h, v18.8h
+	FMOVQ F24, 0(R7)
+	FMOVQ F23, 0(R8)
+	FMOVQ F26, 0(R5)
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2491,7 +2498,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $368-24
+TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $352-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -2503,7 +2510,7 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $368-24
 	MOVD 88(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-368(SP), R4
+	MOVD $slots-352(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -2544,43 +2551,47 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $368-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 192(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 208(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 208(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 224(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 240(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 224(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 256(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 240(R4)
 	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 272(R4)
+	FMOVQ F0, 256(R4)
 	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 288(R4)
+	FMOVQ F0, 272(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 304(R4)
-	FMOVQ 208(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 288(R4)
+	FMOVQ 224(R4), F0
 	FMOVQ 16(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 16(R4), F3
-	FMOVQ 288(R4), F4
+	FMOVQ 272(R4), F4
 	FMOVQ 0(R4), F5
 	FMOVQ 48(R4), F6
 	FMOVQ 64(R4), F7
@@ -2590,149 +2601,146 @@ TEXT ·neonAdamBFloat16Int8Stochastic(SB), 0, $368-24
 	FMOVQ 144(R4), F11
 	FMOVQ 160(R4), F12
 	FMOVQ 176(R4), F13
+	FMOVQ 192(R4), F14
 	B test
 
 block:
-	VLD1R (R10), [V14.S4]
-	FMOVQ 32(R4), F15
-	WORD $0x4eaf85ce // add v14.4s, v14.4s, v15.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea365ce // smax v14.4s, v14.4s, v3.4s
-	WORD $0x4f3455ce // shl v14.4s, v14.4s, #20
-	FMOVQ F14, 320(R4)
-	VLD1R (R9), [V14.S4]
-	FMOVQ 96(R4), F15
-	WORD $0x4eaf85ce // add v14.4s, v14.4s, v15.4s
-	WORD $0x4f2c05ce // sshr v14.4s, v14.4s, #20
-	WORD $0x4ea365ce // smax v14.4s, v14.4s, v3.4s
-	WORD $0x4f3455ce // shl v14.4s, v14.4s, #20
-	FMOVQ F14, 336(R4)
+	VLD1R (R10), [V15.S4]
+	FMOVQ 32(R4), F16
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 304(R4)
+	VLD1R (R9), [V15.S4]
+	FMOVQ 96(R4), F16
+	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
+	WORD $0x4f2c05ef // sshr v15.4s, v15.4s, #20
+	WORD $0x4ea365ef // smax v15.4s, v15.4s, v3.4s
+	WORD $0x4f3455ef // shl v15.4s, v15.4s, #20
+	FMOVQ F15, 320(R4)
 
 loop:
-	FMOVD 0(R6), F14
-	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
-	FMOVD 8(R6), F15
+	FMOVD 0(R6), F15
 	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
-	WORD $0x6e25ddd0 // fmul v16.4s, v14.4s, v5.4s
+	FMOVD 8(R6), F16
+	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	WORD $0x6e25ddf1 // fmul v17.4s, v15.4s, v5.4s
-	FMOVS 0(R8), F18
-	WORD $0x2f08a652 // uxtl v18.8h, v18.8b
-	WORD $0x2f10a652 // uxtl v18.4s, v18.4h
-	FMOVS 4(R8), F19
+	WORD $0x6e25de12 // fmul v18.4s, v16.4s, v5.4s
+	FMOVS 0(R8), F19
 	WORD $0x2f08a673 // uxtl v19.8h, v19.8b
 	WORD $0x2f10a673 // uxtl v19.4s, v19.4h
-	WORD $0x6ea38e54 // cmeq v20.4s, v18.4s, v3.4s
-	FMOVQ 320(R4), F21
-	WORD $0x4e741eb4 // bic v20.16b, v21.16b, v20.16b
-	WORD $0x6ea38e76 // cmeq v22.4s, v19.4s, v3.4s
-	WORD $0x4e761eb5 // bic v21.16b, v21.16b, v22.16b
-	WORD $0x6e26de16 // fmul v22.4s, v16.4s, v6.4s
-	WORD $0x6e26de37 // fmul v23.4s, v17.4s, v6.4s
-	WORD $0x4f345652 // shl v18.4s, v18.4s, #20
-	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
-	WORD $0x4eb48652 // add v18.4s, v18.4s, v20.4s
-	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
-	WORD $0x6e30ded6 // fmul v22.4s, v22.4s, v16.4s
-	WORD $0x6e31def7 // fmul v23.4s, v23.4s, v17.4s
-	FMOVS 0(R7), F20
+	FMOVS 4(R8), F20
 	WORD $0x2f08a694 // uxtl v20.8h, v20.8b
 	WORD $0x2f10a694 // uxtl v20.4s, v20.4h
-	FMOVS 4(R7), F21
+	WORD $0x6ea38e75 // cmeq v21.4s, v19.4s, v3.4s
+	FMOVQ 304(R4), F22
+	WORD $0x4e751ed5 // bic v21.16b, v22.16b, v21.16b
+	WORD $0x6ea38e97 // cmeq v23.4s, v20.4s, v3.4s
+	WORD $0x4e771ed6 // bic v22.16b, v22.16b, v23.16b
+	WORD $0x6e26de37 // fmul v23.4s, v17.4s, v6.4s
+	WORD $0x6e26de58 // fmul v24.4s, v18.4s, v6.4s
+	WORD $0x4f345673 // shl v19.4s, v19.4s, #20
+	WORD $0x4f345694 // shl v20.4s, v20.4s, #20
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb68694 // add v20.4s, v20.4s, v22.4s
+	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
+	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
+	WORD $0x6e31def7 // fmul v23.4s, v23.4s, v17.4s
+	WORD $0x6e32df18 // fmul v24.4s, v24.4s, v18.4s
+	FMOVS 0(R7), F21
 	WORD $0x2f08a6b5 // uxtl v21.8h, v21.8b
 	WORD $0x2f10a6b5 // uxtl v21.4s, v21.4h
-	WORD $0x4e281e98 // and v24.16b, v20.16b, v8.16b
+	FMOVS 4(R7), F22
+	WORD $0x2f08a6d6 // uxtl v22.8h, v22.8b
+	WORD $0x2f10a6d6 // uxtl v22.4s, v22.4h
 	WORD $0x4e281eb9 // and v25.16b, v21.16b, v8.16b
-	WORD $0x4e36d652 // fadd v18.4s, v18.4s, v22.4s
+	WORD $0x4e281eda // and v26.16b, v22.16b, v8.16b
 	WORD $0x4e37d673 // fadd v19.4s, v19.4s, v23.4s
-	WORD $0x4f385694 // shl v20.4s, v20.4s, #24
+	WORD $0x4e38d694 // fadd v20.4s, v20.4s, v24.4s
 	WORD $0x4f3856b5 // shl v21.4s, v21.4s, #24
-	WORD $0x4f3c0694 // sshr v20.4s, v20.4s, #4
+	WORD $0x4f3856d6 // shl v22.4s, v22.4s, #24
 	WORD $0x4f3c06b5 // sshr v21.4s, v21.4s, #4
-	WORD $0x6ea1fa56 // fsqrt v22.4s, v18.4s
+	WORD $0x4f3c06d6 // sshr v22.4s, v22.4s, #4
 	WORD $0x6ea1fa77 // fsqrt v23.4s, v19.4s
-	WORD $0x6ea38f18 // cmeq v24.4s, v24.4s, v3.4s
-	FMOVQ 336(R4), F26
-	WORD $0x4e781f58 // bic v24.16b, v26.16b, v24.16b
+	WORD $0x6ea1fa98 // fsqrt v24.4s, v20.4s
 	WORD $0x6ea38f39 // cmeq v25.4s, v25.4s, v3.4s
-	WORD $0x4e791f5a // bic v26.16b, v26.16b, v25.16b
-	WORD $0x4e291e94 // and v20.16b, v20.16b, v9.16b
+	FMOVQ 320(R4), F27
+	WORD $0x4e791f79 // bic v25.16b, v27.16b, v25.16b
+	WORD $0x6ea38f5a // cmeq v26.4s, v26.4s, v3.4s
+	WORD $0x4e7a1f7b // bic v27.16b, v27.16b, v26.16b
 	WORD $0x4e291eb5 // and v21.16b, v21.16b, v9.16b
-	WORD $0x4eb88694 // add v20.4s, v20.4s, v24.4s
-	WORD $0x4eba86b5 // add v21.4s, v21.4s, v26.4s
-	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
+	WORD $0x4e291ed6 // and v22.16b, v22.16b, v9.16b
+	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
+	WORD $0x4ebb86d6 // add v22.4s, v22.4s, v27.4s
 	WORD $0x6e2adeb5 // fmul v21.4s, v21.4s, v10.4s
-	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	WORD $0x6e2aded6 // fmul v22.4s, v22.4s, v10.4s
 	WORD $0x6e2bde31 // fmul v17.4s, v17.4s, v11.4s
-	FMOVQ 224(R4), F24
-	WORD $0x4eb88418 // add v24.4s, v0.4s, v24.4s
+	WORD $0x6e2bde52 // fmul v18.4s, v18.4s, v11.4s
 	FMOVD 0(R5), F25
 	WORD $0x2e613b39 // shll v25.4s, v25.4h, #16
 	FMOVD 8(R5), F26
 	WORD $0x2e613b5a // shll v26.4s, v26.4h, #16
-	WORD $0x4e30d694 // fadd v20.4s, v20.4s, v16.4s
+	FMOVQ 208(R4), F27
+	WORD $0x6e3bdf39 // fmul v25.4s, v25.4s, v27.4s
+	WORD $0x6e3bdf5a // fmul v26.4s, v26.4s, v27.4s
 	WORD $0x4e31d6b5 // fadd v21.4s, v21.4s, v17.4s
-	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
-	WORD $0x6e2f1f18 // eor v24.16b, v24.16b, v15.16b
-	FMOVQ 240(R4), F15
-	WORD $0x6e2fdf39 // fmul v25.4s, v25.4s, v15.4s
-	WORD $0x6e2fdf5a // fmul v26.4s, v26.4s, v15.4s
-	FMOVQ 192(R4), F15
-	WORD $0x6e2fde90 // fmul v16.4s, v20.4s, v15.4s
-	WORD $0x6e2fdeaf // fmul v15.4s, v21.4s, v15.4s
-	FMOVQ 256(R4), F17
-	WORD $0x4eb19dce // mul v14.4s, v14.4s, v17.4s
-	WORD $0x4eb19f18 // mul v24.4s, v24.4s, v17.4s
-	WORD $0x4ea0fa91 // fabs v17.4s, v20.4s
+	WORD $0x4e32d6d6 // fadd v22.4s, v22.4s, v18.4s
+	FMOVQ 240(R4), F17
+	WORD $0x4eb18411 // add v17.4s, v0.4s, v17.4s
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
+	WORD $0x6e2edeb0 // fmul v16.4s, v21.4s, v14.4s
+	WORD $0x6e2eded2 // fmul v18.4s, v22.4s, v14.4s
+	WORD $0x6f3105fb // ushr v27.4s, v15.4s, #15
+	WORD $0x6f31063c // ushr v28.4s, v17.4s, #15
+	WORD $0x6e3b1def // eor v15.16b, v15.16b, v27.16b
+	WORD $0x6e3c1e31 // eor v17.16b, v17.16b, v28.16b
 	WORD $0x4ea0fabb // fabs v27.4s, v21.4s
-	WORD $0x4ea0fa5c // fabs v28.4s, v18.4s
+	WORD $0x4ea0fadc // fabs v28.4s, v22.4s
 	WORD $0x4ea0fa7d // fabs v29.4s, v19.4s
-	WORD $0x6eb1e49e // fcmgt v30.4s, v4.4s, v17.4s
-	WORD $0x6e641e3e // bsl v30.16b, v17.16b, v4.16b
-	WORD $0x6ebbe491 // fcmgt v17.4s, v4.4s, v27.4s
-	WORD $0x6e641f71 // bsl v17.16b, v27.16b, v4.16b
-	WORD $0x6f3105db // ushr v27.4s, v14.4s, #15
-	WORD $0x6f31071f // ushr v31.4s, v24.4s, #15
-	WORD $0x6e3b1dce // eor v14.16b, v14.16b, v27.16b
-	WORD $0x6e3f1f18 // eor v24.16b, v24.16b, v31.16b
+	WORD $0x4ea0fa9e // fabs v30.4s, v20.4s
+	WORD $0x6ebbe49f // fcmgt v31.4s, v4.4s, v27.4s
+	WORD $0x6e641f7f // bsl v31.16b, v27.16b, v4.16b
 	WORD $0x6ebce49b // fcmgt v27.4s, v4.4s, v28.4s
 	WORD $0x6e641f9b // bsl v27.16b, v28.16b, v4.16b
 	WORD $0x6ebde49c // fcmgt v28.4s, v4.4s, v29.4s
 	WORD $0x6e641fbc // bsl v28.16b, v29.16b, v4.16b
-	FMOVQ F20, 8320(R11)
-	FMOVQ F21, 8336(R11)
-	WORD $0x6e2cded6 // fmul v22.4s, v22.4s, v12.4s
+	WORD $0x6ebee49d // fcmgt v29.4s, v4.4s, v30.4s
+	WORD $0x6e641fdd // bsl v29.16b, v30.16b, v4.16b
+	FMOVQ F21, 8320(R11)
+	FMOVQ F22, 8336(R11)
+	WORD $0x4ebf6421 // smax v1.4s, v1.4s, v31.4s
+	WORD $0x4ebb6421 // smax v1.4s, v1.4s, v27.4s
 	WORD $0x6e2cdef7 // fmul v23.4s, v23.4s, v12.4s
-	WORD $0x4ebe6421 // smax v1.4s, v1.4s, v30.4s
-	WORD $0x4eb16421 // smax v1.4s, v1.4s, v17.4s
-	FMOVQ F18, 12480(R11)
-	FMOVQ F19, 12496(R11)
-	WORD $0x4e2dd6d6 // fadd v22.4s, v22.4s, v13.4s
-	WORD $0x4e2dd6f7 // fadd v23.4s, v23.4s, v13.4s
-	WORD $0x4ebb6442 // smax v2.4s, v2.4s, v27.4s
+	WORD $0x6e2cdf18 // fmul v24.4s, v24.4s, v12.4s
+	FMOVQ F19, 12480(R11)
+	FMOVQ F20, 12496(R11)
 	WORD $0x4ebc6442 // smax v2.4s, v2.4s, v28.4s
-	WORD $0x6e36fe10 // fdiv v16.4s, v16.4s, v22.4s
-	WORD $0x6e37fdef // fdiv v15.4s, v15.4s, v23.4s
+	WORD $0x4ebd6442 // smax v2.4s, v2.4s, v29.4s
+	WORD $0x4e2dd6f7 // fadd v23.4s, v23.4s, v13.4s
+	WORD $0x4e2dd718 // fadd v24.4s, v24.4s, v13.4s
+	WORD $0x6e37fe10 // fdiv v16.4s, v16.4s, v23.4s
+	WORD $0x6e38fe52 // fdiv v18.4s, v18.4s, v24.4s
 	WORD $0x4eb0d739 // fsub v25.4s, v25.4s, v16.4s
-	WORD $0x4eafd75a // fsub v26.4s, v26.4s, v15.4s
-	WORD $0x6e391dce // eor v14.16b, v14.16b, v25.16b
-	WORD $0x6e3a1f18 // eor v24.16b, v24.16b, v26.16b
-	FMOVQ 272(R4), F15
-	WORD $0x4eaf9dce // mul v14.4s, v14.4s, v15.4s
-	WORD $0x4eaf9f18 // mul v24.4s, v24.4s, v15.4s
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eae8739 // add v25.4s, v25.4s, v14.4s
-	WORD $0x4eb8875a // add v26.4s, v26.4s, v24.4s
+	WORD $0x4eb2d75a // fsub v26.4s, v26.4s, v18.4s
+	WORD $0x6e391def // eor v15.16b, v15.16b, v25.16b
+	WORD $0x6e3a1e31 // eor v17.16b, v17.16b, v26.16b
+	FMOVQ 256(R4), F16
+	WORD $0x4eb09def // mul v15.4s, v15.4s, v16.4s
+	WORD $0x4eb09e31 // mul v17.4s, v17.4s, v16.4s
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x4eaf8739 // add v25.4s, v25.4s, v15.4s
+	WORD $0x4eb1875a // add v26.4s, v26.4s, v17.4s
 	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
 	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
 	WORD $0x0e612b39 // xtn v25.4h, v25.4s
 	FMOVD F25, 0(R5)
 	WORD $0x0e612b5a // xtn v26.4h, v26.4s
 	FMOVD F26, 8(R5)
-	FMOVQ 304(R4), F14
-	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	FMOVQ 288(R4), F15
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -2745,11 +2753,11 @@ loop:
 	ADD $8, R0
 	TST $127, R0
 	BNE loop
-	WORD $0x6eb0a82e // umaxv s14, v1.4s
-	FMOVS F14, (R9)
+	WORD $0x6eb0a82f // umaxv s15, v1.4s
+	FMOVS F15, (R9)
 	WORD $0x4e231c21 // and v1.16b, v1.16b, v3.16b
-	WORD $0x6eb0a84e // umaxv s14, v2.4s
-	FMOVS F14, (R10)
+	WORD $0x6eb0a84f // umaxv s15, v2.4s
+	FMOVS F15, (R10)
 	WORD $0x4e231c42 // and v2.16b, v2.16b, v3.16b
 	ADD $4, R9
 	ADD $4, R10
@@ -2822,13 +2830,13 @@ TEXT ·neonAdamBFloat16Int8Compensated(SB), 0, $352-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
 	MOVD $constants<>+124(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 288(R4)
 	FMOVQ 16(R4), F0
@@ -3025,7 +3033,7 @@ test:
 	BLT block
 	RET
 
-TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $368-24
+TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $352-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3036,9 +3044,9 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $368-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-368(SP), R4
+	MOVD $slots-352(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -3068,55 +3076,59 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $368-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 176(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 256(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 288(R4)
-	MOVD $constants<>+52(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 304(R4)
-	MOVD $constants<>+128(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 320(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 336(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 176(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 192(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 272(R4)
+	MOVD $constants<>+48(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 288(R4)
+	MOVD $constants<>+128(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 304(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 320(R4)
 	FMOVQ 176(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 224(R4), F2
-	FMOVQ 288(R4), F3
+	FMOVQ 208(R4), F2
+	FMOVQ 272(R4), F3
 	FMOVQ 16(R4), F4
 	FMOVQ 32(R4), F5
 	FMOVQ 48(R4), F6
@@ -3126,131 +3138,128 @@ TEXT ·neonAdamBFloat16BFloat16Compensated(SB), 0, $368-24
 	FMOVQ 112(R4), F10
 	FMOVQ 128(R4), F11
 	FMOVQ 144(R4), F12
-	FMOVQ 192(R4), F13
-	FMOVQ 208(R4), F14
+	FMOVQ 160(R4), F13
+	FMOVQ 224(R4), F14
+	FMOVQ 240(R4), F15
+	FMOVQ 256(R4), F16
 	B test
 
 loop:
-	FMOVQ 0(R6), F15
-	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
-	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x6e24de11 // fmul v17.4s, v16.4s, v4.4s
-	WORD $0x6e24ddf2 // fmul v18.4s, v15.4s, v4.4s
-	FMOVQ 0(R8), F19
-	WORD $0x6e25de34 // fmul v20.4s, v17.4s, v5.4s
-	WORD $0x6e25de55 // fmul v21.4s, v18.4s, v5.4s
-	WORD $0x4f305676 // shl v22.4s, v19.4s, #16
-	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6e26ded6 // fmul v22.4s, v22.4s, v6.4s
-	WORD $0x6e31de94 // fmul v20.4s, v20.4s, v17.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e32deb5 // fmul v21.4s, v21.4s, v18.4s
+	FMOVQ 0(R6), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
+	WORD $0x6e24de53 // fmul v19.4s, v18.4s, v4.4s
+	WORD $0x6e24de34 // fmul v20.4s, v17.4s, v4.4s
+	FMOVQ 0(R8), F21
+	WORD $0x6e25de76 // fmul v22.4s, v19.4s, v5.4s
+	WORD $0x6e25de97 // fmul v23.4s, v20.4s, v5.4s
+	WORD $0x4f3056b8 // shl v24.4s, v21.4s, #16
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x6e34def7 // fmul v23.4s, v23.4s, v20.4s
+	WORD $0x4e36d718 // fadd v24.4s, v24.4s, v22.4s
+	FMOVQ 0(R7), F22
+	WORD $0x4e37d6b5 // fadd v21.4s, v21.4s, v23.4s
+	WORD $0x6ea1fb17 // fsqrt v23.4s, v24.4s
+	WORD $0x4f3056d9 // shl v25.4s, v22.4s, #16
+	WORD $0x6ea1faba // fsqrt v26.4s, v21.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e27df39 // fmul v25.4s, v25.4s, v7.4s
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e27ded6 // fmul v22.4s, v22.4s, v7.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
+	FMOVQ 0(R9), F19
 	WORD $0x4e34d6d6 // fadd v22.4s, v22.4s, v20.4s
-	FMOVQ 0(R7), F20
-	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
-	WORD $0x6ea1fad5 // fsqrt v21.4s, v22.4s
-	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
-	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6e27def7 // fmul v23.4s, v23.4s, v7.4s
-	WORD $0x6e28de31 // fmul v17.4s, v17.4s, v8.4s
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x4e31d6f7 // fadd v23.4s, v23.4s, v17.4s
-	FMOVQ 0(R9), F17
-	WORD $0x4e32d694 // fadd v20.4s, v20.4s, v18.4s
-	WORD $0x6e2bdef2 // fmul v18.4s, v23.4s, v11.4s
-	FMOVQ 0(R5), F25
-	WORD $0x6e2bde9a // fmul v26.4s, v20.4s, v11.4s
-	WORD $0x4f30563b // shl v27.4s, v17.4s, #16
-	WORD $0x4f30573c // shl v28.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x4f30077b // sshr v27.4s, v27.4s, #16
-	WORD $0x4f300631 // sshr v17.4s, v17.4s, #16
-	WORD $0x4ebb879b // add v27.4s, v28.4s, v27.4s
-	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
-	WORD $0x4eb18731 // add v17.4s, v25.4s, v17.4s
-	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
-	WORD $0x4e2ad6b5 // fadd v21.4s, v21.4s, v10.4s
-	WORD $0x4e3be77d // fcmeq v29.4s, v27.4s, v27.4s
-	WORD $0x6e7c1f7d // bsl v29.16b, v27.16b, v28.16b
-	WORD $0x4e2ad718 // fadd v24.4s, v24.4s, v10.4s
-	WORD $0x6e35fe52 // fdiv v18.4s, v18.4s, v21.4s
-	WORD $0x4e31e635 // fcmeq v21.4s, v17.4s, v17.4s
-	WORD $0x6e791e35 // bsl v21.16b, v17.16b, v25.16b
-	WORD $0x6e38ff5a // fdiv v26.4s, v26.4s, v24.4s
-	FMOVQ 160(R4), F17
-	WORD $0x4eb18411 // add v17.4s, v0.4s, v17.4s
-	WORD $0x6e2ddfbd // fmul v29.4s, v29.4s, v13.4s
-	WORD $0x6e2ddeb5 // fmul v21.4s, v21.4s, v13.4s
-	WORD $0x6e301c10 // eor v16.16b, v0.16b, v16.16b
-	WORD $0x6e2f1e31 // eor v17.16b, v17.16b, v15.16b
-	WORD $0x4eae9e10 // mul v16.4s, v16.4s, v14.4s
-	WORD $0x4eae9e31 // mul v17.4s, v17.4s, v14.4s
-	WORD $0x6eb6e46f // fcmgt v15.4s, v3.4s, v22.4s
-	WORD $0x6e761c6f // bsl v15.16b, v3.16b, v22.16b
-	WORD $0x6eb3e478 // fcmgt v24.4s, v3.4s, v19.4s
-	WORD $0x6e731c78 // bsl v24.16b, v3.16b, v19.16b
-	WORD $0x6f310619 // ushr v25.4s, v16.4s, #15
-	WORD $0x4eb2d7bd // fsub v29.4s, v29.4s, v18.4s
-	WORD $0x6f310632 // ushr v18.4s, v17.4s, #15
-	WORD $0x4ebad6b5 // fsub v21.4s, v21.4s, v26.4s
-	WORD $0x6e391e10 // eor v16.16b, v16.16b, v25.16b
-	WORD $0x6e321e31 // eor v17.16b, v17.16b, v18.16b
-	WORD $0x6f3007b2 // ushr v18.4s, v29.4s, #16
-	WORD $0x6f3006b9 // ushr v25.4s, v21.4s, #16
-	WORD $0x6e371e1a // eor v26.16b, v16.16b, v23.16b
-	WORD $0x6e341e3b // eor v27.16b, v17.16b, v20.16b
-	WORD $0x6e361e10 // eor v16.16b, v16.16b, v22.16b
-	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
-	WORD $0x4ea287bc // add v28.4s, v29.4s, v2.4s
-	FMOVQ 240(R4), F30
-	WORD $0x4e3e1e52 // and v18.16b, v18.16b, v30.16b
-	WORD $0x4ea286bf // add v31.4s, v21.4s, v2.4s
-	WORD $0x4e3e1f39 // and v25.16b, v25.16b, v30.16b
-	FMOVQ 256(R4), F30
-	WORD $0x4ebe9f5a // mul v26.4s, v26.4s, v30.4s
-	WORD $0x4ebe9f7b // mul v27.4s, v27.4s, v30.4s
-	FMOVQ 272(R4), F30
-	WORD $0x4ebe9e10 // mul v16.4s, v16.4s, v30.4s
-	WORD $0x4ebe9e31 // mul v17.4s, v17.4s, v30.4s
-	WORD $0x4eb2879c // add v28.4s, v28.4s, v18.4s
-	WORD $0x4eb987ff // add v31.4s, v31.4s, v25.4s
+	WORD $0x6e2bdf34 // fmul v20.4s, v25.4s, v11.4s
+	FMOVQ 0(R5), F27
+	WORD $0x6e2bdedc // fmul v28.4s, v22.4s, v11.4s
+	WORD $0x4f30567d // shl v29.4s, v19.4s, #16
+	WORD $0x4f30577e // shl v30.4s, v27.4s, #16
+	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
+	WORD $0x4f3007bd // sshr v29.4s, v29.4s, #16
+	WORD $0x4f300673 // sshr v19.4s, v19.4s, #16
+	WORD $0x4ebd87dd // add v29.4s, v30.4s, v29.4s
+	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
+	WORD $0x4eb38773 // add v19.4s, v27.4s, v19.4s
+	WORD $0x6e29df5a // fmul v26.4s, v26.4s, v9.4s
+	WORD $0x4e2ad6f7 // fadd v23.4s, v23.4s, v10.4s
+	WORD $0x4e3de7bf // fcmeq v31.4s, v29.4s, v29.4s
+	WORD $0x6e7e1fbf // bsl v31.16b, v29.16b, v30.16b
+	WORD $0x4e2ad75a // fadd v26.4s, v26.4s, v10.4s
+	WORD $0x6e37fe94 // fdiv v20.4s, v20.4s, v23.4s
+	WORD $0x4e33e677 // fcmeq v23.4s, v19.4s, v19.4s
+	WORD $0x6e7b1e77 // bsl v23.16b, v19.16b, v27.16b
+	WORD $0x6e3aff9c // fdiv v28.4s, v28.4s, v26.4s
+	WORD $0x6e2ddfff // fmul v31.4s, v31.4s, v13.4s
+	WORD $0x6e2ddef7 // fmul v23.4s, v23.4s, v13.4s
+	FMOVQ 192(R4), F19
+	WORD $0x4eb38413 // add v19.4s, v0.4s, v19.4s
+	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
+	WORD $0x6e311e73 // eor v19.16b, v19.16b, v17.16b
+	WORD $0x6f310651 // ushr v17.4s, v18.4s, #15
+	WORD $0x6f31067a // ushr v26.4s, v19.4s, #15
+	WORD $0x6e311e52 // eor v18.16b, v18.16b, v17.16b
+	WORD $0x6e3a1e73 // eor v19.16b, v19.16b, v26.16b
+	WORD $0x6e391e51 // eor v17.16b, v18.16b, v25.16b
+	WORD $0x4eb4d7ff // fsub v31.4s, v31.4s, v20.4s
+	WORD $0x6e361e74 // eor v20.16b, v19.16b, v22.16b
+	WORD $0x4ebcd6f7 // fsub v23.4s, v23.4s, v28.4s
+	WORD $0x6f3007fa // ushr v26.4s, v31.4s, #16
+	WORD $0x6e381e52 // eor v18.16b, v18.16b, v24.16b
+	WORD $0x6f3006fb // ushr v27.4s, v23.4s, #16
+	WORD $0x6e351e73 // eor v19.16b, v19.16b, v21.16b
+	WORD $0x4ea287fc // add v28.4s, v31.4s, v2.4s
+	WORD $0x4e2e1f5a // and v26.16b, v26.16b, v14.16b
+	WORD $0x4ea286fd // add v29.4s, v23.4s, v2.4s
+	WORD $0x4e2e1f7b // and v27.16b, v27.16b, v14.16b
+	WORD $0x4eaf9e31 // mul v17.4s, v17.4s, v15.4s
+	WORD $0x4eaf9e94 // mul v20.4s, v20.4s, v15.4s
+	WORD $0x4eb09e52 // mul v18.4s, v18.4s, v16.4s
+	WORD $0x4eb09e73 // mul v19.4s, v19.4s, v16.4s
+	WORD $0x4eba879c // add v28.4s, v28.4s, v26.4s
+	WORD $0x4ebb87bd // add v29.4s, v29.4s, v27.4s
 	WORD $0x4e211f9c // and v28.16b, v28.16b, v1.16b
-	WORD $0x4e211fff // and v31.16b, v31.16b, v1.16b
-	WORD $0x6ebc87bd // sub v29.4s, v29.4s, v28.4s
-	WORD $0x6ebf86b5 // sub v21.4s, v21.4s, v31.4s
-	WORD $0x4e2ce6d6 // fcmeq v22.4s, v22.4s, v12.4s
-	WORD $0x4e761def // bic v15.16b, v15.16b, v22.16b
-	WORD $0x4e2ce673 // fcmeq v19.4s, v19.4s, v12.4s
-	WORD $0x4e731f18 // bic v24.16b, v24.16b, v19.16b
-	FMOVQ 304(R4), F18
-	WORD $0x4eb267bd // smax v29.4s, v29.4s, v18.4s
-	WORD $0x4eb266b5 // smax v21.4s, v21.4s, v18.4s
-	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
+	WORD $0x4e211fbd // and v29.16b, v29.16b, v1.16b
+	WORD $0x6eb8e47a // fcmgt v26.4s, v3.4s, v24.4s
+	WORD $0x6e781c7a // bsl v26.16b, v3.16b, v24.16b
+	WORD $0x6eb5e47b // fcmgt v27.4s, v3.4s, v21.4s
+	WORD $0x6e751c7b // bsl v27.16b, v3.16b, v21.16b
+	WORD $0x6ebc87ff // sub v31.4s, v31.4s, v28.4s
+	WORD $0x6ebd86f7 // sub v23.4s, v23.4s, v29.4s
+	WORD $0x4e2ce718 // fcmeq v24.4s, v24.4s, v12.4s
+	WORD $0x4e781f5a // bic v26.16b, v26.16b, v24.16b
+	WORD $0x4e2ce6b5 // fcmeq v21.4s, v21.4s, v12.4s
+	WORD $0x4e751f7b // bic v27.16b, v27.16b, v21.16b
+	FMOVQ 288(R4), F21
+	WORD $0x4eb567ff // smax v31.4s, v31.4s, v21.4s
+	WORD $0x4eb566f7 // smax v23.4s, v23.4s, v21.4s
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
-	WORD $0x4ea26fbd // smin v29.4s, v29.4s, v2.4s
-	WORD $0x4ea26eb5 // smin v21.4s, v21.4s, v2.4s
-	WORD $0x4eba86f7 // add v23.4s, v23.4s, v26.4s
-	WORD $0x4ebb8694 // add v20.4s, v20.4s, v27.4s
-	WORD $0x4eb085ef // add v15.4s, v15.4s, v16.4s
-	WORD $0x4eb18718 // add v24.4s, v24.4s, v17.4s
+	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x4ea26fff // smin v31.4s, v31.4s, v2.4s
+	WORD $0x4ea26ef7 // smin v23.4s, v23.4s, v2.4s
+	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
+	WORD $0x4eb486d6 // add v22.4s, v22.4s, v20.4s
+	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
+	WORD $0x4eb3877b // add v27.4s, v27.4s, v19.4s
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	FMOVQ 320(R4), F16
-	WORD $0x4e301fbd // and v29.16b, v29.16b, v16.16b
-	WORD $0x4f3056b5 // shl v21.4s, v21.4s, #16
-	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
-	WORD $0x4e5869ef // trn2 v15.8h, v15.8h, v24.8h
-	WORD $0x4ebf1f9c // orr v28.16b, v28.16b, v31.16b
-	WORD $0x4eb51fbd // orr v29.16b, v29.16b, v21.16b
-	FMOVQ F23, 0(R7)
-	FMOVQ F15, 0(R8)
+	FMOVQ 304(R4), F17
+	WORD $0x4e311fff // and v31.16b, v31.16b, v17.16b
+	WORD $0x4f3056f7 // shl v23.4s, v23.4s, #16
+	WORD $0x4e566b39 // trn2 v25.8h, v25.8h, v22.8h
+	WORD $0x4e5b6b5a // trn2 v26.8h, v26.8h, v27.8h
+	WORD $0x4ebd1f9c // orr v28.16b, v28.16b, v29.16b
+	WORD $0x4eb71fff // orr v31.16b, v31.16b, v23.16b
+	FMOVQ F25, 0(R7)
+	FMOVQ F26, 0(R8)
 	FMOVQ F28, 0(R5)
-	FMOVQ F29, 0(R9)
-	FMOVQ 336(R4), F15
-	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
+	FMOVQ F31, 0(R9)
+	FMOVQ 320(R4), F17
+	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3694,7 +3703,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $256-24
+TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3704,7 +3713,7 @@ TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $256-24
 	MOVD 32(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-256(SP), R4
+	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -3730,39 +3739,43 @@ TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $256-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 128(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 208(R4)
+	FMOVQ F0, 192(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 224(R4)
-	FMOVQ 128(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 208(R4)
+	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 32(R4), F3
@@ -3771,101 +3784,98 @@ TEXT ·neonAmsgradBFloat16Float32Stochastic(SB), 0, $256-24
 	FMOVQ 80(R4), F6
 	FMOVQ 96(R4), F7
 	FMOVQ 112(R4), F8
-	FMOVQ 160(R4), F9
+	FMOVQ 128(R4), F9
 	FMOVQ 176(R4), F10
 	FMOVQ 192(R4), F11
-	FMOVQ 208(R4), F12
-	FMOVQ 144(R4), F13
-	FMOVQ 224(R4), F14
+	FMOVQ 160(R4), F12
+	FMOVQ 208(R4), F13
 	B test
 
 loop:
-	FMOVD 0(R6), F15
+	FMOVD 0(R6), F14
+	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
+	FMOVD 8(R6), F15
 	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
-	FMOVD 8(R6), F16
-	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
+	WORD $0x6e21ddd0 // fmul v16.4s, v14.4s, v1.4s
 	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
-	WORD $0x6e21de12 // fmul v18.4s, v16.4s, v1.4s
-	FMOVQ 0(R8), F19
-	FMOVQ 16(R8), F20
+	FMOVQ 0(R8), F18
+	FMOVQ 16(R8), F19
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
 	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
-	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
+	WORD $0x6e22de14 // fmul v20.4s, v16.4s, v2.4s
 	WORD $0x6e22de35 // fmul v21.4s, v17.4s, v2.4s
-	WORD $0x6e22de56 // fmul v22.4s, v18.4s, v2.4s
-	FMOVQ 0(R9), F23
-	FMOVQ 16(R9), F24
-	FMOVQ 0(R7), F25
-	FMOVQ 16(R7), F26
+	FMOVQ 0(R9), F22
+	FMOVQ 16(R9), F23
+	FMOVQ 0(R7), F24
+	FMOVQ 16(R7), F25
+	WORD $0x6e30de94 // fmul v20.4s, v20.4s, v16.4s
 	WORD $0x6e31deb5 // fmul v21.4s, v21.4s, v17.4s
-	WORD $0x6e32ded6 // fmul v22.4s, v22.4s, v18.4s
+	WORD $0x6e24df18 // fmul v24.4s, v24.4s, v4.4s
 	WORD $0x6e24df39 // fmul v25.4s, v25.4s, v4.4s
-	WORD $0x6e24df5a // fmul v26.4s, v26.4s, v4.4s
+	WORD $0x6e25de10 // fmul v16.4s, v16.4s, v5.4s
 	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
 	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
-	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
-	WORD $0x4ead8415 // add v21.4s, v0.4s, v13.4s
+	FMOVD 0(R5), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	FMOVD 8(R5), F21
+	WORD $0x2e613ab5 // shll v21.4s, v21.4h, #16
+	WORD $0x4e30d718 // fadd v24.4s, v24.4s, v16.4s
 	WORD $0x4e31d739 // fadd v25.4s, v25.4s, v17.4s
-	WORD $0x4e32d75a // fadd v26.4s, v26.4s, v18.4s
+	WORD $0x6eb2e6d0 // fcmgt v16.4s, v22.4s, v18.4s
+	WORD $0x6e721ed0 // bsl v16.16b, v22.16b, v18.16b
 	WORD $0x6eb3e6f1 // fcmgt v17.4s, v23.4s, v19.4s
 	WORD $0x6e731ef1 // bsl v17.16b, v23.16b, v19.16b
-	WORD $0x6eb4e712 // fcmgt v18.4s, v24.4s, v20.4s
-	WORD $0x6e741f12 // bsl v18.16b, v24.16b, v20.16b
-	WORD $0x4e37e6f6 // fcmeq v22.4s, v23.4s, v23.4s
-	WORD $0x6e771e36 // bsl v22.16b, v17.16b, v23.16b
-	WORD $0x4e38e711 // fcmeq v17.4s, v24.4s, v24.4s
-	WORD $0x6e781e51 // bsl v17.16b, v18.16b, v24.16b
-	WORD $0x6e28df32 // fmul v18.4s, v25.4s, v8.4s
-	WORD $0x6e28df57 // fmul v23.4s, v26.4s, v8.4s
-	WORD $0x6ea1fad8 // fsqrt v24.4s, v22.4s
-	WORD $0x6ea1fa3b // fsqrt v27.4s, v17.4s
-	FMOVD 0(R5), F28
-	WORD $0x2e613b9c // shll v28.4s, v28.4h, #16
-	FMOVD 8(R5), F29
-	WORD $0x2e613bbd // shll v29.4s, v29.4h, #16
-	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
-	WORD $0x6e301eb5 // eor v21.16b, v21.16b, v16.16b
-	WORD $0x6e29df9c // fmul v28.4s, v28.4s, v9.4s
-	WORD $0x6e29dfbd // fmul v29.4s, v29.4s, v9.4s
-	WORD $0x4eaa9def // mul v15.4s, v15.4s, v10.4s
-	WORD $0x4eaa9eb5 // mul v21.4s, v21.4s, v10.4s
-	FMOVQ F25, 0(R7)
-	FMOVQ F26, 16(R7)
-	FMOVQ F19, 0(R8)
-	FMOVQ F20, 16(R8)
-	FMOVQ F22, 0(R9)
-	FMOVQ F17, 16(R9)
-	WORD $0x6f3105f0 // ushr v16.4s, v15.4s, #15
-	WORD $0x6f3106b1 // ushr v17.4s, v21.4s, #15
-	WORD $0x6e301def // eor v15.16b, v15.16b, v16.16b
-	WORD $0x6e311eb5 // eor v21.16b, v21.16b, v17.16b
-	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x4e36e6da // fcmeq v26.4s, v22.4s, v22.4s
+	WORD $0x6e761e1a // bsl v26.16b, v16.16b, v22.16b
+	WORD $0x4e37e6f0 // fcmeq v16.4s, v23.4s, v23.4s
+	WORD $0x6e771e30 // bsl v16.16b, v17.16b, v23.16b
+	WORD $0x6e28df11 // fmul v17.4s, v24.4s, v8.4s
+	WORD $0x6e28df36 // fmul v22.4s, v25.4s, v8.4s
+	WORD $0x6ea1fb57 // fsqrt v23.4s, v26.4s
+	WORD $0x6ea1fa1b // fsqrt v27.4s, v16.4s
+	WORD $0x6e29de94 // fmul v20.4s, v20.4s, v9.4s
+	WORD $0x6e29deb5 // fmul v21.4s, v21.4s, v9.4s
+	WORD $0x4eac841c // add v28.4s, v0.4s, v12.4s
+	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
+	WORD $0x6e2f1f9c // eor v28.16b, v28.16b, v15.16b
+	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
+	WORD $0x6f31079d // ushr v29.4s, v28.4s, #15
+	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
+	WORD $0x6e3d1f9c // eor v28.16b, v28.16b, v29.16b
+	FMOVQ F24, 0(R7)
+	FMOVQ F25, 16(R7)
+	FMOVQ F18, 0(R8)
+	FMOVQ F19, 16(R8)
+	FMOVQ F26, 0(R9)
+	FMOVQ F16, 16(R9)
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
 	WORD $0x6e26df7b // fmul v27.4s, v27.4s, v6.4s
-	WORD $0x4e27d718 // fadd v24.4s, v24.4s, v7.4s
+	WORD $0x4e27d6f7 // fadd v23.4s, v23.4s, v7.4s
 	WORD $0x4e27d77b // fadd v27.4s, v27.4s, v7.4s
-	WORD $0x6e38fe52 // fdiv v18.4s, v18.4s, v24.4s
-	WORD $0x6e3bfef7 // fdiv v23.4s, v23.4s, v27.4s
-	WORD $0x4eb2d79c // fsub v28.4s, v28.4s, v18.4s
-	WORD $0x4eb7d7bd // fsub v29.4s, v29.4s, v23.4s
-	WORD $0x6e3c1def // eor v15.16b, v15.16b, v28.16b
-	WORD $0x6e3d1eb5 // eor v21.16b, v21.16b, v29.16b
-	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
-	WORD $0x4eab9eb5 // mul v21.4s, v21.4s, v11.4s
-	WORD $0x4e3ce790 // fcmeq v16.4s, v28.4s, v28.4s
-	WORD $0x6e6c1f90 // bsl v16.16b, v28.16b, v12.16b
-	WORD $0x4e3de7b1 // fcmeq v17.4s, v29.4s, v29.4s
-	WORD $0x6e6c1fb1 // bsl v17.16b, v29.16b, v12.16b
+	WORD $0x6e37fe31 // fdiv v17.4s, v17.4s, v23.4s
+	WORD $0x6e3bfed6 // fdiv v22.4s, v22.4s, v27.4s
+	WORD $0x4eb1d694 // fsub v20.4s, v20.4s, v17.4s
+	WORD $0x4eb6d6b5 // fsub v21.4s, v21.4s, v22.4s
+	WORD $0x6e341dce // eor v14.16b, v14.16b, v20.16b
+	WORD $0x6e351f9c // eor v28.16b, v28.16b, v21.16b
+	WORD $0x4eaa9dce // mul v14.4s, v14.4s, v10.4s
+	WORD $0x4eaa9f9c // mul v28.4s, v28.4s, v10.4s
+	WORD $0x4e34e68f // fcmeq v15.4s, v20.4s, v20.4s
+	WORD $0x6e6b1e8f // bsl v15.16b, v20.16b, v11.16b
+	WORD $0x4e35e6b0 // fcmeq v16.4s, v21.4s, v21.4s
+	WORD $0x6e6b1eb0 // bsl v16.16b, v21.16b, v11.16b
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4ebc8610 // add v16.4s, v16.4s, v28.4s
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
-	WORD $0x4eb58631 // add v17.4s, v17.4s, v21.4s
 	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x0e6129ef // xtn v15.4h, v15.4s
+	FMOVD F15, 0(R5)
 	WORD $0x0e612a10 // xtn v16.4h, v16.4s
-	FMOVD F16, 0(R5)
-	WORD $0x0e612a31 // xtn v17.4h, v17.4s
-	FMOVD F17, 8(R5)
-	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
+	FMOVD F16, 8(R5)
+	WORD $0x4ead8400 // add v0.4s, v0.4s, v13.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -3883,7 +3893,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
+TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $288-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -3893,7 +3903,7 @@ TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
 	MOVD 32(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-304(SP), R4
+	MOVD $slots-288(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -3919,26 +3929,33 @@ TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 128(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 144(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 160(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 144(R4)
 	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+24(SB), R3
@@ -3953,14 +3970,11 @@ TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 256(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 272(R4)
-	FMOVQ 128(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 256(R4)
+	FMOVQ 144(R4), F0
 	FMOVQ 208(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 16(R4), F3
@@ -3970,7 +3984,7 @@ TEXT ·neonAmsgradFloat16Float32Stochastic(SB), 0, $304-24
 	FMOVQ 80(R4), F7
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
-	FMOVQ 160(R4), F10
+	FMOVQ 128(R4), F10
 	FMOVQ 176(R4), F11
 	FMOVQ 192(R4), F12
 	FMOVQ 224(R4), F13
@@ -4002,84 +4016,79 @@ loop:
 	WORD $0x6e23df1c // fmul v28.4s, v24.4s, v3.4s
 	WORD $0x6e26defd // fmul v29.4s, v23.4s, v6.4s
 	WORD $0x6e26df1e // fmul v30.4s, v24.4s, v6.4s
-	FMOVQ 144(R4), F31
+	FMOVQ 160(R4), F31
 	WORD $0x4ebf841f // add v31.4s, v0.4s, v31.4s
 	WORD $0x6e37df7b // fmul v27.4s, v27.4s, v23.4s
 	WORD $0x6e38df9c // fmul v28.4s, v28.4s, v24.4s
 	WORD $0x4e3dd6b5 // fadd v21.4s, v21.4s, v29.4s
 	WORD $0x4e3ed6d6 // fadd v22.4s, v22.4s, v30.4s
-	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
-	WORD $0x6e301fff // eor v31.16b, v31.16b, v16.16b
-	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
-	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
-	WORD $0x6e29deb0 // fmul v16.4s, v21.4s, v9.4s
-	WORD $0x6e29ded7 // fmul v23.4s, v22.4s, v9.4s
 	WORD $0x6e2adf39 // fmul v25.4s, v25.4s, v10.4s
 	WORD $0x6e2adf5a // fmul v26.4s, v26.4s, v10.4s
-	WORD $0x6eb1e678 // fcmgt v24.4s, v19.4s, v17.4s
-	WORD $0x6e711e78 // bsl v24.16b, v19.16b, v17.16b
+	WORD $0x4e3bd631 // fadd v17.4s, v17.4s, v27.4s
+	WORD $0x4e3cd652 // fadd v18.4s, v18.4s, v28.4s
+	WORD $0x6e29deb7 // fmul v23.4s, v21.4s, v9.4s
+	WORD $0x6e29ded8 // fmul v24.4s, v22.4s, v9.4s
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x6e301fff // eor v31.16b, v31.16b, v16.16b
+	WORD $0x6eb1e670 // fcmgt v16.4s, v19.4s, v17.4s
+	WORD $0x6e711e70 // bsl v16.16b, v19.16b, v17.16b
 	WORD $0x6eb2e69b // fcmgt v27.4s, v20.4s, v18.4s
 	WORD $0x6e721e9b // bsl v27.16b, v20.16b, v18.16b
 	WORD $0x4e33e67c // fcmeq v28.4s, v19.4s, v19.4s
-	WORD $0x6e731f1c // bsl v28.16b, v24.16b, v19.16b
-	WORD $0x4e34e693 // fcmeq v19.4s, v20.4s, v20.4s
-	WORD $0x6e741f73 // bsl v19.16b, v27.16b, v20.16b
-	WORD $0x4eab9def // mul v15.4s, v15.4s, v11.4s
-	WORD $0x4eab9fff // mul v31.4s, v31.4s, v11.4s
-	WORD $0x6ea1fb94 // fsqrt v20.4s, v28.4s
-	WORD $0x6ea1fa78 // fsqrt v24.4s, v19.4s
+	WORD $0x6e731e1c // bsl v28.16b, v16.16b, v19.16b
+	WORD $0x4e34e690 // fcmeq v16.4s, v20.4s, v20.4s
+	WORD $0x6e741f70 // bsl v16.16b, v27.16b, v20.16b
+	WORD $0x6f3105f3 // ushr v19.4s, v15.4s, #15
+	WORD $0x6f3107f4 // ushr v20.4s, v31.4s, #15
+	WORD $0x6ea1fb9b // fsqrt v27.4s, v28.4s
+	WORD $0x6ea1fa1d // fsqrt v29.4s, v16.4s
+	WORD $0x6e331def // eor v15.16b, v15.16b, v19.16b
+	WORD $0x6e341fff // eor v31.16b, v31.16b, v20.16b
 	FMOVQ F21, 0(R7)
 	FMOVQ F22, 16(R7)
 	FMOVQ F17, 0(R8)
 	FMOVQ F18, 16(R8)
-	WORD $0x6f3105f1 // ushr v17.4s, v15.4s, #15
-	WORD $0x6f3107f2 // ushr v18.4s, v31.4s, #15
-	WORD $0x6e311def // eor v15.16b, v15.16b, v17.16b
-	WORD $0x6e321fff // eor v31.16b, v31.16b, v18.16b
 	FMOVQ F28, 0(R9)
-	FMOVQ F19, 16(R9)
-	WORD $0x6e27de94 // fmul v20.4s, v20.4s, v7.4s
-	WORD $0x6e27df18 // fmul v24.4s, v24.4s, v7.4s
-	WORD $0x4e28d694 // fadd v20.4s, v20.4s, v8.4s
-	WORD $0x4e28d718 // fadd v24.4s, v24.4s, v8.4s
-	WORD $0x6e34fe10 // fdiv v16.4s, v16.4s, v20.4s
-	WORD $0x6e38fef7 // fdiv v23.4s, v23.4s, v24.4s
-	WORD $0x4eb0d739 // fsub v25.4s, v25.4s, v16.4s
-	WORD $0x4eb7d75a // fsub v26.4s, v26.4s, v23.4s
-	WORD $0x6e391def // eor v15.16b, v15.16b, v25.16b
-	WORD $0x6e3a1fff // eor v31.16b, v31.16b, v26.16b
+	FMOVQ F16, 16(R9)
+	WORD $0x6e27df7b // fmul v27.4s, v27.4s, v7.4s
+	WORD $0x6e27dfbd // fmul v29.4s, v29.4s, v7.4s
+	WORD $0x4e28d77b // fadd v27.4s, v27.4s, v8.4s
+	WORD $0x4e28d7bd // fadd v29.4s, v29.4s, v8.4s
+	WORD $0x6e3bfef7 // fdiv v23.4s, v23.4s, v27.4s
+	WORD $0x6e3dff18 // fdiv v24.4s, v24.4s, v29.4s
+	WORD $0x4eb7d739 // fsub v25.4s, v25.4s, v23.4s
+	WORD $0x4eb8d75a // fsub v26.4s, v26.4s, v24.4s
 	WORD $0x4ea0fb30 // fabs v16.4s, v25.4s
 	WORD $0x4ea0fb51 // fabs v17.4s, v26.4s
+	WORD $0x6e391def // eor v15.16b, v15.16b, v25.16b
+	WORD $0x6e3a1fff // eor v31.16b, v31.16b, v26.16b
+	WORD $0x4eab6e10 // smin v16.4s, v16.4s, v11.4s
+	WORD $0x4eab6e31 // smin v17.4s, v17.4s, v11.4s
 	WORD $0x4eac9def // mul v15.4s, v15.4s, v12.4s
 	WORD $0x4eac9fff // mul v31.4s, v31.4s, v12.4s
 	WORD $0x6eb0e432 // fcmgt v18.4s, v1.4s, v16.4s
 	WORD $0x4e321c32 // and v18.16b, v1.16b, v18.16b
 	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
 	WORD $0x4e331c33 // and v19.16b, v1.16b, v19.16b
-	FMOVQ 256(R4), F20
-	WORD $0x4e341f39 // and v25.16b, v25.16b, v20.16b
-	WORD $0x4e341f5a // and v26.16b, v26.16b, v20.16b
-	WORD $0x4e32d614 // fadd v20.4s, v16.4s, v18.4s
-	WORD $0x4e33d635 // fadd v21.4s, v17.4s, v19.4s
+	WORD $0x4e2e1f39 // and v25.16b, v25.16b, v14.16b
+	WORD $0x4e2e1f5a // and v26.16b, v26.16b, v14.16b
+	WORD $0x4e32d610 // fadd v16.4s, v16.4s, v18.4s
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
 	WORD $0x6f2d05ef // ushr v15.4s, v15.4s, #19
 	WORD $0x6f2d07ff // ushr v31.4s, v31.4s, #19
-	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
-	WORD $0x4ebf86b5 // add v21.4s, v21.4s, v31.4s
-	WORD $0x4e2d1e94 // and v20.16b, v20.16b, v13.16b
-	WORD $0x4e2d1eb5 // and v21.16b, v21.16b, v13.16b
-	WORD $0x4eb2d694 // fsub v20.4s, v20.4s, v18.4s
-	WORD $0x4eb3d6b5 // fsub v21.4s, v21.4s, v19.4s
-	WORD $0x6eb0e5cf // fcmgt v15.4s, v14.4s, v16.4s
-	WORD $0x6e701e8f // bsl v15.16b, v20.16b, v16.16b
-	WORD $0x6eb1e5d0 // fcmgt v16.4s, v14.4s, v17.4s
-	WORD $0x6e711eb0 // bsl v16.16b, v21.16b, v17.16b
-	WORD $0x4eb91def // orr v15.16b, v15.16b, v25.16b
-	WORD $0x4eba1e10 // orr v16.16b, v16.16b, v26.16b
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
+	WORD $0x4ebf8631 // add v17.4s, v17.4s, v31.4s
+	WORD $0x4e2d1e10 // and v16.16b, v16.16b, v13.16b
+	WORD $0x4e2d1e31 // and v17.16b, v17.16b, v13.16b
+	WORD $0x4eb2d610 // fsub v16.4s, v16.4s, v18.4s
+	WORD $0x4eb3d631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4eb91e10 // orr v16.16b, v16.16b, v25.16b
+	WORD $0x4eba1e31 // orr v17.16b, v17.16b, v26.16b
 	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
-	FMOVD F15, 0(R5)
-	FMOVD F16, 8(R5)
-	FMOVQ 272(R4), F15
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	FMOVD F16, 0(R5)
+	FMOVD F17, 8(R5)
+	FMOVQ 256(R4), F15
 	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -4147,10 +4156,10 @@ TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
 	FMOVQ 0(R4), F0
@@ -4325,31 +4334,31 @@ TEXT ·neonAmsgradFloat16Float32Compensated(SB), 0, $304-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 256(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 272(R4)
 	FMOVQ 160(R4), F0
@@ -4555,7 +4564,7 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVWU 32(R1), R3
@@ -4564,13 +4573,13 @@ TEXT ·neonAmsgradFloat16Float16Nearest(SB), 0, $224-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 96(R4), F0
@@ -4753,7 +4762,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	LSR $1, R2
 	MOVD $slots-240(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -4786,7 +4795,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Nearest(SB), 0, $240-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	MOVD $constants<>+8(SB), R3
@@ -4938,7 +4947,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $320-24
+TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $304-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -4949,9 +4958,9 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-320(SP), R4
+	MOVD $slots-304(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -4981,47 +4990,51 @@ TEXT ·neonAmsgradBFloat16BFloat16Stochastic(SB), 0, $320-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 176(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 256(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 272(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 288(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 176(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 192(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 240(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 256(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 272(R4)
 	FMOVQ 176(R4), F0
-	FMOVQ 272(R4), F1
+	FMOVQ 256(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 64(R4), F3
-	FMOVQ 240(R4), F4
+	FMOVQ 224(R4), F4
 	FMOVQ 16(R4), F5
 	FMOVQ 32(R4), F6
 	FMOVQ 48(R4), F7
@@ -5069,94 +5082,91 @@ loop:
 	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
 	WORD $0x6e29ddef // fmul v15.4s, v15.4s, v9.4s
 	WORD $0x4e2ed6f7 // fadd v23.4s, v23.4s, v14.4s
+	FMOVQ 0(R5), F14
 	WORD $0x4e2fd6b5 // fadd v21.4s, v21.4s, v15.4s
-	FMOVQ 144(R4), F14
-	WORD $0x6e2edeef // fmul v15.4s, v23.4s, v14.4s
-	FMOVQ 0(R5), F24
-	WORD $0x6e2edeae // fmul v14.4s, v21.4s, v14.4s
-	FMOVQ 160(R4), F25
-	WORD $0x4eb98419 // add v25.4s, v0.4s, v25.4s
-	WORD $0x4f30571a // shl v26.4s, v24.4s, #16
-	WORD $0x4e221f18 // and v24.16b, v24.16b, v2.16b
-	WORD $0x6e2d1c0d // eor v13.16b, v0.16b, v13.16b
-	WORD $0x6e2c1f39 // eor v25.16b, v25.16b, v12.16b
+	FMOVQ 144(R4), F15
+	WORD $0x6e2fdef8 // fmul v24.4s, v23.4s, v15.4s
+	WORD $0x4f3055d9 // shl v25.4s, v14.4s, #16
+	WORD $0x6e2fdeaf // fmul v15.4s, v21.4s, v15.4s
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	FMOVQ 160(R4), F26
+	WORD $0x6e3adf39 // fmul v25.4s, v25.4s, v26.4s
+	WORD $0x6e3addce // fmul v14.4s, v14.4s, v26.4s
+	FMOVQ 192(R4), F26
+	WORD $0x4eba841a // add v26.4s, v0.4s, v26.4s
 	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
 	WORD $0x6e2ade94 // fmul v20.4s, v20.4s, v10.4s
-	FMOVQ 192(R4), F12
-	WORD $0x6e2cdf5a // fmul v26.4s, v26.4s, v12.4s
+	WORD $0x6e2d1c0d // eor v13.16b, v0.16b, v13.16b
 	WORD $0x4e2bd631 // fadd v17.4s, v17.4s, v11.4s
 	WORD $0x4e2bd694 // fadd v20.4s, v20.4s, v11.4s
-	WORD $0x6e2cdf18 // fmul v24.4s, v24.4s, v12.4s
-	WORD $0x6e31fdef // fdiv v15.4s, v15.4s, v17.4s
-	WORD $0x6e34fdce // fdiv v14.4s, v14.4s, v20.4s
-	FMOVQ 208(R4), F12
-	WORD $0x4eac9dad // mul v13.4s, v13.4s, v12.4s
-	WORD $0x4eac9f39 // mul v25.4s, v25.4s, v12.4s
-	WORD $0x6eb3e42c // fcmgt v12.4s, v1.4s, v19.4s
-	WORD $0x6e731c2c // bsl v12.16b, v1.16b, v19.16b
-	WORD $0x6eb0e431 // fcmgt v17.4s, v1.4s, v16.4s
-	WORD $0x6e701c31 // bsl v17.16b, v1.16b, v16.16b
-	WORD $0x6f3105b4 // ushr v20.4s, v13.4s, #15
-	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
-	WORD $0x6e341dad // eor v13.16b, v13.16b, v20.16b
-	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
-	WORD $0x6e371db4 // eor v20.16b, v13.16b, v23.16b
-	WORD $0x6e351f3b // eor v27.16b, v25.16b, v21.16b
-	WORD $0x6e331dbc // eor v28.16b, v13.16b, v19.16b
-	WORD $0x6e301f3d // eor v29.16b, v25.16b, v16.16b
-	WORD $0x4eafd75a // fsub v26.4s, v26.4s, v15.4s
-	WORD $0x4eaed718 // fsub v24.4s, v24.4s, v14.4s
-	WORD $0x6e361dae // eor v14.16b, v13.16b, v22.16b
-	WORD $0x6e321f2f // eor v15.16b, v25.16b, v18.16b
-	WORD $0x6e3a1dad // eor v13.16b, v13.16b, v26.16b
-	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
-	FMOVQ 224(R4), F30
-	WORD $0x4ebe9e94 // mul v20.4s, v20.4s, v30.4s
-	WORD $0x4ebe9f7b // mul v27.4s, v27.4s, v30.4s
+	WORD $0x6e2c1f5a // eor v26.16b, v26.16b, v12.16b
+	WORD $0x6e31ff18 // fdiv v24.4s, v24.4s, v17.4s
+	WORD $0x6e34fdef // fdiv v15.4s, v15.4s, v20.4s
+	WORD $0x6f3105ac // ushr v12.4s, v13.4s, #15
+	WORD $0x6f310751 // ushr v17.4s, v26.4s, #15
+	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
+	WORD $0x6e311f5a // eor v26.16b, v26.16b, v17.16b
+	WORD $0x6e371dac // eor v12.16b, v13.16b, v23.16b
+	WORD $0x6e351f51 // eor v17.16b, v26.16b, v21.16b
+	WORD $0x6e331db4 // eor v20.16b, v13.16b, v19.16b
+	WORD $0x6e301f5b // eor v27.16b, v26.16b, v16.16b
+	WORD $0x6e361dbc // eor v28.16b, v13.16b, v22.16b
+	WORD $0x6e321f5d // eor v29.16b, v26.16b, v18.16b
+	FMOVQ 208(R4), F30
+	WORD $0x4ebe9d8c // mul v12.4s, v12.4s, v30.4s
+	WORD $0x4ebe9e31 // mul v17.4s, v17.4s, v30.4s
+	WORD $0x4eb8d739 // fsub v25.4s, v25.4s, v24.4s
+	WORD $0x4eafd5ce // fsub v14.4s, v14.4s, v15.4s
+	WORD $0x4ea49e94 // mul v20.4s, v20.4s, v4.4s
+	WORD $0x6e391dad // eor v13.16b, v13.16b, v25.16b
+	WORD $0x6e2e1f5a // eor v26.16b, v26.16b, v14.16b
+	WORD $0x4ea49f7b // mul v27.4s, v27.4s, v4.4s
 	WORD $0x4ea49f9c // mul v28.4s, v28.4s, v4.4s
 	WORD $0x4ea49fbd // mul v29.4s, v29.4s, v4.4s
-	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
-	WORD $0x4ea49def // mul v15.4s, v15.4s, v4.4s
-	FMOVQ 256(R4), F30
-	WORD $0x4ebe9dad // mul v13.4s, v13.4s, v30.4s
-	WORD $0x4ebe9f39 // mul v25.4s, v25.4s, v30.4s
+	FMOVQ 240(R4), F15
+	WORD $0x4eaf9dad // mul v13.4s, v13.4s, v15.4s
+	WORD $0x4eaf9f5a // mul v26.4s, v26.4s, v15.4s
+	WORD $0x6eb3e42f // fcmgt v15.4s, v1.4s, v19.4s
+	WORD $0x6e731c2f // bsl v15.16b, v1.16b, v19.16b
+	WORD $0x6eb0e438 // fcmgt v24.4s, v1.4s, v16.4s
+	WORD $0x6e701c38 // bsl v24.16b, v1.16b, v16.16b
 	WORD $0x6eb6e43e // fcmgt v30.4s, v1.4s, v22.4s
 	WORD $0x6e761c3e // bsl v30.16b, v1.16b, v22.16b
 	WORD $0x6eb2e43f // fcmgt v31.4s, v1.4s, v18.4s
 	WORD $0x6e721c3f // bsl v31.16b, v1.16b, v18.16b
 	WORD $0x4e23e673 // fcmeq v19.4s, v19.4s, v3.4s
-	WORD $0x4e731d8c // bic v12.16b, v12.16b, v19.16b
+	WORD $0x4e731def // bic v15.16b, v15.16b, v19.16b
 	WORD $0x4e23e610 // fcmeq v16.4s, v16.4s, v3.4s
-	WORD $0x4e701e31 // bic v17.16b, v17.16b, v16.16b
+	WORD $0x4e701f18 // bic v24.16b, v24.16b, v16.16b
 	WORD $0x4e23e6d6 // fcmeq v22.4s, v22.4s, v3.4s
 	WORD $0x4e761fde // bic v30.16b, v30.16b, v22.16b
 	WORD $0x4e23e652 // fcmeq v18.4s, v18.4s, v3.4s
 	WORD $0x4e721fff // bic v31.16b, v31.16b, v18.16b
+	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
 	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
 	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
 	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
 	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
 	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
-	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x4eb486f7 // add v23.4s, v23.4s, v20.4s
-	WORD $0x4ebb86b5 // add v21.4s, v21.4s, v27.4s
-	WORD $0x4ebc858c // add v12.4s, v12.4s, v28.4s
-	WORD $0x4ebd8631 // add v17.4s, v17.4s, v29.4s
-	WORD $0x4eae87de // add v30.4s, v30.4s, v14.4s
-	WORD $0x4eaf87ff // add v31.4s, v31.4s, v15.4s
-	WORD $0x4ead875a // add v26.4s, v26.4s, v13.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x4eac86f7 // add v23.4s, v23.4s, v12.4s
+	WORD $0x4eb186b5 // add v21.4s, v21.4s, v17.4s
+	WORD $0x4eb485ef // add v15.4s, v15.4s, v20.4s
+	WORD $0x4ebb8718 // add v24.4s, v24.4s, v27.4s
+	WORD $0x4ebc87de // add v30.4s, v30.4s, v28.4s
+	WORD $0x4ebd87ff // add v31.4s, v31.4s, v29.4s
+	WORD $0x4ead8739 // add v25.4s, v25.4s, v13.4s
+	WORD $0x4eba85ce // add v14.4s, v14.4s, v26.4s
 	WORD $0x4e556af7 // trn2 v23.8h, v23.8h, v21.8h
-	WORD $0x4e51698c // trn2 v12.8h, v12.8h, v17.8h
+	WORD $0x4e5869ef // trn2 v15.8h, v15.8h, v24.8h
 	WORD $0x4e5f6bde // trn2 v30.8h, v30.8h, v31.8h
-	WORD $0x4e586b5a // trn2 v26.8h, v26.8h, v24.8h
+	WORD $0x4e4e6b39 // trn2 v25.8h, v25.8h, v14.8h
 	FMOVQ F23, 0(R7)
-	FMOVQ F12, 0(R8)
+	FMOVQ F15, 0(R8)
 	FMOVQ F30, 0(R9)
-	FMOVQ F26, 0(R5)
-	FMOVQ 288(R4), F12
+	FMOVQ F25, 0(R5)
+	FMOVQ 272(R4), F12
 	WORD $0x4eac8400 // add v0.4s, v0.4s, v12.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
@@ -5330,7 +5340,7 @@ TEXT ·neonAmsgradBFloat16BFloat16Cast(SB), 0, $208-24
 	LSR $1, R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -5491,7 +5501,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $288-24
+TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $272-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -5502,9 +5512,9 @@ TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $288-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-288(SP), R4
+	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -5531,42 +5541,46 @@ TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $288-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 144(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 160(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 256(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 160(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 176(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 240(R4)
 	FMOVQ 160(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 224(R4), F2
+	FMOVQ 208(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -5575,118 +5589,115 @@ TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $288-24
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
 	FMOVQ 128(R4), F10
-	FMOVQ 176(R4), F11
+	FMOVQ 144(R4), F11
 	FMOVQ 192(R4), F12
-	FMOVQ 208(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 144(R4), F15
+	FMOVQ 224(R4), F13
 	B test
 
 loop:
-	FMOVQ 0(R6), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6e23de32 // fmul v18.4s, v17.4s, v3.4s
-	WORD $0x6e23de13 // fmul v19.4s, v16.4s, v3.4s
-	FMOVQ 0(R8), F20
-	WORD $0x6e24de55 // fmul v21.4s, v18.4s, v4.4s
-	WORD $0x6e24de76 // fmul v22.4s, v19.4s, v4.4s
-	WORD $0x4f305697 // shl v23.4s, v20.4s, #16
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
-	WORD $0x6e32deb5 // fmul v21.4s, v21.4s, v18.4s
-	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
-	WORD $0x6e33ded6 // fmul v22.4s, v22.4s, v19.4s
-	WORD $0x4e35d6f7 // fadd v23.4s, v23.4s, v21.4s
-	FMOVQ 0(R9), F21
-	WORD $0x4e36d694 // fadd v20.4s, v20.4s, v22.4s
-	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x6eb7e6d8 // fcmgt v24.4s, v22.4s, v23.4s
-	WORD $0x6e771ed8 // bsl v24.16b, v22.16b, v23.16b
-	WORD $0x6eb4e6b9 // fcmgt v25.4s, v21.4s, v20.4s
-	WORD $0x6e741eb9 // bsl v25.16b, v21.16b, v20.16b
-	WORD $0x4e36e6da // fcmeq v26.4s, v22.4s, v22.4s
-	WORD $0x6e761f1a // bsl v26.16b, v24.16b, v22.16b
-	WORD $0x4e35e6b6 // fcmeq v22.4s, v21.4s, v21.4s
-	WORD $0x6e751f36 // bsl v22.16b, v25.16b, v21.16b
-	WORD $0x6ea1fb55 // fsqrt v21.4s, v26.4s
-	WORD $0x6ea1fad8 // fsqrt v24.4s, v22.4s
-	FMOVQ 0(R7), F25
-	WORD $0x4f30573b // shl v27.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x6e26df7b // fmul v27.4s, v27.4s, v6.4s
-	WORD $0x6e27de52 // fmul v18.4s, v18.4s, v7.4s
-	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
-	WORD $0x6e27de73 // fmul v19.4s, v19.4s, v7.4s
-	WORD $0x4e32d77b // fadd v27.4s, v27.4s, v18.4s
-	WORD $0x4e33d739 // fadd v25.4s, v25.4s, v19.4s
-	WORD $0x6e2adf72 // fmul v18.4s, v27.4s, v10.4s
-	FMOVQ 0(R5), F19
-	WORD $0x6e2adf3c // fmul v28.4s, v25.4s, v10.4s
-	WORD $0x4eaf841d // add v29.4s, v0.4s, v15.4s
-	WORD $0x4f30567e // shl v30.4s, v19.4s, #16
+	FMOVQ 0(R6), F14
+	WORD $0x4f3055cf // shl v15.4s, v14.4s, #16
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x6e23ddf0 // fmul v16.4s, v15.4s, v3.4s
+	WORD $0x6e23ddd1 // fmul v17.4s, v14.4s, v3.4s
+	FMOVQ 0(R8), F18
+	WORD $0x6e24de13 // fmul v19.4s, v16.4s, v4.4s
+	WORD $0x6e24de34 // fmul v20.4s, v17.4s, v4.4s
+	WORD $0x4f305655 // shl v21.4s, v18.4s, #16
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
+	WORD $0x6e30de73 // fmul v19.4s, v19.4s, v16.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x6e31de94 // fmul v20.4s, v20.4s, v17.4s
+	WORD $0x4e33d6b5 // fadd v21.4s, v21.4s, v19.4s
+	FMOVQ 0(R9), F19
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	WORD $0x4f305674 // shl v20.4s, v19.4s, #16
 	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
-	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
-	WORD $0x6e301fbd // eor v29.16b, v29.16b, v16.16b
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
-	WORD $0x6e28df18 // fmul v24.4s, v24.4s, v8.4s
-	WORD $0x6e2bdfde // fmul v30.4s, v30.4s, v11.4s
-	WORD $0x4e29d6b5 // fadd v21.4s, v21.4s, v9.4s
-	WORD $0x4e29d718 // fadd v24.4s, v24.4s, v9.4s
-	WORD $0x6e2bde73 // fmul v19.4s, v19.4s, v11.4s
-	WORD $0x6e35fe52 // fdiv v18.4s, v18.4s, v21.4s
-	WORD $0x6e38ff9c // fdiv v28.4s, v28.4s, v24.4s
-	WORD $0x4eac9e31 // mul v17.4s, v17.4s, v12.4s
-	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
-	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
-	WORD $0x6f3107b5 // ushr v21.4s, v29.4s, #15
-	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
-	WORD $0x6e351fbd // eor v29.16b, v29.16b, v21.16b
-	WORD $0x6e3b1e30 // eor v16.16b, v17.16b, v27.16b
-	WORD $0x6e391fb5 // eor v21.16b, v29.16b, v25.16b
-	WORD $0x6e371e38 // eor v24.16b, v17.16b, v23.16b
-	WORD $0x6e341fbf // eor v31.16b, v29.16b, v20.16b
-	WORD $0x4eb2d7de // fsub v30.4s, v30.4s, v18.4s
-	WORD $0x4ebcd673 // fsub v19.4s, v19.4s, v28.4s
-	WORD $0x6e3a1e32 // eor v18.16b, v17.16b, v26.16b
-	WORD $0x6e361fbc // eor v28.16b, v29.16b, v22.16b
-	WORD $0x6e3e1e31 // eor v17.16b, v17.16b, v30.16b
-	WORD $0x6e331fbd // eor v29.16b, v29.16b, v19.16b
-	WORD $0x4ead9e10 // mul v16.4s, v16.4s, v13.4s
-	WORD $0x4ead9eb5 // mul v21.4s, v21.4s, v13.4s
-	WORD $0x4ea29f18 // mul v24.4s, v24.4s, v2.4s
+	WORD $0x6eb5e696 // fcmgt v22.4s, v20.4s, v21.4s
+	WORD $0x6e751e96 // bsl v22.16b, v20.16b, v21.16b
+	WORD $0x6eb2e677 // fcmgt v23.4s, v19.4s, v18.4s
+	WORD $0x6e721e77 // bsl v23.16b, v19.16b, v18.16b
+	WORD $0x4e34e698 // fcmeq v24.4s, v20.4s, v20.4s
+	WORD $0x6e741ed8 // bsl v24.16b, v22.16b, v20.16b
+	WORD $0x4e33e674 // fcmeq v20.4s, v19.4s, v19.4s
+	WORD $0x6e731ef4 // bsl v20.16b, v23.16b, v19.16b
+	WORD $0x6ea1fb13 // fsqrt v19.4s, v24.4s
+	WORD $0x6ea1fa96 // fsqrt v22.4s, v20.4s
+	FMOVQ 0(R7), F23
+	WORD $0x4f3056f9 // shl v25.4s, v23.4s, #16
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6e26def7 // fmul v23.4s, v23.4s, v6.4s
+	WORD $0x6e27de31 // fmul v17.4s, v17.4s, v7.4s
+	WORD $0x4e30d739 // fadd v25.4s, v25.4s, v16.4s
+	FMOVQ 0(R5), F16
+	WORD $0x4e31d6f7 // fadd v23.4s, v23.4s, v17.4s
+	WORD $0x6e2adf31 // fmul v17.4s, v25.4s, v10.4s
+	WORD $0x4f30561a // shl v26.4s, v16.4s, #16
+	WORD $0x6e2adefb // fmul v27.4s, v23.4s, v10.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e2bdf5a // fmul v26.4s, v26.4s, v11.4s
+	WORD $0x6e2bde10 // fmul v16.4s, v16.4s, v11.4s
+	FMOVQ 176(R4), F28
+	WORD $0x4ebc841c // add v28.4s, v0.4s, v28.4s
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e2f1c0f // eor v15.16b, v0.16b, v15.16b
+	WORD $0x4e29d673 // fadd v19.4s, v19.4s, v9.4s
+	WORD $0x4e29d6d6 // fadd v22.4s, v22.4s, v9.4s
+	WORD $0x6e2e1f9c // eor v28.16b, v28.16b, v14.16b
+	WORD $0x6e33fe31 // fdiv v17.4s, v17.4s, v19.4s
+	WORD $0x6e36ff7b // fdiv v27.4s, v27.4s, v22.4s
+	WORD $0x6f3105ee // ushr v14.4s, v15.4s, #15
+	WORD $0x6f310793 // ushr v19.4s, v28.4s, #15
+	WORD $0x6e2e1def // eor v15.16b, v15.16b, v14.16b
+	WORD $0x6e331f9c // eor v28.16b, v28.16b, v19.16b
+	WORD $0x6e391dee // eor v14.16b, v15.16b, v25.16b
+	WORD $0x6e371f93 // eor v19.16b, v28.16b, v23.16b
+	WORD $0x6e351df6 // eor v22.16b, v15.16b, v21.16b
+	WORD $0x6e321f9d // eor v29.16b, v28.16b, v18.16b
+	WORD $0x6e381dfe // eor v30.16b, v15.16b, v24.16b
+	WORD $0x6e341f9f // eor v31.16b, v28.16b, v20.16b
+	WORD $0x4eac9dce // mul v14.4s, v14.4s, v12.4s
+	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
+	WORD $0x4eb1d75a // fsub v26.4s, v26.4s, v17.4s
+	WORD $0x4ebbd610 // fsub v16.4s, v16.4s, v27.4s
+	WORD $0x4ea29ed6 // mul v22.4s, v22.4s, v2.4s
+	WORD $0x6e3a1def // eor v15.16b, v15.16b, v26.16b
+	WORD $0x6e301f9c // eor v28.16b, v28.16b, v16.16b
+	WORD $0x4ea29fbd // mul v29.4s, v29.4s, v2.4s
+	WORD $0x4ea29fde // mul v30.4s, v30.4s, v2.4s
 	WORD $0x4ea29fff // mul v31.4s, v31.4s, v2.4s
-	WORD $0x4ea29e52 // mul v18.4s, v18.4s, v2.4s
-	WORD $0x4ea29f9c // mul v28.4s, v28.4s, v2.4s
-	WORD $0x4eae9e31 // mul v17.4s, v17.4s, v14.4s
-	WORD $0x4eae9fbd // mul v29.4s, v29.4s, v14.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6f3006b5 // ushr v21.4s, v21.4s, #16
-	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
-	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x4ead9def // mul v15.4s, v15.4s, v13.4s
+	WORD $0x4ead9f9c // mul v28.4s, v28.4s, v13.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x6f3006d6 // ushr v22.4s, v22.4s, #16
 	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
-	WORD $0x4eb0877b // add v27.4s, v27.4s, v16.4s
-	WORD $0x4eb58739 // add v25.4s, v25.4s, v21.4s
-	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
+	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x6f3007ff // ushr v31.4s, v31.4s, #16
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x6f30079c // ushr v28.4s, v28.4s, #16
+	WORD $0x4eae8739 // add v25.4s, v25.4s, v14.4s
+	WORD $0x4eb386f7 // add v23.4s, v23.4s, v19.4s
+	WORD $0x4eb686b5 // add v21.4s, v21.4s, v22.4s
+	WORD $0x4ebd8652 // add v18.4s, v18.4s, v29.4s
+	WORD $0x4ebe8718 // add v24.4s, v24.4s, v30.4s
 	WORD $0x4ebf8694 // add v20.4s, v20.4s, v31.4s
-	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
-	WORD $0x4ebc86d6 // add v22.4s, v22.4s, v28.4s
-	WORD $0x4eb187de // add v30.4s, v30.4s, v17.4s
-	WORD $0x4ebd8673 // add v19.4s, v19.4s, v29.4s
-	WORD $0x4e596b7b // trn2 v27.8h, v27.8h, v25.8h
-	WORD $0x4e546af7 // trn2 v23.8h, v23.8h, v20.8h
-	WORD $0x4e566b5a // trn2 v26.8h, v26.8h, v22.8h
-	WORD $0x4e536bde // trn2 v30.8h, v30.8h, v19.8h
-	FMOVQ F27, 0(R7)
-	FMOVQ F23, 0(R8)
-	FMOVQ F26, 0(R9)
-	FMOVQ F30, 0(R5)
-	FMOVQ 256(R4), F16
-	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	WORD $0x4eaf875a // add v26.4s, v26.4s, v15.4s
+	WORD $0x4ebc8610 // add v16.4s, v16.4s, v28.4s
+	WORD $0x4e576b39 // trn2 v25.8h, v25.8h, v23.8h
+	WORD $0x4e526ab5 // trn2 v21.8h, v21.8h, v18.8h
+	WORD $0x4e546b18 // trn2 v24.8h, v24.8h, v20.8h
+	WORD $0x4e506b5a // trn2 v26.8h, v26.8h, v16.8h
+	FMOVQ F25, 0(R7)
+	FMOVQ F21, 0(R8)
+	FMOVQ F24, 0(R9)
+	FMOVQ F26, 0(R5)
+	FMOVQ 240(R4), F14
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -6083,7 +6094,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxBFloat16Float32Stochastic(SB), 0, $240-24
+TEXT ·neonAdamaxBFloat16Float32Stochastic(SB), 0, $224-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6092,7 +6103,7 @@ TEXT ·neonAdamaxBFloat16Float32Stochastic(SB), 0, $240-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-240(SP), R4
+	MOVD $slots-224(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -6112,136 +6123,137 @@ TEXT ·neonAdamaxBFloat16Float32Stochastic(SB), 0, $240-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 96(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 128(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 144(R4)
 	MOVD $constants<>+24(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
+	FMOVQ F0, 160(R4)
 	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 192(R4)
+	FMOVQ F0, 176(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 208(R4)
-	FMOVQ 96(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 192(R4)
+	FMOVQ 128(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
 	FMOVQ 32(R4), F3
 	FMOVQ 48(R4), F4
 	FMOVQ 64(R4), F5
 	FMOVQ 80(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 144(R4), F8
+	FMOVQ 96(R4), F7
+	FMOVQ 112(R4), F8
 	FMOVQ 160(R4), F9
 	FMOVQ 176(R4), F10
-	FMOVQ 192(R4), F11
-	FMOVQ 112(R4), F12
-	FMOVQ 208(R4), F13
+	FMOVQ 144(R4), F11
+	FMOVQ 192(R4), F12
 	B test
 
 loop:
-	FMOVD 0(R6), F14
+	FMOVD 0(R6), F13
+	WORD $0x2e6139ad // shll v13.4s, v13.4h, #16
+	FMOVD 8(R6), F14
 	WORD $0x2e6139ce // shll v14.4s, v14.4h, #16
-	FMOVD 8(R6), F15
-	WORD $0x2e6139ef // shll v15.4s, v15.4h, #16
+	WORD $0x6e21ddaf // fmul v15.4s, v13.4s, v1.4s
 	WORD $0x6e21ddd0 // fmul v16.4s, v14.4s, v1.4s
-	WORD $0x6e21ddf1 // fmul v17.4s, v15.4s, v1.4s
-	FMOVQ 0(R7), F18
-	FMOVQ 16(R7), F19
+	FMOVQ 0(R7), F17
+	FMOVQ 16(R7), F18
+	WORD $0x6e22de31 // fmul v17.4s, v17.4s, v2.4s
 	WORD $0x6e22de52 // fmul v18.4s, v18.4s, v2.4s
-	WORD $0x6e22de73 // fmul v19.4s, v19.4s, v2.4s
+	WORD $0x6e23ddf3 // fmul v19.4s, v15.4s, v3.4s
 	WORD $0x6e23de14 // fmul v20.4s, v16.4s, v3.4s
-	WORD $0x6e23de35 // fmul v21.4s, v17.4s, v3.4s
-	FMOVQ 0(R8), F22
-	FMOVQ 16(R8), F23
+	FMOVQ 0(R8), F21
+	FMOVQ 16(R8), F22
+	WORD $0x4ea0f9ef // fabs v15.4s, v15.4s
 	WORD $0x4ea0fa10 // fabs v16.4s, v16.4s
-	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
+	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
 	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
-	WORD $0x6e24def7 // fmul v23.4s, v23.4s, v4.4s
+	WORD $0x4e25d5ef // fadd v15.4s, v15.4s, v5.4s
 	WORD $0x4e25d610 // fadd v16.4s, v16.4s, v5.4s
-	WORD $0x4e25d631 // fadd v17.4s, v17.4s, v5.4s
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
 	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
-	WORD $0x4e35d673 // fadd v19.4s, v19.4s, v21.4s
-	WORD $0x4eac8414 // add v20.4s, v0.4s, v12.4s
-	WORD $0x6eb0e6d5 // fcmgt v21.4s, v22.4s, v16.4s
-	WORD $0x6e701ed5 // bsl v21.16b, v22.16b, v16.16b
-	WORD $0x6eb1e6f0 // fcmgt v16.4s, v23.4s, v17.4s
-	WORD $0x6e711ef0 // bsl v16.16b, v23.16b, v17.16b
-	WORD $0x6e26de51 // fmul v17.4s, v18.4s, v6.4s
-	WORD $0x6e26de78 // fmul v24.4s, v19.4s, v6.4s
-	WORD $0x4e36e6d9 // fcmeq v25.4s, v22.4s, v22.4s
-	WORD $0x6e761eb9 // bsl v25.16b, v21.16b, v22.16b
-	WORD $0x4e37e6f5 // fcmeq v21.4s, v23.4s, v23.4s
-	WORD $0x6e771e15 // bsl v21.16b, v16.16b, v23.16b
-	FMOVD 0(R5), F16
-	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
-	FMOVD 8(R5), F22
-	WORD $0x2e613ad6 // shll v22.4s, v22.4h, #16
-	WORD $0x6e39fe31 // fdiv v17.4s, v17.4s, v25.4s
+	FMOVD 0(R5), F19
+	WORD $0x2e613a73 // shll v19.4s, v19.4h, #16
+	FMOVD 8(R5), F20
+	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
+	WORD $0x6eafe6b7 // fcmgt v23.4s, v21.4s, v15.4s
+	WORD $0x6e6f1eb7 // bsl v23.16b, v21.16b, v15.16b
+	WORD $0x6eb0e6cf // fcmgt v15.4s, v22.4s, v16.4s
+	WORD $0x6e701ecf // bsl v15.16b, v22.16b, v16.16b
+	WORD $0x6e26de30 // fmul v16.4s, v17.4s, v6.4s
+	WORD $0x6e26de58 // fmul v24.4s, v18.4s, v6.4s
+	WORD $0x4e35e6b9 // fcmeq v25.4s, v21.4s, v21.4s
+	WORD $0x6e751ef9 // bsl v25.16b, v23.16b, v21.16b
+	WORD $0x4e36e6d5 // fcmeq v21.4s, v22.4s, v22.4s
+	WORD $0x6e761df5 // bsl v21.16b, v15.16b, v22.16b
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x6e28de94 // fmul v20.4s, v20.4s, v8.4s
+	WORD $0x6e39fe10 // fdiv v16.4s, v16.4s, v25.4s
 	WORD $0x6e35ff18 // fdiv v24.4s, v24.4s, v21.4s
-	WORD $0x6e2e1c0e // eor v14.16b, v0.16b, v14.16b
-	WORD $0x6e2f1e94 // eor v20.16b, v20.16b, v15.16b
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
-	WORD $0x4ea99dce // mul v14.4s, v14.4s, v9.4s
-	WORD $0x4ea99e94 // mul v20.4s, v20.4s, v9.4s
-	FMOVQ F18, 0(R7)
-	FMOVQ F19, 16(R7)
+	WORD $0x4eab840f // add v15.4s, v0.4s, v11.4s
+	WORD $0x6e2d1c0d // eor v13.16b, v0.16b, v13.16b
+	WORD $0x6e2e1def // eor v15.16b, v15.16b, v14.16b
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6f3105f6 // ushr v22.4s, v15.4s, #15
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e361def // eor v15.16b, v15.16b, v22.16b
+	FMOVQ F17, 0(R7)
+	FMOVQ F18, 16(R7)
 	FMOVQ F25, 0(R8)
 	FMOVQ F21, 16(R8)
-	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
-	WORD $0x6f310692 // ushr v18.4s, v20.4s, #15
-	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
-	WORD $0x6e321e94 // eor v20.16b, v20.16b, v18.16b
 	WORD $0x4e27e739 // fcmeq v25.4s, v25.4s, v7.4s
-	WORD $0x4e791e31 // bic v17.16b, v17.16b, v25.16b
+	WORD $0x4e791e10 // bic v16.16b, v16.16b, v25.16b
 	WORD $0x4e27e6b5 // fcmeq v21.4s, v21.4s, v7.4s
 	WORD $0x4e751f18 // bic v24.16b, v24.16b, v21.16b
-	WORD $0x4eb1d610 // fsub v16.4s, v16.4s, v17.4s
-	WORD $0x4eb8d6d6 // fsub v22.4s, v22.4s, v24.4s
-	WORD $0x6e301dce // eor v14.16b, v14.16b, v16.16b
-	WORD $0x6e361e94 // eor v20.16b, v20.16b, v22.16b
-	WORD $0x4eaa9dce // mul v14.4s, v14.4s, v10.4s
-	WORD $0x4eaa9e94 // mul v20.4s, v20.4s, v10.4s
-	WORD $0x4e30e60f // fcmeq v15.4s, v16.4s, v16.4s
-	WORD $0x6e6b1e0f // bsl v15.16b, v16.16b, v11.16b
-	WORD $0x4e36e6d0 // fcmeq v16.4s, v22.4s, v22.4s
-	WORD $0x6e6b1ed0 // bsl v16.16b, v22.16b, v11.16b
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
-	WORD $0x4eb48610 // add v16.4s, v16.4s, v20.4s
+	WORD $0x4eb0d673 // fsub v19.4s, v19.4s, v16.4s
+	WORD $0x4eb8d694 // fsub v20.4s, v20.4s, v24.4s
+	WORD $0x6e331dad // eor v13.16b, v13.16b, v19.16b
+	WORD $0x6e341def // eor v15.16b, v15.16b, v20.16b
+	WORD $0x4ea99dad // mul v13.4s, v13.4s, v9.4s
+	WORD $0x4ea99def // mul v15.4s, v15.4s, v9.4s
+	WORD $0x4e33e66e // fcmeq v14.4s, v19.4s, v19.4s
+	WORD $0x6e6a1e6e // bsl v14.16b, v19.16b, v10.16b
+	WORD $0x4e34e690 // fcmeq v16.4s, v20.4s, v20.4s
+	WORD $0x6e6a1e90 // bsl v16.16b, v20.16b, v10.16b
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
 	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
+	WORD $0x4ead85ce // add v14.4s, v14.4s, v13.4s
+	WORD $0x4eaf8610 // add v16.4s, v16.4s, v15.4s
+	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
 	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x0e6129ef // xtn v15.4h, v15.4s
-	FMOVD F15, 0(R5)
+	WORD $0x0e6129ce // xtn v14.4h, v14.4s
+	FMOVD F14, 0(R5)
 	WORD $0x0e612a10 // xtn v16.4h, v16.4s
 	FMOVD F16, 8(R5)
-	WORD $0x4ead8400 // add v0.4s, v0.4s, v13.4s
+	WORD $0x4eac8400 // add v0.4s, v0.4s, v12.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -6257,7 +6269,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
+TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $272-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -6266,7 +6278,7 @@ TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
 	MOVD 24(R0), R8
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-288(SP), R4
+	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
 	MOVWU 0(R1), R3
 	VDUP R3, V0.S4
@@ -6286,29 +6298,36 @@ TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
 	MOVWU 68(R1), R3
 	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 72(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 96(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 112(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 128(R4)
 	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVD $constants<>+24(SB), R3
@@ -6323,14 +6342,11 @@ TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 240(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 256(R4)
-	FMOVQ 96(R4), F0
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 240(R4)
+	FMOVQ 128(R4), F0
 	FMOVQ 192(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 16(R4), F3
@@ -6338,110 +6354,105 @@ TEXT ·neonAdamaxFloat16Float32Stochastic(SB), 0, $288-24
 	FMOVQ 48(R4), F5
 	FMOVQ 64(R4), F6
 	FMOVQ 80(R4), F7
-	FMOVQ 128(R4), F8
-	FMOVQ 144(R4), F9
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
 	FMOVQ 160(R4), F10
 	FMOVQ 176(R4), F11
 	FMOVQ 208(R4), F12
 	FMOVQ 224(R4), F13
-	FMOVQ 240(R4), F14
-	FMOVQ 112(R4), F15
-	FMOVQ 256(R4), F16
+	FMOVQ 144(R4), F14
+	FMOVQ 240(R4), F15
 	B test
 
 loop:
-	FMOVD 0(R6), F17
-	FMOVD 8(R6), F18
+	FMOVD 0(R6), F16
+	FMOVD 8(R6), F17
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	FMOVQ 0(R7), F19
-	FMOVQ 16(R7), F20
+	FMOVQ 0(R7), F18
+	FMOVQ 16(R7), F19
+	WORD $0x6e23de52 // fmul v18.4s, v18.4s, v3.4s
 	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
-	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
-	FMOVQ 0(R8), F21
-	FMOVQ 16(R8), F22
+	FMOVQ 0(R8), F20
+	FMOVQ 16(R8), F21
+	WORD $0x6e25de94 // fmul v20.4s, v20.4s, v5.4s
 	WORD $0x6e25deb5 // fmul v21.4s, v21.4s, v5.4s
-	WORD $0x6e25ded6 // fmul v22.4s, v22.4s, v5.4s
-	FMOVD 0(R5), F23
-	FMOVD 8(R5), F24
+	FMOVD 0(R5), F22
+	FMOVD 8(R5), F23
+	WORD $0x6e22de18 // fmul v24.4s, v16.4s, v2.4s
 	WORD $0x6e22de39 // fmul v25.4s, v17.4s, v2.4s
-	WORD $0x6e22de5a // fmul v26.4s, v18.4s, v2.4s
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
 	WORD $0x0e217af7 // fcvtl v23.4s, v23.4h
-	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
-	WORD $0x4eaf841b // add v27.4s, v0.4s, v15.4s
+	WORD $0x4eae841a // add v26.4s, v0.4s, v14.4s
+	WORD $0x6e24df1b // fmul v27.4s, v24.4s, v4.4s
 	WORD $0x6e24df3c // fmul v28.4s, v25.4s, v4.4s
-	WORD $0x6e24df5d // fmul v29.4s, v26.4s, v4.4s
+	WORD $0x4ea0fb18 // fabs v24.4s, v24.4s
 	WORD $0x4ea0fb39 // fabs v25.4s, v25.4s
-	WORD $0x4ea0fb5a // fabs v26.4s, v26.4s
+	WORD $0x4e26d718 // fadd v24.4s, v24.4s, v6.4s
 	WORD $0x4e26d739 // fadd v25.4s, v25.4s, v6.4s
-	WORD $0x4e26d75a // fadd v26.4s, v26.4s, v6.4s
+	WORD $0x4e3bd652 // fadd v18.4s, v18.4s, v27.4s
 	WORD $0x4e3cd673 // fadd v19.4s, v19.4s, v28.4s
-	WORD $0x4e3dd694 // fadd v20.4s, v20.4s, v29.4s
-	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
-	WORD $0x6e321f7b // eor v27.16b, v27.16b, v18.16b
-	WORD $0x6eb9e6b2 // fcmgt v18.4s, v21.4s, v25.4s
-	WORD $0x6e791eb2 // bsl v18.16b, v21.16b, v25.16b
-	WORD $0x6ebae6d9 // fcmgt v25.4s, v22.4s, v26.4s
-	WORD $0x6e7a1ed9 // bsl v25.16b, v22.16b, v26.16b
-	WORD $0x6e27de7a // fmul v26.4s, v19.4s, v7.4s
-	WORD $0x6e27de9c // fmul v28.4s, v20.4s, v7.4s
-	WORD $0x4e35e6bd // fcmeq v29.4s, v21.4s, v21.4s
-	WORD $0x6e751e5d // bsl v29.16b, v18.16b, v21.16b
-	WORD $0x4e36e6d2 // fcmeq v18.4s, v22.4s, v22.4s
-	WORD $0x6e761f32 // bsl v18.16b, v25.16b, v22.16b
-	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
-	WORD $0x6e29df18 // fmul v24.4s, v24.4s, v9.4s
-	WORD $0x6e3dff5a // fdiv v26.4s, v26.4s, v29.4s
-	WORD $0x6e32ff9c // fdiv v28.4s, v28.4s, v18.4s
-	WORD $0x4eaa9e31 // mul v17.4s, v17.4s, v10.4s
-	WORD $0x4eaa9f7b // mul v27.4s, v27.4s, v10.4s
-	FMOVQ F19, 0(R7)
-	FMOVQ F20, 16(R7)
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x6e28def7 // fmul v23.4s, v23.4s, v8.4s
+	WORD $0x6eb8e69b // fcmgt v27.4s, v20.4s, v24.4s
+	WORD $0x6e781e9b // bsl v27.16b, v20.16b, v24.16b
+	WORD $0x6eb9e6b8 // fcmgt v24.4s, v21.4s, v25.4s
+	WORD $0x6e791eb8 // bsl v24.16b, v21.16b, v25.16b
+	WORD $0x6e27de59 // fmul v25.4s, v18.4s, v7.4s
+	WORD $0x6e27de7c // fmul v28.4s, v19.4s, v7.4s
+	WORD $0x4e34e69d // fcmeq v29.4s, v20.4s, v20.4s
+	WORD $0x6e741f7d // bsl v29.16b, v27.16b, v20.16b
+	WORD $0x4e35e6b4 // fcmeq v20.4s, v21.4s, v21.4s
+	WORD $0x6e751f14 // bsl v20.16b, v24.16b, v21.16b
+	WORD $0x6e301c10 // eor v16.16b, v0.16b, v16.16b
+	WORD $0x6e311f5a // eor v26.16b, v26.16b, v17.16b
+	WORD $0x6e3dff39 // fdiv v25.4s, v25.4s, v29.4s
+	WORD $0x6e34ff9c // fdiv v28.4s, v28.4s, v20.4s
+	WORD $0x6f310611 // ushr v17.4s, v16.4s, #15
+	WORD $0x6f310755 // ushr v21.4s, v26.4s, #15
+	WORD $0x6e311e10 // eor v16.16b, v16.16b, v17.16b
+	WORD $0x6e351f5a // eor v26.16b, v26.16b, v21.16b
+	FMOVQ F18, 0(R7)
+	FMOVQ F19, 16(R7)
 	FMOVQ F29, 0(R8)
-	FMOVQ F18, 16(R8)
-	WORD $0x6f310633 // ushr v19.4s, v17.4s, #15
-	WORD $0x6f310774 // ushr v20.4s, v27.4s, #15
-	WORD $0x6e331e31 // eor v17.16b, v17.16b, v19.16b
-	WORD $0x6e341f7b // eor v27.16b, v27.16b, v20.16b
-	WORD $0x4e28e7bd // fcmeq v29.4s, v29.4s, v8.4s
-	WORD $0x4e7d1f5a // bic v26.16b, v26.16b, v29.16b
-	WORD $0x4e28e652 // fcmeq v18.4s, v18.4s, v8.4s
-	WORD $0x4e721f9c // bic v28.16b, v28.16b, v18.16b
-	WORD $0x4ebad6f7 // fsub v23.4s, v23.4s, v26.4s
-	WORD $0x4ebcd718 // fsub v24.4s, v24.4s, v28.4s
-	WORD $0x6e371e31 // eor v17.16b, v17.16b, v23.16b
-	WORD $0x6e381f7b // eor v27.16b, v27.16b, v24.16b
+	FMOVQ F20, 16(R8)
+	WORD $0x4e29e7bd // fcmeq v29.4s, v29.4s, v9.4s
+	WORD $0x4e7d1f39 // bic v25.16b, v25.16b, v29.16b
+	WORD $0x4e29e694 // fcmeq v20.4s, v20.4s, v9.4s
+	WORD $0x4e741f9c // bic v28.16b, v28.16b, v20.16b
+	WORD $0x4eb9d6d6 // fsub v22.4s, v22.4s, v25.4s
+	WORD $0x4ebcd6f7 // fsub v23.4s, v23.4s, v28.4s
+	WORD $0x4ea0fad1 // fabs v17.4s, v22.4s
 	WORD $0x4ea0faf2 // fabs v18.4s, v23.4s
-	WORD $0x4ea0fb13 // fabs v19.4s, v24.4s
-	WORD $0x4eab9e31 // mul v17.4s, v17.4s, v11.4s
-	WORD $0x4eab9f7b // mul v27.4s, v27.4s, v11.4s
+	WORD $0x6e361e10 // eor v16.16b, v16.16b, v22.16b
+	WORD $0x6e371f5a // eor v26.16b, v26.16b, v23.16b
+	WORD $0x4eaa6e31 // smin v17.4s, v17.4s, v10.4s
+	WORD $0x4eaa6e52 // smin v18.4s, v18.4s, v10.4s
+	WORD $0x4eab9e10 // mul v16.4s, v16.4s, v11.4s
+	WORD $0x4eab9f5a // mul v26.4s, v26.4s, v11.4s
+	WORD $0x6eb1e433 // fcmgt v19.4s, v1.4s, v17.4s
+	WORD $0x4e331c33 // and v19.16b, v1.16b, v19.16b
 	WORD $0x6eb2e434 // fcmgt v20.4s, v1.4s, v18.4s
 	WORD $0x4e341c34 // and v20.16b, v1.16b, v20.16b
-	WORD $0x6eb3e435 // fcmgt v21.4s, v1.4s, v19.4s
-	WORD $0x4e351c35 // and v21.16b, v1.16b, v21.16b
-	WORD $0x4e2e1ef7 // and v23.16b, v23.16b, v14.16b
-	WORD $0x4e2e1f18 // and v24.16b, v24.16b, v14.16b
-	WORD $0x4e34d656 // fadd v22.4s, v18.4s, v20.4s
-	WORD $0x4e35d679 // fadd v25.4s, v19.4s, v21.4s
-	WORD $0x6f2d0631 // ushr v17.4s, v17.4s, #19
-	WORD $0x6f2d077b // ushr v27.4s, v27.4s, #19
-	WORD $0x4eb186d6 // add v22.4s, v22.4s, v17.4s
-	WORD $0x4ebb8739 // add v25.4s, v25.4s, v27.4s
-	WORD $0x4e2c1ed6 // and v22.16b, v22.16b, v12.16b
-	WORD $0x4e2c1f39 // and v25.16b, v25.16b, v12.16b
-	WORD $0x4eb4d6d6 // fsub v22.4s, v22.4s, v20.4s
-	WORD $0x4eb5d739 // fsub v25.4s, v25.4s, v21.4s
-	WORD $0x6eb2e5b1 // fcmgt v17.4s, v13.4s, v18.4s
-	WORD $0x6e721ed1 // bsl v17.16b, v22.16b, v18.16b
-	WORD $0x6eb3e5b2 // fcmgt v18.4s, v13.4s, v19.4s
-	WORD $0x6e731f32 // bsl v18.16b, v25.16b, v19.16b
-	WORD $0x4eb71e31 // orr v17.16b, v17.16b, v23.16b
-	WORD $0x4eb81e52 // orr v18.16b, v18.16b, v24.16b
+	WORD $0x4e2d1ed6 // and v22.16b, v22.16b, v13.16b
+	WORD $0x4e2d1ef7 // and v23.16b, v23.16b, v13.16b
+	WORD $0x4e33d631 // fadd v17.4s, v17.4s, v19.4s
+	WORD $0x4e34d652 // fadd v18.4s, v18.4s, v20.4s
+	WORD $0x6f2d0610 // ushr v16.4s, v16.4s, #19
+	WORD $0x6f2d075a // ushr v26.4s, v26.4s, #19
+	WORD $0x4eb08631 // add v17.4s, v17.4s, v16.4s
+	WORD $0x4eba8652 // add v18.4s, v18.4s, v26.4s
+	WORD $0x4e2c1e31 // and v17.16b, v17.16b, v12.16b
+	WORD $0x4e2c1e52 // and v18.16b, v18.16b, v12.16b
+	WORD $0x4eb3d631 // fsub v17.4s, v17.4s, v19.4s
+	WORD $0x4eb4d652 // fsub v18.4s, v18.4s, v20.4s
+	WORD $0x4eb61e31 // orr v17.16b, v17.16b, v22.16b
+	WORD $0x4eb71e52 // orr v18.16b, v18.16b, v23.16b
 	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
 	WORD $0x0e216a52 // fcvtn v18.4h, v18.4s
 	FMOVD F17, 0(R5)
 	FMOVD F18, 8(R5)
-	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -6502,10 +6513,10 @@ TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
 	FMOVQ 0(R4), F0
@@ -6662,31 +6673,31 @@ TEXT ·neonAdamaxFloat16Float32Compensated(SB), 0, $272-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 176(R4)
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 192(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 208(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 224(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 240(R4)
 	FMOVQ 128(R4), F0
@@ -6882,16 +6893,16 @@ TEXT ·neonAdamaxFloat16Float16Nearest(SB), 0, $208-24
 	MOVWU 36(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 160(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 176(R4)
 	FMOVQ 80(R4), F0
@@ -7036,7 +7047,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	LSR $1, R2
 	MOVD $slots-208(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -7063,7 +7074,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Nearest(SB), 0, $208-24
 	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	MOVD $constants<>+8(SB), R3
@@ -7184,7 +7195,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $288-24
+TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $272-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -7194,9 +7205,9 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $288-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-288(SP), R4
+	MOVD $slots-272(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -7220,45 +7231,49 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $288-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 144(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 160(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
-	MOVD $constants<>+96(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 240(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 256(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 144(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 160(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+92(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 224(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 240(R4)
 	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
-	FMOVQ 240(R4), F2
+	FMOVQ 224(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
 	FMOVQ 48(R4), F5
@@ -7266,108 +7281,105 @@ TEXT ·neonAdamaxBFloat16BFloat16Stochastic(SB), 0, $288-24
 	FMOVQ 80(R4), F7
 	FMOVQ 96(R4), F8
 	FMOVQ 112(R4), F9
-	FMOVQ 160(R4), F10
+	FMOVQ 128(R4), F10
 	FMOVQ 176(R4), F11
 	FMOVQ 192(R4), F12
 	FMOVQ 208(R4), F13
-	FMOVQ 224(R4), F14
-	FMOVQ 128(R4), F15
-	FMOVQ 256(R4), F16
+	FMOVQ 160(R4), F14
+	FMOVQ 240(R4), F15
 	B test
 
 loop:
-	FMOVQ 0(R6), F17
-	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
-	WORD $0x4e211e31 // and v17.16b, v17.16b, v1.16b
-	WORD $0x6e23de53 // fmul v19.4s, v18.4s, v3.4s
-	WORD $0x6e23de34 // fmul v20.4s, v17.4s, v3.4s
-	FMOVQ 0(R7), F21
-	WORD $0x4f3056b6 // shl v22.4s, v21.4s, #16
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x6e24ded6 // fmul v22.4s, v22.4s, v4.4s
-	WORD $0x6e25de77 // fmul v23.4s, v19.4s, v5.4s
+	FMOVQ 0(R6), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x6e23de32 // fmul v18.4s, v17.4s, v3.4s
+	WORD $0x6e23de13 // fmul v19.4s, v16.4s, v3.4s
+	FMOVQ 0(R7), F20
+	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
 	WORD $0x6e24deb5 // fmul v21.4s, v21.4s, v4.4s
-	WORD $0x6e25de98 // fmul v24.4s, v20.4s, v5.4s
-	FMOVQ 0(R8), F25
-	WORD $0x4f30573a // shl v26.4s, v25.4s, #16
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
-	WORD $0x4ea0fa94 // fabs v20.4s, v20.4s
-	WORD $0x6e26df5a // fmul v26.4s, v26.4s, v6.4s
-	WORD $0x4e27d673 // fadd v19.4s, v19.4s, v7.4s
-	WORD $0x4e37d6d6 // fadd v22.4s, v22.4s, v23.4s
-	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
-	WORD $0x4e27d694 // fadd v20.4s, v20.4s, v7.4s
-	WORD $0x4e38d6b5 // fadd v21.4s, v21.4s, v24.4s
-	WORD $0x6eb3e757 // fcmgt v23.4s, v26.4s, v19.4s
-	WORD $0x6e731f57 // bsl v23.16b, v26.16b, v19.16b
-	WORD $0x6e28ded3 // fmul v19.4s, v22.4s, v8.4s
-	WORD $0x6eb4e738 // fcmgt v24.4s, v25.4s, v20.4s
-	WORD $0x6e741f38 // bsl v24.16b, v25.16b, v20.16b
-	WORD $0x6e28deb4 // fmul v20.4s, v21.4s, v8.4s
-	WORD $0x4e3ae75b // fcmeq v27.4s, v26.4s, v26.4s
-	WORD $0x6e7a1efb // bsl v27.16b, v23.16b, v26.16b
-	WORD $0x4e39e737 // fcmeq v23.4s, v25.4s, v25.4s
-	WORD $0x6e791f17 // bsl v23.16b, v24.16b, v25.16b
-	WORD $0x6e3bfe73 // fdiv v19.4s, v19.4s, v27.4s
-	WORD $0x6e37fe94 // fdiv v20.4s, v20.4s, v23.4s
-	FMOVQ 0(R5), F24
-	WORD $0x4eaf8419 // add v25.4s, v0.4s, v15.4s
-	WORD $0x4f30571a // shl v26.4s, v24.4s, #16
+	WORD $0x6e25de56 // fmul v22.4s, v18.4s, v5.4s
+	WORD $0x6e24de94 // fmul v20.4s, v20.4s, v4.4s
+	WORD $0x6e25de77 // fmul v23.4s, v19.4s, v5.4s
+	FMOVQ 0(R8), F24
+	WORD $0x4f305719 // shl v25.4s, v24.4s, #16
 	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
-	WORD $0x6e321c12 // eor v18.16b, v0.16b, v18.16b
-	WORD $0x6e311f39 // eor v25.16b, v25.16b, v17.16b
-	WORD $0x6e2adf5a // fmul v26.4s, v26.4s, v10.4s
+	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
+	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
+	WORD $0x6e26df39 // fmul v25.4s, v25.4s, v6.4s
+	WORD $0x4e27d652 // fadd v18.4s, v18.4s, v7.4s
+	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
+	WORD $0x6e26df18 // fmul v24.4s, v24.4s, v6.4s
+	WORD $0x4e27d673 // fadd v19.4s, v19.4s, v7.4s
+	WORD $0x4e37d694 // fadd v20.4s, v20.4s, v23.4s
+	WORD $0x6eb2e736 // fcmgt v22.4s, v25.4s, v18.4s
+	WORD $0x6e721f36 // bsl v22.16b, v25.16b, v18.16b
+	WORD $0x6e28deb2 // fmul v18.4s, v21.4s, v8.4s
+	WORD $0x6eb3e717 // fcmgt v23.4s, v24.4s, v19.4s
+	WORD $0x6e731f17 // bsl v23.16b, v24.16b, v19.16b
+	WORD $0x6e28de93 // fmul v19.4s, v20.4s, v8.4s
+	WORD $0x4e39e73a // fcmeq v26.4s, v25.4s, v25.4s
+	WORD $0x6e791eda // bsl v26.16b, v22.16b, v25.16b
+	WORD $0x4e38e716 // fcmeq v22.4s, v24.4s, v24.4s
+	WORD $0x6e781ef6 // bsl v22.16b, v23.16b, v24.16b
+	WORD $0x6e3afe52 // fdiv v18.4s, v18.4s, v26.4s
+	WORD $0x6e36fe73 // fdiv v19.4s, v19.4s, v22.4s
+	FMOVQ 0(R5), F23
+	WORD $0x4f3056f8 // shl v24.4s, v23.4s, #16
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
 	WORD $0x6e2adf18 // fmul v24.4s, v24.4s, v10.4s
-	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
-	WORD $0x4eab9f39 // mul v25.4s, v25.4s, v11.4s
-	WORD $0x6ebbe451 // fcmgt v17.4s, v2.4s, v27.4s
-	WORD $0x6e7b1c51 // bsl v17.16b, v2.16b, v27.16b
-	WORD $0x4e29e77c // fcmeq v28.4s, v27.4s, v9.4s
+	WORD $0x6e2adef7 // fmul v23.4s, v23.4s, v10.4s
+	WORD $0x4eae8419 // add v25.4s, v0.4s, v14.4s
+	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
+	WORD $0x6e301f39 // eor v25.16b, v25.16b, v16.16b
+	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
+	WORD $0x6f31073b // ushr v27.4s, v25.4s, #15
+	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
+	WORD $0x4e29e750 // fcmeq v16.4s, v26.4s, v9.4s
+	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
+	WORD $0x4e29e6dc // fcmeq v28.4s, v22.4s, v9.4s
 	WORD $0x4e7c1e73 // bic v19.16b, v19.16b, v28.16b
-	WORD $0x4e29e6fd // fcmeq v29.4s, v23.4s, v9.4s
-	WORD $0x4e7d1e94 // bic v20.16b, v20.16b, v29.16b
-	WORD $0x4eb3d75a // fsub v26.4s, v26.4s, v19.4s
-	WORD $0x4eb4d718 // fsub v24.4s, v24.4s, v20.4s
-	WORD $0x6f310653 // ushr v19.4s, v18.4s, #15
-	WORD $0x6f310734 // ushr v20.4s, v25.4s, #15
-	WORD $0x6e331e52 // eor v18.16b, v18.16b, v19.16b
-	WORD $0x6e341f39 // eor v25.16b, v25.16b, v20.16b
-	WORD $0x6e361e53 // eor v19.16b, v18.16b, v22.16b
-	WORD $0x6e351f34 // eor v20.16b, v25.16b, v21.16b
-	WORD $0x6e3b1e5b // eor v27.16b, v18.16b, v27.16b
-	WORD $0x6e371f3e // eor v30.16b, v25.16b, v23.16b
-	WORD $0x6e3a1e52 // eor v18.16b, v18.16b, v26.16b
-	WORD $0x6e381f39 // eor v25.16b, v25.16b, v24.16b
-	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
-	WORD $0x4eac9e94 // mul v20.4s, v20.4s, v12.4s
-	WORD $0x4ead9f7b // mul v27.4s, v27.4s, v13.4s
-	WORD $0x4ead9fde // mul v30.4s, v30.4s, v13.4s
-	WORD $0x4eae9e52 // mul v18.4s, v18.4s, v14.4s
-	WORD $0x4eae9f39 // mul v25.4s, v25.4s, v14.4s
-	WORD $0x6eb7e45f // fcmgt v31.4s, v2.4s, v23.4s
-	WORD $0x6e771c5f // bsl v31.16b, v2.16b, v23.16b
-	WORD $0x4e7c1e31 // bic v17.16b, v17.16b, v28.16b
-	WORD $0x4e7d1fff // bic v31.16b, v31.16b, v29.16b
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x6f300694 // ushr v20.4s, v20.4s, #16
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
-	WORD $0x6f3007de // ushr v30.4s, v30.4s, #16
+	WORD $0x4eb2d718 // fsub v24.4s, v24.4s, v18.4s
+	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
+	WORD $0x6e3b1f39 // eor v25.16b, v25.16b, v27.16b
+	WORD $0x6e351e32 // eor v18.16b, v17.16b, v21.16b
+	WORD $0x6e341f33 // eor v19.16b, v25.16b, v20.16b
+	WORD $0x6e3a1e3b // eor v27.16b, v17.16b, v26.16b
+	WORD $0x6e361f3d // eor v29.16b, v25.16b, v22.16b
+	WORD $0x6e381e31 // eor v17.16b, v17.16b, v24.16b
+	WORD $0x6e371f39 // eor v25.16b, v25.16b, v23.16b
+	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
+	WORD $0x4eab9e73 // mul v19.4s, v19.4s, v11.4s
+	WORD $0x4eac9f7b // mul v27.4s, v27.4s, v12.4s
+	WORD $0x4eac9fbd // mul v29.4s, v29.4s, v12.4s
+	WORD $0x4ead9e31 // mul v17.4s, v17.4s, v13.4s
+	WORD $0x4ead9f39 // mul v25.4s, v25.4s, v13.4s
+	WORD $0x6ebae45e // fcmgt v30.4s, v2.4s, v26.4s
+	WORD $0x6e7a1c5e // bsl v30.16b, v2.16b, v26.16b
+	WORD $0x6eb6e45a // fcmgt v26.4s, v2.4s, v22.4s
+	WORD $0x6e761c5a // bsl v26.16b, v2.16b, v22.16b
+	WORD $0x4e701fde // bic v30.16b, v30.16b, v16.16b
+	WORD $0x4e7c1f5a // bic v26.16b, v26.16b, v28.16b
 	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
+	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x6f3007bd // ushr v29.4s, v29.4s, #16
+	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
 	WORD $0x6f300739 // ushr v25.4s, v25.4s, #16
-	WORD $0x4eb386d6 // add v22.4s, v22.4s, v19.4s
-	WORD $0x4eb486b5 // add v21.4s, v21.4s, v20.4s
-	WORD $0x4ebb8631 // add v17.4s, v17.4s, v27.4s
-	WORD $0x4ebe87ff // add v31.4s, v31.4s, v30.4s
-	WORD $0x4eb2875a // add v26.4s, v26.4s, v18.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
-	WORD $0x4e556ad6 // trn2 v22.8h, v22.8h, v21.8h
-	WORD $0x4e5f6a31 // trn2 v17.8h, v17.8h, v31.8h
-	WORD $0x4e586b5a // trn2 v26.8h, v26.8h, v24.8h
-	FMOVQ F22, 0(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F26, 0(R5)
-	WORD $0x4eb08400 // add v0.4s, v0.4s, v16.4s
+	WORD $0x4eb286b5 // add v21.4s, v21.4s, v18.4s
+	WORD $0x4eb38694 // add v20.4s, v20.4s, v19.4s
+	WORD $0x4ebb87de // add v30.4s, v30.4s, v27.4s
+	WORD $0x4ebd875a // add v26.4s, v26.4s, v29.4s
+	WORD $0x4eb18718 // add v24.4s, v24.4s, v17.4s
+	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
+	WORD $0x4e546ab5 // trn2 v21.8h, v21.8h, v20.8h
+	WORD $0x4e5a6bde // trn2 v30.8h, v30.8h, v26.8h
+	WORD $0x4e576b18 // trn2 v24.8h, v24.8h, v23.8h
+	FMOVQ F21, 0(R7)
+	FMOVQ F30, 0(R8)
+	FMOVQ F24, 0(R5)
+	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -7518,7 +7530,7 @@ TEXT ·neonAdamaxBFloat16BFloat16Cast(SB), 0, $192-24
 	LSR $1, R2
 	MOVD $slots-192(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -7656,7 +7668,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $272-24
+TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $256-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -7666,9 +7678,9 @@ TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $272-24
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSR $1, R2
-	MOVD $slots-272(SP), R4
+	MOVD $slots-256(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
 	MOVWU 0(R1), R3
@@ -7692,39 +7704,43 @@ TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $272-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVWU 72(R1), R3
+	MOVWU 8(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 128(R4)
 	MOVWU 68(R1), R3
-	VDUP R3, V1.S4
+	VDUP R3, V0.S4
 	MOVWU 64(R1), R3
-	VDUP R3, V2.S4
-	WORD $0x4ea28421 // add v1.4s, v1.4s, v2.4s
-	WORD $0x4ea08400 // add v0.4s, v0.4s, v0.4s
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
-	WORD $0x4ea18442 // add v2.4s, v2.4s, v1.4s
-	FMOVQ F2, 144(R4)
-	MOVWU 8(R1), R3
 	VDUP R3, V1.S4
-	FMOVQ F1, 160(R4)
-	MOVD $constants<>+20(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 176(R4)
-	MOVD $constants<>+100(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 192(R4)
-	MOVD $constants<>+104(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 208(R4)
-	MOVD $constants<>+24(SB), R3
-	VLD1R (R3), [V1.S4]
-	FMOVQ F1, 224(R4)
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	MOVD $constants<>+16(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
-	FMOVQ F0, 240(R4)
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 144(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 160(R4)
+	MOVD $constants<>+100(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	MOVD $constants<>+104(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 192(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 208(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 224(R4)
 	FMOVQ 144(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
@@ -7734,102 +7750,99 @@ TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $272-24
 	FMOVQ 80(R4), F6
 	FMOVQ 96(R4), F7
 	FMOVQ 112(R4), F8
-	FMOVQ 160(R4), F9
+	FMOVQ 128(R4), F9
 	FMOVQ 176(R4), F10
 	FMOVQ 192(R4), F11
 	FMOVQ 208(R4), F12
-	FMOVQ 224(R4), F13
-	FMOVQ 128(R4), F14
-	FMOVQ 240(R4), F15
+	FMOVQ 160(R4), F13
+	FMOVQ 224(R4), F14
 	B test
 
 loop:
-	FMOVQ 0(R6), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
-	WORD $0x6e22de32 // fmul v18.4s, v17.4s, v2.4s
-	WORD $0x6e22de13 // fmul v19.4s, v16.4s, v2.4s
-	FMOVQ 0(R7), F20
-	WORD $0x4f305695 // shl v21.4s, v20.4s, #16
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6e23deb5 // fmul v21.4s, v21.4s, v3.4s
-	WORD $0x6e24de56 // fmul v22.4s, v18.4s, v4.4s
+	FMOVQ 0(R6), F15
+	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x6e22de11 // fmul v17.4s, v16.4s, v2.4s
+	WORD $0x6e22ddf2 // fmul v18.4s, v15.4s, v2.4s
+	FMOVQ 0(R7), F19
+	WORD $0x4f305674 // shl v20.4s, v19.4s, #16
+	WORD $0x4e211e73 // and v19.16b, v19.16b, v1.16b
 	WORD $0x6e23de94 // fmul v20.4s, v20.4s, v3.4s
-	WORD $0x6e24de77 // fmul v23.4s, v19.4s, v4.4s
-	FMOVQ 0(R8), F24
-	WORD $0x4f305719 // shl v25.4s, v24.4s, #16
-	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
-	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
-	WORD $0x4ea0fa73 // fabs v19.4s, v19.4s
-	WORD $0x6e25df39 // fmul v25.4s, v25.4s, v5.4s
-	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
-	WORD $0x4e36d6b5 // fadd v21.4s, v21.4s, v22.4s
-	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
-	WORD $0x4e26d673 // fadd v19.4s, v19.4s, v6.4s
-	WORD $0x4e37d694 // fadd v20.4s, v20.4s, v23.4s
-	WORD $0x6eb2e736 // fcmgt v22.4s, v25.4s, v18.4s
-	WORD $0x6e721f36 // bsl v22.16b, v25.16b, v18.16b
-	WORD $0x6e27deb2 // fmul v18.4s, v21.4s, v7.4s
-	WORD $0x6eb3e717 // fcmgt v23.4s, v24.4s, v19.4s
-	WORD $0x6e731f17 // bsl v23.16b, v24.16b, v19.16b
-	WORD $0x6e27de93 // fmul v19.4s, v20.4s, v7.4s
-	WORD $0x4e39e73a // fcmeq v26.4s, v25.4s, v25.4s
-	WORD $0x6e791eda // bsl v26.16b, v22.16b, v25.16b
-	WORD $0x4e38e716 // fcmeq v22.4s, v24.4s, v24.4s
-	WORD $0x6e781ef6 // bsl v22.16b, v23.16b, v24.16b
-	WORD $0x6e3afe52 // fdiv v18.4s, v18.4s, v26.4s
-	WORD $0x6e36fe73 // fdiv v19.4s, v19.4s, v22.4s
-	FMOVQ 0(R5), F23
-	WORD $0x4eae8418 // add v24.4s, v0.4s, v14.4s
-	WORD $0x4f3056f9 // shl v25.4s, v23.4s, #16
+	WORD $0x6e24de35 // fmul v21.4s, v17.4s, v4.4s
+	WORD $0x6e23de73 // fmul v19.4s, v19.4s, v3.4s
+	WORD $0x6e24de56 // fmul v22.4s, v18.4s, v4.4s
+	FMOVQ 0(R8), F23
+	WORD $0x4f3056f8 // shl v24.4s, v23.4s, #16
 	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6e311c11 // eor v17.16b, v0.16b, v17.16b
-	WORD $0x6e301f18 // eor v24.16b, v24.16b, v16.16b
-	WORD $0x6e29df39 // fmul v25.4s, v25.4s, v9.4s
+	WORD $0x4ea0fa31 // fabs v17.4s, v17.4s
+	WORD $0x4ea0fa52 // fabs v18.4s, v18.4s
+	WORD $0x6e25df18 // fmul v24.4s, v24.4s, v5.4s
+	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
+	WORD $0x4e35d694 // fadd v20.4s, v20.4s, v21.4s
+	WORD $0x6e25def7 // fmul v23.4s, v23.4s, v5.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x4e36d673 // fadd v19.4s, v19.4s, v22.4s
+	WORD $0x6eb1e715 // fcmgt v21.4s, v24.4s, v17.4s
+	WORD $0x6e711f15 // bsl v21.16b, v24.16b, v17.16b
+	WORD $0x6e27de91 // fmul v17.4s, v20.4s, v7.4s
+	WORD $0x6eb2e6f6 // fcmgt v22.4s, v23.4s, v18.4s
+	WORD $0x6e721ef6 // bsl v22.16b, v23.16b, v18.16b
+	WORD $0x6e27de72 // fmul v18.4s, v19.4s, v7.4s
+	WORD $0x4e38e719 // fcmeq v25.4s, v24.4s, v24.4s
+	WORD $0x6e781eb9 // bsl v25.16b, v21.16b, v24.16b
+	WORD $0x4e37e6f5 // fcmeq v21.4s, v23.4s, v23.4s
+	WORD $0x6e771ed5 // bsl v21.16b, v22.16b, v23.16b
+	WORD $0x6e39fe31 // fdiv v17.4s, v17.4s, v25.4s
+	WORD $0x6e35fe52 // fdiv v18.4s, v18.4s, v21.4s
+	FMOVQ 0(R5), F22
+	WORD $0x4f3056d7 // shl v23.4s, v22.4s, #16
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
 	WORD $0x6e29def7 // fmul v23.4s, v23.4s, v9.4s
+	WORD $0x6e29ded6 // fmul v22.4s, v22.4s, v9.4s
+	WORD $0x4ead8418 // add v24.4s, v0.4s, v13.4s
+	WORD $0x6e301c10 // eor v16.16b, v0.16b, v16.16b
+	WORD $0x6e2f1f18 // eor v24.16b, v24.16b, v15.16b
+	WORD $0x6f31060f // ushr v15.4s, v16.4s, #15
+	WORD $0x6f31071a // ushr v26.4s, v24.4s, #15
+	WORD $0x6e2f1e10 // eor v16.16b, v16.16b, v15.16b
+	WORD $0x4e28e72f // fcmeq v15.4s, v25.4s, v8.4s
+	WORD $0x4e6f1e31 // bic v17.16b, v17.16b, v15.16b
+	WORD $0x4e28e6af // fcmeq v15.4s, v21.4s, v8.4s
+	WORD $0x4e6f1e52 // bic v18.16b, v18.16b, v15.16b
+	WORD $0x4eb1d6f7 // fsub v23.4s, v23.4s, v17.4s
+	WORD $0x4eb2d6d6 // fsub v22.4s, v22.4s, v18.4s
+	WORD $0x6e3a1f18 // eor v24.16b, v24.16b, v26.16b
+	WORD $0x6e341e0f // eor v15.16b, v16.16b, v20.16b
+	WORD $0x6e331f11 // eor v17.16b, v24.16b, v19.16b
+	WORD $0x6e391e12 // eor v18.16b, v16.16b, v25.16b
+	WORD $0x6e351f1a // eor v26.16b, v24.16b, v21.16b
+	WORD $0x6e371e10 // eor v16.16b, v16.16b, v23.16b
+	WORD $0x6e361f18 // eor v24.16b, v24.16b, v22.16b
+	WORD $0x4eaa9def // mul v15.4s, v15.4s, v10.4s
 	WORD $0x4eaa9e31 // mul v17.4s, v17.4s, v10.4s
-	WORD $0x4eaa9f18 // mul v24.4s, v24.4s, v10.4s
-	WORD $0x4e28e750 // fcmeq v16.4s, v26.4s, v8.4s
-	WORD $0x4e701e52 // bic v18.16b, v18.16b, v16.16b
-	WORD $0x4e28e6d0 // fcmeq v16.4s, v22.4s, v8.4s
-	WORD $0x4e701e73 // bic v19.16b, v19.16b, v16.16b
-	WORD $0x4eb2d739 // fsub v25.4s, v25.4s, v18.4s
-	WORD $0x4eb3d6f7 // fsub v23.4s, v23.4s, v19.4s
-	WORD $0x6f310630 // ushr v16.4s, v17.4s, #15
-	WORD $0x6f310712 // ushr v18.4s, v24.4s, #15
-	WORD $0x6e301e31 // eor v17.16b, v17.16b, v16.16b
-	WORD $0x6e321f18 // eor v24.16b, v24.16b, v18.16b
-	WORD $0x6e351e30 // eor v16.16b, v17.16b, v21.16b
-	WORD $0x6e341f12 // eor v18.16b, v24.16b, v20.16b
-	WORD $0x6e3a1e33 // eor v19.16b, v17.16b, v26.16b
-	WORD $0x6e361f1b // eor v27.16b, v24.16b, v22.16b
-	WORD $0x6e391e31 // eor v17.16b, v17.16b, v25.16b
-	WORD $0x6e371f18 // eor v24.16b, v24.16b, v23.16b
-	WORD $0x4eab9e10 // mul v16.4s, v16.4s, v11.4s
 	WORD $0x4eab9e52 // mul v18.4s, v18.4s, v11.4s
-	WORD $0x4eac9e73 // mul v19.4s, v19.4s, v12.4s
-	WORD $0x4eac9f7b // mul v27.4s, v27.4s, v12.4s
-	WORD $0x4ead9e31 // mul v17.4s, v17.4s, v13.4s
-	WORD $0x4ead9f18 // mul v24.4s, v24.4s, v13.4s
-	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
-	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
-	WORD $0x6f300673 // ushr v19.4s, v19.4s, #16
-	WORD $0x6f30077b // ushr v27.4s, v27.4s, #16
+	WORD $0x4eab9f5a // mul v26.4s, v26.4s, v11.4s
+	WORD $0x4eac9e10 // mul v16.4s, v16.4s, v12.4s
+	WORD $0x4eac9f18 // mul v24.4s, v24.4s, v12.4s
+	WORD $0x6f3005ef // ushr v15.4s, v15.4s, #16
 	WORD $0x6f300631 // ushr v17.4s, v17.4s, #16
+	WORD $0x6f300652 // ushr v18.4s, v18.4s, #16
+	WORD $0x6f30075a // ushr v26.4s, v26.4s, #16
+	WORD $0x6f300610 // ushr v16.4s, v16.4s, #16
 	WORD $0x6f300718 // ushr v24.4s, v24.4s, #16
-	WORD $0x4eb086b5 // add v21.4s, v21.4s, v16.4s
-	WORD $0x4eb28694 // add v20.4s, v20.4s, v18.4s
-	WORD $0x4eb3875a // add v26.4s, v26.4s, v19.4s
-	WORD $0x4ebb86d6 // add v22.4s, v22.4s, v27.4s
-	WORD $0x4eb18739 // add v25.4s, v25.4s, v17.4s
-	WORD $0x4eb886f7 // add v23.4s, v23.4s, v24.4s
-	WORD $0x4e546ab5 // trn2 v21.8h, v21.8h, v20.8h
-	WORD $0x4e566b5a // trn2 v26.8h, v26.8h, v22.8h
-	WORD $0x4e576b39 // trn2 v25.8h, v25.8h, v23.8h
-	FMOVQ F21, 0(R7)
-	FMOVQ F26, 0(R8)
-	FMOVQ F25, 0(R5)
-	WORD $0x4eaf8400 // add v0.4s, v0.4s, v15.4s
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4eb18673 // add v19.4s, v19.4s, v17.4s
+	WORD $0x4eb28739 // add v25.4s, v25.4s, v18.4s
+	WORD $0x4eba86b5 // add v21.4s, v21.4s, v26.4s
+	WORD $0x4eb086f7 // add v23.4s, v23.4s, v16.4s
+	WORD $0x4eb886d6 // add v22.4s, v22.4s, v24.4s
+	WORD $0x4e536a94 // trn2 v20.8h, v20.8h, v19.8h
+	WORD $0x4e556b39 // trn2 v25.8h, v25.8h, v21.8h
+	WORD $0x4e566af7 // trn2 v23.8h, v23.8h, v22.8h
+	FMOVQ F20, 0(R7)
+	FMOVQ F25, 0(R8)
+	FMOVQ F23, 0(R5)
+	WORD $0x4eae8400 // add v0.4s, v0.4s, v14.4s
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -8722,12 +8735,12 @@ TEXT ·neonRmspropCenteredFloat32Float32Nearest(SB), 0, $176-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 112(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
@@ -8859,12 +8872,12 @@ TEXT ·neonRmspropCenteredMomentumFloat32Float32Nearest(SB), 0, $192-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
@@ -9142,7 +9155,7 @@ TEXT ·neonRadamFloat32Float32Nearest(SB), 0, $208-24
 	FMOVQ F3, 128(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
@@ -9372,7 +9385,7 @@ TEXT ·neonAsgdFloat32Float32Nearest(SB), 0, $128-24
 	FMOVQ F3, 64(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4e20e421 // fcmeq v1.4s, v1.4s, v0.4s
 	FMOVQ F1, 96(R4)
@@ -9462,7 +9475,7 @@ TEXT ·neonRpropFloat32Float32Nearest(SB), 0, $128-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
 	FMOVQ 80(R4), F0
@@ -9588,7 +9601,7 @@ TEXT ·neonAdamwScheduleFreeFloat32Float32Nearest(SB), 0, $192-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
@@ -9694,7 +9707,7 @@ TEXT ·neonScheduleFreeSwitchFloat32Float32Nearest(SB), 0, $48-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V1.S4]
 	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
 	WORD $0x6e611c02 // bsl v2.16b, v0.16b, v1.16b
@@ -10509,7 +10522,7 @@ TEXT ·neonLionBySignBitFloat32Float32Nearest(SB), 0, $176-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V1.S4]
 	FMOVQ F1, 112(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V2.S4]
 	FMOVQ F2, 128(R4)
 	WORD $0x4ea0d421 // fsub v1.4s, v1.4s, v0.4s
@@ -11566,12 +11579,12 @@ TEXT ·neonRmspropCenteredRow(SB), 0, $176-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 112(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 144(R4)
 	FMOVQ 0(R4), F0
@@ -11699,12 +11712,12 @@ TEXT ·neonRmspropCenteredMomentumRow(SB), 0, $192-24
 	VLD1R (R3), [V2.S4]
 	WORD $0x6ea0e442 // fcmgt v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 128(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	WORD $0x6e601c22 // bsl v2.16b, v1.16b, v0.16b
 	FMOVQ F2, 144(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	FMOVQ 0(R4), F0
@@ -11973,7 +11986,7 @@ TEXT ·neonRadamRow(SB), 0, $208-24
 	FMOVQ F3, 128(R4)
 	WORD $0x4e22e400 // fcmeq v0.4s, v0.4s, v2.4s
 	FMOVQ F0, 144(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 160(R4)
 	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
@@ -12272,16 +12285,16 @@ TEXT ·neonJoinFloat16(SB), 0, $96-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 32(R4), F0
@@ -12352,28 +12365,28 @@ TEXT ·neonSplitFloat16(SB), 0, $144-24
 	MOVD n+16(FP), R2
 	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
-	MOVD $constants<>+68(SB), R3
+	MOVD $constants<>+64(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+56(SB), R3
+	MOVD $constants<>+52(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+60(SB), R3
+	MOVD $constants<>+56(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+64(SB), R3
+	MOVD $constants<>+60(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+72(SB), R3
+	MOVD $constants<>+68(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
-	MOVD $constants<>+76(SB), R3
+	MOVD $constants<>+72(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
 	FMOVQ 32(R4), F0
@@ -12494,7 +12507,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16Plain(SB), 0, $160-24
+TEXT ·neonStochasticFloat16Plain(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -12502,7 +12515,7 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $160-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -12512,18 +12525,25 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
 	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	MOVD $constants<>+32(SB), R3
@@ -12535,71 +12555,63 @@ TEXT ·neonStochasticFloat16Plain(SB), 0, $160-24
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 128(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 64(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
-	FMOVQ 112(R4), F6
-	FMOVQ 32(R4), F7
-	FMOVQ 128(R4), F8
+	FMOVQ 32(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	FMOVQ 0(R5), F9
-	FMOVQ 16(R5), F10
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	WORD $0x4ea7840d // add v13.4s, v0.4s, v7.4s
-	WORD $0x6e2b1c0b // eor v11.16b, v0.16b, v11.16b
-	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
-	WORD $0x4ea39d6b // mul v11.4s, v11.4s, v3.4s
-	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
-	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
-	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
-	WORD $0x6e291d6b // eor v11.16b, v11.16b, v9.16b
-	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
-	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	WORD $0x4ea0f92c // fabs v12.4s, v9.4s
-	WORD $0x4ea0f94e // fabs v14.4s, v10.4s
-	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	WORD $0x4ea6840c // add v12.4s, v0.4s, v6.4s
+	WORD $0x6e2a1c0a // eor v10.16b, v0.16b, v10.16b
+	WORD $0x6e2b1d8c // eor v12.16b, v12.16b, v11.16b
+	WORD $0x6f31054b // ushr v11.4s, v10.4s, #15
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6e2b1d4a // eor v10.16b, v10.16b, v11.16b
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e281d4a // eor v10.16b, v10.16b, v8.16b
+	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
+	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
+	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	WORD $0x4ea0f90b // fabs v11.4s, v8.4s
+	WORD $0x4ea0f92d // fabs v13.4s, v9.4s
+	WORD $0x4ea36d6b // smin v11.4s, v11.4s, v3.4s
+	WORD $0x4ea36dad // smin v13.4s, v13.4s, v3.4s
+	WORD $0x6eabe42e // fcmgt v14.4s, v1.4s, v11.4s
+	WORD $0x4e2e1c2e // and v14.16b, v1.16b, v14.16b
+	WORD $0x6eade42f // fcmgt v15.4s, v1.4s, v13.4s
 	WORD $0x4e2f1c2f // and v15.16b, v1.16b, v15.16b
-	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
-	WORD $0x4e301c30 // and v16.16b, v1.16b, v16.16b
-	WORD $0x4e2fd591 // fadd v17.4s, v12.4s, v15.4s
-	WORD $0x4e30d5d2 // fadd v18.4s, v14.4s, v16.4s
-	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
-	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
-	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
-	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
-	WORD $0x4e241e31 // and v17.16b, v17.16b, v4.16b
-	WORD $0x4e241e52 // and v18.16b, v18.16b, v4.16b
-	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
-	WORD $0x4eb0d652 // fsub v18.4s, v18.4s, v16.4s
-	WORD $0x6eace4ab // fcmgt v11.4s, v5.4s, v12.4s
-	WORD $0x6e6c1e2b // bsl v11.16b, v17.16b, v12.16b
-	WORD $0x6eaee4ac // fcmgt v12.4s, v5.4s, v14.4s
-	WORD $0x6e6e1e4c // bsl v12.16b, v18.16b, v14.16b
-	WORD $0x4e261d29 // and v9.16b, v9.16b, v6.16b
-	WORD $0x4e261d4a // and v10.16b, v10.16b, v6.16b
-	WORD $0x4ea91d6b // orr v11.16b, v11.16b, v9.16b
-	WORD $0x4eaa1d8c // orr v12.16b, v12.16b, v10.16b
+	WORD $0x4e2ed56b // fadd v11.4s, v11.4s, v14.4s
+	WORD $0x4e2fd5ad // fadd v13.4s, v13.4s, v15.4s
+	WORD $0x6f2d054a // ushr v10.4s, v10.4s, #19
+	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x4eaa856b // add v11.4s, v11.4s, v10.4s
+	WORD $0x4eac85ad // add v13.4s, v13.4s, v12.4s
+	WORD $0x4e241d6b // and v11.16b, v11.16b, v4.16b
+	WORD $0x4e241dad // and v13.16b, v13.16b, v4.16b
+	WORD $0x4eaed56b // fsub v11.4s, v11.4s, v14.4s
+	WORD $0x4eafd5ad // fsub v13.4s, v13.4s, v15.4s
+	WORD $0x4e251d08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4e251d29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4ea81d6b // orr v11.16b, v11.16b, v8.16b
+	WORD $0x4ea91dad // orr v13.16b, v13.16b, v9.16b
 	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
 	FMOVD F11, 0(R6)
-	FMOVD F12, 8(R6)
-	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
+	FMOVD F13, 8(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -12650,10 +12662,10 @@ TEXT ·neonNearestFloat16FirstMoment(SB), 0, $64-24
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	FMOVQ 0(R4), F0
@@ -12693,7 +12705,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $160-24
+TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -12701,7 +12713,7 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $160-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
+	MOVD $slots-144(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -12711,18 +12723,25 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $160-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
 	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	MOVD $constants<>+32(SB), R3
@@ -12734,71 +12753,63 @@ TEXT ·neonStochasticFloat16FirstMoment(SB), 0, $160-24
 	MOVD $constants<>+40(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 96(R4)
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 128(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 112(R4)
 	FMOVQ 16(R4), F0
 	FMOVQ 64(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 48(R4), F3
 	FMOVQ 80(R4), F4
 	FMOVQ 96(R4), F5
-	FMOVQ 112(R4), F6
-	FMOVQ 32(R4), F7
-	FMOVQ 128(R4), F8
+	FMOVQ 32(R4), F6
+	FMOVQ 112(R4), F7
 	B test
 
 loop:
-	FMOVQ 0(R5), F9
-	FMOVQ 16(R5), F10
-	FMOVQ 0(R7), F11
-	FMOVQ 16(R7), F12
-	WORD $0x4ea7840d // add v13.4s, v0.4s, v7.4s
-	WORD $0x6e2b1c0b // eor v11.16b, v0.16b, v11.16b
-	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
-	WORD $0x4ea39d6b // mul v11.4s, v11.4s, v3.4s
-	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
-	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
-	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
-	WORD $0x6e291d6b // eor v11.16b, v11.16b, v9.16b
-	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
-	WORD $0x4ea29d6b // mul v11.4s, v11.4s, v2.4s
-	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
-	WORD $0x4ea0f92c // fabs v12.4s, v9.4s
-	WORD $0x4ea0f94e // fabs v14.4s, v10.4s
-	WORD $0x6eace42f // fcmgt v15.4s, v1.4s, v12.4s
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	FMOVQ 0(R7), F10
+	FMOVQ 16(R7), F11
+	WORD $0x4ea6840c // add v12.4s, v0.4s, v6.4s
+	WORD $0x6e2a1c0a // eor v10.16b, v0.16b, v10.16b
+	WORD $0x6e2b1d8c // eor v12.16b, v12.16b, v11.16b
+	WORD $0x6f31054b // ushr v11.4s, v10.4s, #15
+	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
+	WORD $0x6e2b1d4a // eor v10.16b, v10.16b, v11.16b
+	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
+	WORD $0x6e281d4a // eor v10.16b, v10.16b, v8.16b
+	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
+	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
+	WORD $0x4ea29d8c // mul v12.4s, v12.4s, v2.4s
+	WORD $0x4ea0f90b // fabs v11.4s, v8.4s
+	WORD $0x4ea0f92d // fabs v13.4s, v9.4s
+	WORD $0x4ea36d6b // smin v11.4s, v11.4s, v3.4s
+	WORD $0x4ea36dad // smin v13.4s, v13.4s, v3.4s
+	WORD $0x6eabe42e // fcmgt v14.4s, v1.4s, v11.4s
+	WORD $0x4e2e1c2e // and v14.16b, v1.16b, v14.16b
+	WORD $0x6eade42f // fcmgt v15.4s, v1.4s, v13.4s
 	WORD $0x4e2f1c2f // and v15.16b, v1.16b, v15.16b
-	WORD $0x6eaee430 // fcmgt v16.4s, v1.4s, v14.4s
-	WORD $0x4e301c30 // and v16.16b, v1.16b, v16.16b
-	WORD $0x4e2fd591 // fadd v17.4s, v12.4s, v15.4s
-	WORD $0x4e30d5d2 // fadd v18.4s, v14.4s, v16.4s
-	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
-	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
-	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
-	WORD $0x4ead8652 // add v18.4s, v18.4s, v13.4s
-	WORD $0x4e241e31 // and v17.16b, v17.16b, v4.16b
-	WORD $0x4e241e52 // and v18.16b, v18.16b, v4.16b
-	WORD $0x4eafd631 // fsub v17.4s, v17.4s, v15.4s
-	WORD $0x4eb0d652 // fsub v18.4s, v18.4s, v16.4s
-	WORD $0x6eace4ab // fcmgt v11.4s, v5.4s, v12.4s
-	WORD $0x6e6c1e2b // bsl v11.16b, v17.16b, v12.16b
-	WORD $0x6eaee4ac // fcmgt v12.4s, v5.4s, v14.4s
-	WORD $0x6e6e1e4c // bsl v12.16b, v18.16b, v14.16b
-	WORD $0x4e261d29 // and v9.16b, v9.16b, v6.16b
-	WORD $0x4e261d4a // and v10.16b, v10.16b, v6.16b
-	WORD $0x4ea91d6b // orr v11.16b, v11.16b, v9.16b
-	WORD $0x4eaa1d8c // orr v12.16b, v12.16b, v10.16b
+	WORD $0x4e2ed56b // fadd v11.4s, v11.4s, v14.4s
+	WORD $0x4e2fd5ad // fadd v13.4s, v13.4s, v15.4s
+	WORD $0x6f2d054a // ushr v10.4s, v10.4s, #19
+	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
+	WORD $0x4eaa856b // add v11.4s, v11.4s, v10.4s
+	WORD $0x4eac85ad // add v13.4s, v13.4s, v12.4s
+	WORD $0x4e241d6b // and v11.16b, v11.16b, v4.16b
+	WORD $0x4e241dad // and v13.16b, v13.16b, v4.16b
+	WORD $0x4eaed56b // fsub v11.4s, v11.4s, v14.4s
+	WORD $0x4eafd5ad // fsub v13.4s, v13.4s, v15.4s
+	WORD $0x4e251d08 // and v8.16b, v8.16b, v5.16b
+	WORD $0x4e251d29 // and v9.16b, v9.16b, v5.16b
+	WORD $0x4ea81d6b // orr v11.16b, v11.16b, v8.16b
+	WORD $0x4ea91dad // orr v13.16b, v13.16b, v9.16b
 	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
 	FMOVD F11, 0(R6)
-	FMOVD F12, 8(R6)
-	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
+	FMOVD F13, 8(R6)
+	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -12849,13 +12860,13 @@ TEXT ·neonNearestFloat16SecondMoment(SB), 0, $80-24
 	MOVD $constants<>+32(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+84(SB), R3
+	MOVD $constants<>+80(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+88(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 0(R4), F0
@@ -12902,7 +12913,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $176-24
+TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $160-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -12910,7 +12921,7 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $176-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-176(SP), R4
+	MOVD $slots-160(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -12920,24 +12931,31 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $176-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 16(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 32(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 16(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+88(SB), R3
+	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+92(SB), R3
+	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
-	MOVD $constants<>+0(SB), R3
+	MOVD $constants<>+4(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 80(R4)
 	MOVD $constants<>+32(SB), R3
@@ -12946,74 +12964,68 @@ TEXT ·neonStochasticFloat16SecondMoment(SB), 0, $176-24
 	MOVD $constants<>+36(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 112(R4)
-	MOVD $constants<>+40(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 128(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 144(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 128(R4)
 	FMOVQ 16(R4), F0
-	FMOVQ 64(R4), F1
+	FMOVQ 48(R4), F1
 	FMOVQ 96(R4), F2
 	FMOVQ 0(R4), F3
-	FMOVQ 48(R4), F4
+	FMOVQ 64(R4), F4
 	FMOVQ 80(R4), F5
 	FMOVQ 112(R4), F6
-	FMOVQ 128(R4), F7
-	FMOVQ 32(R4), F8
-	FMOVQ 144(R4), F9
+	FMOVQ 32(R4), F7
+	FMOVQ 128(R4), F8
 	B test
 
 loop:
-	FMOVQ 0(R5), F10
-	FMOVQ 16(R5), F11
-	FMOVQ 0(R7), F12
-	FMOVQ 16(R7), F13
-	WORD $0x4ea8840e // add v14.4s, v0.4s, v8.4s
-	WORD $0x6e2c1c0c // eor v12.16b, v0.16b, v12.16b
-	WORD $0x6e2d1dce // eor v14.16b, v14.16b, v13.16b
-	WORD $0x4ea49d8c // mul v12.4s, v12.4s, v4.4s
-	WORD $0x4ea49dce // mul v14.4s, v14.4s, v4.4s
-	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
-	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
-	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
-	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
-	WORD $0x6e2a1d8c // eor v12.16b, v12.16b, v10.16b
-	WORD $0x6e2b1dce // eor v14.16b, v14.16b, v11.16b
-	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
-	WORD $0x4ea39dce // mul v14.4s, v14.4s, v3.4s
-	WORD $0x6eaae42d // fcmgt v13.4s, v1.4s, v10.4s
-	WORD $0x6e6a1c2d // bsl v13.16b, v1.16b, v10.16b
-	WORD $0x6eabe42f // fcmgt v15.4s, v1.4s, v11.4s
-	WORD $0x6e6b1c2f // bsl v15.16b, v1.16b, v11.16b
-	WORD $0x4e25e54a // fcmeq v10.4s, v10.4s, v5.4s
-	WORD $0x4e6a1dad // bic v13.16b, v13.16b, v10.16b
-	WORD $0x4e25e56b // fcmeq v11.4s, v11.4s, v5.4s
-	WORD $0x4e6b1def // bic v15.16b, v15.16b, v11.16b
-	WORD $0x6eade44a // fcmgt v10.4s, v2.4s, v13.4s
+	FMOVQ 0(R5), F9
+	FMOVQ 16(R5), F10
+	FMOVQ 0(R7), F11
+	FMOVQ 16(R7), F12
+	WORD $0x4ea7840d // add v13.4s, v0.4s, v7.4s
+	WORD $0x6e2b1c0b // eor v11.16b, v0.16b, v11.16b
+	WORD $0x6e2c1dad // eor v13.16b, v13.16b, v12.16b
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e291d6b // eor v11.16b, v11.16b, v9.16b
+	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
+	WORD $0x4ea39d6b // mul v11.4s, v11.4s, v3.4s
+	WORD $0x4ea39dad // mul v13.4s, v13.4s, v3.4s
+	WORD $0x6ea9e42c // fcmgt v12.4s, v1.4s, v9.4s
+	WORD $0x6e691c2c // bsl v12.16b, v1.16b, v9.16b
+	WORD $0x6eaae42e // fcmgt v14.4s, v1.4s, v10.4s
+	WORD $0x6e6a1c2e // bsl v14.16b, v1.16b, v10.16b
+	WORD $0x4e24e529 // fcmeq v9.4s, v9.4s, v4.4s
+	WORD $0x4e691d8c // bic v12.16b, v12.16b, v9.16b
+	WORD $0x4e24e54a // fcmeq v10.4s, v10.4s, v4.4s
+	WORD $0x4e6a1dce // bic v14.16b, v14.16b, v10.16b
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x4ea0f9ce // fabs v14.4s, v14.4s
+	WORD $0x4ea56d8c // smin v12.4s, v12.4s, v5.4s
+	WORD $0x4ea56dce // smin v14.4s, v14.4s, v5.4s
+	WORD $0x6eace449 // fcmgt v9.4s, v2.4s, v12.4s
+	WORD $0x4e291c49 // and v9.16b, v2.16b, v9.16b
+	WORD $0x6eaee44a // fcmgt v10.4s, v2.4s, v14.4s
 	WORD $0x4e2a1c4a // and v10.16b, v2.16b, v10.16b
-	WORD $0x6eafe44b // fcmgt v11.4s, v2.4s, v15.4s
-	WORD $0x4e2b1c4b // and v11.16b, v2.16b, v11.16b
-	WORD $0x4e2ad5b0 // fadd v16.4s, v13.4s, v10.4s
-	WORD $0x4e2bd5f1 // fadd v17.4s, v15.4s, v11.4s
-	WORD $0x6f2d058c // ushr v12.4s, v12.4s, #19
-	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
-	WORD $0x4eac8610 // add v16.4s, v16.4s, v12.4s
-	WORD $0x4eae8631 // add v17.4s, v17.4s, v14.4s
-	WORD $0x4e261e10 // and v16.16b, v16.16b, v6.16b
-	WORD $0x4e261e31 // and v17.16b, v17.16b, v6.16b
-	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
-	WORD $0x4eabd631 // fsub v17.4s, v17.4s, v11.4s
-	WORD $0x6eade4ea // fcmgt v10.4s, v7.4s, v13.4s
-	WORD $0x6e6d1e0a // bsl v10.16b, v16.16b, v13.16b
-	WORD $0x6eafe4eb // fcmgt v11.4s, v7.4s, v15.4s
-	WORD $0x6e6f1e2b // bsl v11.16b, v17.16b, v15.16b
-	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
-	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	FMOVD F10, 0(R6)
-	FMOVD F11, 8(R6)
-	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
+	WORD $0x4e29d58c // fadd v12.4s, v12.4s, v9.4s
+	WORD $0x4e2ad5ce // fadd v14.4s, v14.4s, v10.4s
+	WORD $0x6f2d056b // ushr v11.4s, v11.4s, #19
+	WORD $0x6f2d05ad // ushr v13.4s, v13.4s, #19
+	WORD $0x4eab858c // add v12.4s, v12.4s, v11.4s
+	WORD $0x4ead85ce // add v14.4s, v14.4s, v13.4s
+	WORD $0x4e261d8c // and v12.16b, v12.16b, v6.16b
+	WORD $0x4e261dce // and v14.16b, v14.16b, v6.16b
+	WORD $0x4ea9d58c // fsub v12.4s, v12.4s, v9.4s
+	WORD $0x4eaad5ce // fsub v14.4s, v14.4s, v10.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	FMOVD F12, 0(R6)
+	FMOVD F14, 8(R6)
+	WORD $0x4ea88400 // add v0.4s, v0.4s, v8.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -13200,10 +13212,10 @@ TEXT ·neonSplitBFloat16(SB), 0, $96-24
 	MOVD $constants<>+12(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+48(SB), R3
+	MOVD $constants<>+44(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+52(SB), R3
+	MOVD $constants<>+48(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0
@@ -13335,7 +13347,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16Plain(SB), 0, $112-24
+TEXT ·neonStochasticBFloat16Plain(SB), 0, $96-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -13343,7 +13355,7 @@ TEXT ·neonStochasticBFloat16Plain(SB), 0, $112-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-112(SP), R4
+	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -13356,65 +13368,66 @@ TEXT ·neonStochasticBFloat16Plain(SB), 0, $112-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 32(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 48(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 32(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 48(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 80(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 64(R4)
 	FMOVQ 32(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
-	FMOVQ 64(R4), F3
-	FMOVQ 48(R4), F4
-	FMOVQ 80(R4), F5
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
 	B test
 
 loop:
-	FMOVQ 0(R5), F6
-	FMOVQ 16(R5), F7
-	FMOVQ 0(R7), F8
-	FMOVQ 16(R7), F9
+	FMOVQ 0(R5), F5
+	FMOVQ 16(R5), F6
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x4e25e4a9 // fcmeq v9.4s, v5.4s, v5.4s
+	WORD $0x6e621ca9 // bsl v9.16b, v5.16b, v2.16b
 	WORD $0x4e26e4ca // fcmeq v10.4s, v6.4s, v6.4s
 	WORD $0x6e621cca // bsl v10.16b, v6.16b, v2.16b
-	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
-	WORD $0x6e621ceb // bsl v11.16b, v7.16b, v2.16b
-	WORD $0x4ea4840c // add v12.4s, v0.4s, v4.4s
-	WORD $0x6e281c08 // eor v8.16b, v0.16b, v8.16b
-	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
-	WORD $0x4ea39d08 // mul v8.4s, v8.4s, v3.4s
-	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
-	WORD $0x6f310509 // ushr v9.4s, v8.4s, #15
-	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
-	WORD $0x6e261d08 // eor v8.16b, v8.16b, v6.16b
-	WORD $0x6e271d8c // eor v12.16b, v12.16b, v7.16b
-	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
-	WORD $0x4ea19d8c // mul v12.4s, v12.4s, v1.4s
-	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
-	WORD $0x4eac856b // add v11.4s, v11.4s, v12.4s
-	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
+	WORD $0x4ea3840b // add v11.4s, v0.4s, v3.4s
+	WORD $0x6e271c07 // eor v7.16b, v0.16b, v7.16b
+	WORD $0x6e281d6b // eor v11.16b, v11.16b, v8.16b
+	WORD $0x6f3104e8 // ushr v8.4s, v7.4s, #15
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6e281ce7 // eor v7.16b, v7.16b, v8.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e251ce7 // eor v7.16b, v7.16b, v5.16b
+	WORD $0x6e261d6b // eor v11.16b, v11.16b, v6.16b
+	WORD $0x4ea19ce7 // mul v7.4s, v7.4s, v1.4s
+	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
+	WORD $0x6f3004e7 // ushr v7.4s, v7.4s, #16
 	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
+	WORD $0x4ea78529 // add v9.4s, v9.4s, v7.4s
+	WORD $0x4eab854a // add v10.4s, v10.4s, v11.4s
+	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
+	WORD $0x0e612929 // xtn v9.4h, v9.4s
+	FMOVD F9, 0(R6)
 	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	FMOVD F10, 0(R6)
-	WORD $0x0e61296b // xtn v11.4h, v11.4s
-	FMOVD F11, 8(R6)
-	WORD $0x4ea58400 // add v0.4s, v0.4s, v5.4s
+	FMOVD F10, 8(R6)
+	WORD $0x4ea48400 // add v0.4s, v0.4s, v4.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -13506,7 +13519,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $112-24
+TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $96-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -13514,7 +13527,7 @@ TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $112-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-112(SP), R4
+	MOVD $slots-96(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -13527,65 +13540,66 @@ TEXT ·neonStochasticBFloat16FirstMoment(SB), 0, $112-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 32(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 48(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 32(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 64(R4)
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 48(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 80(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 64(R4)
 	FMOVQ 32(R4), F0
 	FMOVQ 0(R4), F1
 	FMOVQ 16(R4), F2
-	FMOVQ 64(R4), F3
-	FMOVQ 48(R4), F4
-	FMOVQ 80(R4), F5
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
 	B test
 
 loop:
-	FMOVQ 0(R5), F6
-	FMOVQ 16(R5), F7
-	FMOVQ 0(R7), F8
-	FMOVQ 16(R7), F9
+	FMOVQ 0(R5), F5
+	FMOVQ 16(R5), F6
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x4e25e4a9 // fcmeq v9.4s, v5.4s, v5.4s
+	WORD $0x6e621ca9 // bsl v9.16b, v5.16b, v2.16b
 	WORD $0x4e26e4ca // fcmeq v10.4s, v6.4s, v6.4s
 	WORD $0x6e621cca // bsl v10.16b, v6.16b, v2.16b
-	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
-	WORD $0x6e621ceb // bsl v11.16b, v7.16b, v2.16b
-	WORD $0x4ea4840c // add v12.4s, v0.4s, v4.4s
-	WORD $0x6e281c08 // eor v8.16b, v0.16b, v8.16b
-	WORD $0x6e291d8c // eor v12.16b, v12.16b, v9.16b
-	WORD $0x4ea39d08 // mul v8.4s, v8.4s, v3.4s
-	WORD $0x4ea39d8c // mul v12.4s, v12.4s, v3.4s
-	WORD $0x6f310509 // ushr v9.4s, v8.4s, #15
-	WORD $0x6f31058d // ushr v13.4s, v12.4s, #15
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e2d1d8c // eor v12.16b, v12.16b, v13.16b
-	WORD $0x6e261d08 // eor v8.16b, v8.16b, v6.16b
-	WORD $0x6e271d8c // eor v12.16b, v12.16b, v7.16b
-	WORD $0x4ea19d08 // mul v8.4s, v8.4s, v1.4s
-	WORD $0x4ea19d8c // mul v12.4s, v12.4s, v1.4s
-	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
-	WORD $0x6f30058c // ushr v12.4s, v12.4s, #16
-	WORD $0x4ea8854a // add v10.4s, v10.4s, v8.4s
-	WORD $0x4eac856b // add v11.4s, v11.4s, v12.4s
-	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
+	WORD $0x4ea3840b // add v11.4s, v0.4s, v3.4s
+	WORD $0x6e271c07 // eor v7.16b, v0.16b, v7.16b
+	WORD $0x6e281d6b // eor v11.16b, v11.16b, v8.16b
+	WORD $0x6f3104e8 // ushr v8.4s, v7.4s, #15
+	WORD $0x6f31056c // ushr v12.4s, v11.4s, #15
+	WORD $0x6e281ce7 // eor v7.16b, v7.16b, v8.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e251ce7 // eor v7.16b, v7.16b, v5.16b
+	WORD $0x6e261d6b // eor v11.16b, v11.16b, v6.16b
+	WORD $0x4ea19ce7 // mul v7.4s, v7.4s, v1.4s
+	WORD $0x4ea19d6b // mul v11.4s, v11.4s, v1.4s
+	WORD $0x6f3004e7 // ushr v7.4s, v7.4s, #16
 	WORD $0x6f30056b // ushr v11.4s, v11.4s, #16
+	WORD $0x4ea78529 // add v9.4s, v9.4s, v7.4s
+	WORD $0x4eab854a // add v10.4s, v10.4s, v11.4s
+	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
+	WORD $0x0e612929 // xtn v9.4h, v9.4s
+	FMOVD F9, 0(R6)
 	WORD $0x0e61294a // xtn v10.4h, v10.4s
-	FMOVD F10, 0(R6)
-	WORD $0x0e61296b // xtn v11.4h, v11.4s
-	FMOVD F11, 8(R6)
-	WORD $0x4ea58400 // add v0.4s, v0.4s, v5.4s
+	FMOVD F10, 8(R6)
+	WORD $0x4ea48400 // add v0.4s, v0.4s, v4.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -13639,7 +13653,7 @@ TEXT ·neonNearestBFloat16SecondMoment(SB), 0, $96-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 16(R4)
-	MOVD $constants<>+96(SB), R3
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
 	MOVD $constants<>+8(SB), R3
@@ -13693,7 +13707,7 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $144-24
+TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $128-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
 	MOVD 0(R0), R5
@@ -13701,7 +13715,7 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $144-24
 	MOVD 24(R0), R7
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
+	MOVD $slots-128(SP), R4
 	MOVD ZR, R0
 	MOVWU 12(R1), R3
 	VDUP R3, V0.S4
@@ -13717,78 +13731,79 @@ TEXT ·neonStochasticBFloat16SecondMoment(SB), 0, $144-24
 	MOVWU 0(R1), R3
 	VDUP R3, V1.S4
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
-	MOVWU 8(R1), R3
-	VDUP R3, V1.S4
-	MOVD $ramps<>+0(SB), R3
-	FMOVQ (R3), F2
-	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
-	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
-	FMOVQ F2, 48(R4)
 	MOVD $constants<>+16(SB), R3
-	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c20 // mul v0.4s, v1.4s, v0.4s
-	FMOVQ F0, 64(R4)
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 8(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 48(R4)
 	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 80(R4)
-	MOVD $constants<>+96(SB), R3
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+92(SB), R3
 	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 96(R4)
+	FMOVQ F0, 80(R4)
 	MOVD $constants<>+28(SB), R3
 	VLD1R (R3), [V0.S4]
-	WORD $0x4ea09c21 // mul v1.4s, v1.4s, v0.4s
-	FMOVQ F1, 112(R4)
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 96(R4)
 	FMOVQ 48(R4), F0
-	FMOVQ 96(R4), F1
+	FMOVQ 80(R4), F1
 	FMOVQ 0(R4), F2
 	FMOVQ 16(R4), F3
 	FMOVQ 32(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 64(R4), F6
-	FMOVQ 112(R4), F7
+	FMOVQ 64(R4), F5
+	FMOVQ 96(R4), F6
 	B test
 
 loop:
-	FMOVQ 0(R5), F8
-	FMOVQ 16(R5), F9
-	FMOVQ 0(R7), F10
-	FMOVQ 16(R7), F11
+	FMOVQ 0(R5), F7
+	FMOVQ 16(R5), F8
+	FMOVQ 0(R7), F9
+	FMOVQ 16(R7), F10
+	WORD $0x4e27e4eb // fcmeq v11.4s, v7.4s, v7.4s
+	WORD $0x6e631ceb // bsl v11.16b, v7.16b, v3.16b
 	WORD $0x4e28e50c // fcmeq v12.4s, v8.4s, v8.4s
 	WORD $0x6e631d0c // bsl v12.16b, v8.16b, v3.16b
-	WORD $0x4e29e52d // fcmeq v13.4s, v9.4s, v9.4s
-	WORD $0x6e631d2d // bsl v13.16b, v9.16b, v3.16b
-	WORD $0x4ea6840e // add v14.4s, v0.4s, v6.4s
-	WORD $0x6e2a1c0a // eor v10.16b, v0.16b, v10.16b
-	WORD $0x6e2b1dce // eor v14.16b, v14.16b, v11.16b
-	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
-	WORD $0x4ea59dce // mul v14.4s, v14.4s, v5.4s
-	WORD $0x6f31054b // ushr v11.4s, v10.4s, #15
-	WORD $0x6f3105cf // ushr v15.4s, v14.4s, #15
-	WORD $0x6e2b1d4a // eor v10.16b, v10.16b, v11.16b
-	WORD $0x6e2f1dce // eor v14.16b, v14.16b, v15.16b
-	WORD $0x6e281d4a // eor v10.16b, v10.16b, v8.16b
-	WORD $0x6e291dce // eor v14.16b, v14.16b, v9.16b
-	WORD $0x4ea29d4a // mul v10.4s, v10.4s, v2.4s
-	WORD $0x4ea29dce // mul v14.4s, v14.4s, v2.4s
+	WORD $0x4ea5840d // add v13.4s, v0.4s, v5.4s
+	WORD $0x6e291c09 // eor v9.16b, v0.16b, v9.16b
+	WORD $0x6e2a1dad // eor v13.16b, v13.16b, v10.16b
+	WORD $0x6f31052a // ushr v10.4s, v9.4s, #15
+	WORD $0x6f3105ae // ushr v14.4s, v13.4s, #15
+	WORD $0x6e2a1d29 // eor v9.16b, v9.16b, v10.16b
+	WORD $0x6e2e1dad // eor v13.16b, v13.16b, v14.16b
+	WORD $0x6e271d29 // eor v9.16b, v9.16b, v7.16b
+	WORD $0x6e281dad // eor v13.16b, v13.16b, v8.16b
+	WORD $0x4ea29d29 // mul v9.4s, v9.4s, v2.4s
+	WORD $0x4ea29dad // mul v13.4s, v13.4s, v2.4s
+	WORD $0x6eabe427 // fcmgt v7.4s, v1.4s, v11.4s
+	WORD $0x6e6b1c27 // bsl v7.16b, v1.16b, v11.16b
 	WORD $0x6eace428 // fcmgt v8.4s, v1.4s, v12.4s
 	WORD $0x6e6c1c28 // bsl v8.16b, v1.16b, v12.16b
-	WORD $0x6eade429 // fcmgt v9.4s, v1.4s, v13.4s
-	WORD $0x6e6d1c29 // bsl v9.16b, v1.16b, v13.16b
+	WORD $0x4e24e56b // fcmeq v11.4s, v11.4s, v4.4s
+	WORD $0x4e6b1ce7 // bic v7.16b, v7.16b, v11.16b
 	WORD $0x4e24e58c // fcmeq v12.4s, v12.4s, v4.4s
 	WORD $0x4e6c1d08 // bic v8.16b, v8.16b, v12.16b
-	WORD $0x4e24e5ad // fcmeq v13.4s, v13.4s, v4.4s
-	WORD $0x4e6d1d29 // bic v9.16b, v9.16b, v13.16b
-	WORD $0x6f30054a // ushr v10.4s, v10.4s, #16
-	WORD $0x6f3005ce // ushr v14.4s, v14.4s, #16
-	WORD $0x4eaa8508 // add v8.4s, v8.4s, v10.4s
-	WORD $0x4eae8529 // add v9.4s, v9.4s, v14.4s
-	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
 	WORD $0x6f300529 // ushr v9.4s, v9.4s, #16
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
+	WORD $0x4ea984e7 // add v7.4s, v7.4s, v9.4s
+	WORD $0x4ead8508 // add v8.4s, v8.4s, v13.4s
+	WORD $0x6f3004e7 // ushr v7.4s, v7.4s, #16
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x0e6128e7 // xtn v7.4h, v7.4s
+	FMOVD F7, 0(R6)
 	WORD $0x0e612908 // xtn v8.4h, v8.4s
-	FMOVD F8, 0(R6)
-	WORD $0x0e612929 // xtn v9.4h, v9.4s
-	FMOVD F9, 8(R6)
-	WORD $0x4ea78400 // add v0.4s, v0.4s, v7.4s
+	FMOVD F8, 8(R6)
+	WORD $0x4ea68400 // add v0.4s, v0.4s, v6.4s
 	ADD $32, R5
 	ADD $16, R6
 	ADD $32, R7
@@ -14061,7 +14076,7 @@ TEXT ·neonStochasticInt8FirstMoment(SB), 0, $144-24
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	FMOVQ F0, 16(R4)
@@ -14232,7 +14247,7 @@ TEXT ·neonStochasticInt8SecondMoment(SB), 0, $144-24
 	WORD $0x4ea29c00 // mul v0.4s, v0.4s, v2.4s
 	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
 	FMOVQ F0, 0(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
 	FMOVQ F0, 16(R4)
@@ -14334,7 +14349,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 16(R4)
@@ -14446,7 +14461,7 @@ TEXT ·neonSampleUnitInterval(SB), 0, $496-24
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 384(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
 	MOVD $constants<>+224(SB), R3
@@ -14816,7 +14831,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 0(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 16(R4)
@@ -14928,7 +14943,7 @@ TEXT ·neonSampleBoxMuller(SB), 0, $736-24
 	VLD1R (R3), [V0.S4]
 	WORD $0x4ea084a5 // add v5.4s, v5.4s, v0.4s
 	FMOVQ F5, 384(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 400(R4)
 	MOVD $constants<>+224(SB), R3
@@ -15511,7 +15526,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 32(R4)
@@ -15629,7 +15644,7 @@ TEXT ·neonSampleInversion(SB), 0, $688-24
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
 	MOVD $constants<>+228(SB), R3
@@ -16209,7 +16224,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
 	WORD $0x4ea08442 // add v2.4s, v2.4s, v0.4s
 	FMOVQ F2, 16(R4)
-	MOVD $constants<>+16(SB), R3
+	MOVD $constants<>+20(SB), R3
 	VLD1R (R3), [V2.S4]
 	WORD $0x4ea29c22 // mul v2.4s, v1.4s, v2.4s
 	FMOVQ F2, 32(R4)
@@ -16327,7 +16342,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+260(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 432(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 448(R4)
 	MOVD $constants<>+228(SB), R3
@@ -16393,7 +16408,7 @@ TEXT ·neonSampleChambersMallowsStuck(SB), 0, $1328-24
 	MOVD $constants<>+308(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 784(R4)
-	MOVD $constants<>+80(SB), R3
+	MOVD $constants<>+76(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 800(R4)
 	MOVD $constants<>+312(SB), R3
@@ -17523,6 +17538,450 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonTwist(SB), 0, $64-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-64(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+352(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+356(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	B test
+
+loop:
+	FMOVQ 0(R5), F3
+	FMOVQ 16(R5), F4
+	FMOVQ 0(R6), F5
+	FMOVQ 16(R6), F6
+	WORD $0x4e201c63 // and v3.16b, v3.16b, v0.16b
+	WORD $0x4e201c84 // and v4.16b, v4.16b, v0.16b
+	WORD $0x4e211ca7 // and v7.16b, v5.16b, v1.16b
+	WORD $0x4e211cc8 // and v8.16b, v6.16b, v1.16b
+	WORD $0x4ea71c63 // orr v3.16b, v3.16b, v7.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	WORD $0x4f3f54a5 // shl v5.4s, v5.4s, #31
+	WORD $0x4f3f54c6 // shl v6.4s, v6.4s, #31
+	WORD $0x4f2104a5 // sshr v5.4s, v5.4s, #31
+	WORD $0x4f2104c6 // sshr v6.4s, v6.4s, #31
+	WORD $0x4e221ca5 // and v5.16b, v5.16b, v2.16b
+	WORD $0x4e221cc6 // and v6.16b, v6.16b, v2.16b
+	FMOVQ 0(R7), F7
+	FMOVQ 16(R7), F8
+	WORD $0x6f3f0463 // ushr v3.4s, v3.4s, #1
+	WORD $0x6f3f0484 // ushr v4.4s, v4.4s, #1
+	WORD $0x6e231ce7 // eor v7.16b, v7.16b, v3.16b
+	WORD $0x6e241d08 // eor v8.16b, v8.16b, v4.16b
+	WORD $0x6e251ce7 // eor v7.16b, v7.16b, v5.16b
+	WORD $0x6e261d08 // eor v8.16b, v8.16b, v6.16b
+	FMOVQ F7, 0(R8)
+	FMOVQ F8, 16(R8)
+	ADD $32, R5
+	ADD $32, R6
+	ADD $32, R7
+	ADD $32, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMask8(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+360(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+364(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+368(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
+	FMOVQ F1, 64(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	WORD $0x4e891908 // uzp1 v8.4s, v8.4s, v9.4s
+	FMOVQ 32(R5), F9
+	FMOVQ 48(R5), F10
+	WORD $0x4e8a1929 // uzp1 v9.4s, v9.4s, v10.4s
+	WORD $0x6f35050a // ushr v10.4s, v8.4s, #11
+	WORD $0x6f35052b // ushr v11.4s, v9.4s, #11
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f27550a // shl v10.4s, v8.4s, #7
+	WORD $0x4f27552b // shl v11.4s, v9.4s, #7
+	WORD $0x4e201d4a // and v10.16b, v10.16b, v0.16b
+	WORD $0x4e201d6b // and v11.16b, v11.16b, v0.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f2f550a // shl v10.4s, v8.4s, #15
+	WORD $0x4f2f552b // shl v11.4s, v9.4s, #15
+	WORD $0x4e211d4a // and v10.16b, v10.16b, v1.16b
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x6f2e050a // ushr v10.4s, v8.4s, #18
+	WORD $0x6f2e052b // ushr v11.4s, v9.4s, #18
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x4e221d29 // and v9.16b, v9.16b, v2.16b
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	WORD $0x4e8b194a // uzp1 v10.4s, v10.4s, v11.4s
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	WORD $0x4e8c196b // uzp1 v11.4s, v11.4s, v12.4s
+	WORD $0x6f35054c // ushr v12.4s, v10.4s, #11
+	WORD $0x6f35056d // ushr v13.4s, v11.4s, #11
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f27554c // shl v12.4s, v10.4s, #7
+	WORD $0x4f27556d // shl v13.4s, v11.4s, #7
+	WORD $0x4e201d8c // and v12.16b, v12.16b, v0.16b
+	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f2f554c // shl v12.4s, v10.4s, #15
+	WORD $0x4f2f556d // shl v13.4s, v11.4s, #15
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4e211dad // and v13.16b, v13.16b, v1.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6f2e054c // ushr v12.4s, v10.4s, #18
+	WORD $0x6f2e056d // ushr v13.4s, v11.4s, #18
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
+	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
+	WORD $0x4eaa348a // cmgt v10.4s, v4.4s, v10.4s
+	WORD $0x4e2a1cca // and v10.16b, v6.16b, v10.16b
+	WORD $0x4eab348b // cmgt v11.4s, v4.4s, v11.4s
+	WORD $0x4e2b1ccb // and v11.16b, v6.16b, v11.16b
+	WORD $0x4eaa84aa // add v10.4s, v5.4s, v10.4s
+	WORD $0x4eab84ab // add v11.4s, v5.4s, v11.4s
+	WORD $0x4ea8354a // cmgt v10.4s, v10.4s, v8.4s
+	WORD $0x4e2a1cea // and v10.16b, v7.16b, v10.16b
+	WORD $0x4ea9356b // cmgt v11.4s, v11.4s, v9.4s
+	WORD $0x4e2b1ceb // and v11.16b, v7.16b, v11.16b
+	WORD $0x0e61294a // xtn v10.4h, v10.4s
+	WORD $0x0e21294a // xtn v10.8b, v10.8h
+	FMOVS F10, 0(R7)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	WORD $0x0e21296b // xtn v11.8b, v11.8h
+	FMOVS F11, 4(R7)
+	ADD $64, R5
+	ADD $64, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $8, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMask16(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+360(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+364(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+368(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
+	FMOVQ F1, 64(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	WORD $0x4e891908 // uzp1 v8.4s, v8.4s, v9.4s
+	FMOVQ 32(R5), F9
+	FMOVQ 48(R5), F10
+	WORD $0x4e8a1929 // uzp1 v9.4s, v9.4s, v10.4s
+	WORD $0x6f35050a // ushr v10.4s, v8.4s, #11
+	WORD $0x6f35052b // ushr v11.4s, v9.4s, #11
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f27550a // shl v10.4s, v8.4s, #7
+	WORD $0x4f27552b // shl v11.4s, v9.4s, #7
+	WORD $0x4e201d4a // and v10.16b, v10.16b, v0.16b
+	WORD $0x4e201d6b // and v11.16b, v11.16b, v0.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f2f550a // shl v10.4s, v8.4s, #15
+	WORD $0x4f2f552b // shl v11.4s, v9.4s, #15
+	WORD $0x4e211d4a // and v10.16b, v10.16b, v1.16b
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x6f2e050a // ushr v10.4s, v8.4s, #18
+	WORD $0x6f2e052b // ushr v11.4s, v9.4s, #18
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x4e221d29 // and v9.16b, v9.16b, v2.16b
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	WORD $0x4e8b194a // uzp1 v10.4s, v10.4s, v11.4s
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	WORD $0x4e8c196b // uzp1 v11.4s, v11.4s, v12.4s
+	WORD $0x6f35054c // ushr v12.4s, v10.4s, #11
+	WORD $0x6f35056d // ushr v13.4s, v11.4s, #11
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f27554c // shl v12.4s, v10.4s, #7
+	WORD $0x4f27556d // shl v13.4s, v11.4s, #7
+	WORD $0x4e201d8c // and v12.16b, v12.16b, v0.16b
+	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f2f554c // shl v12.4s, v10.4s, #15
+	WORD $0x4f2f556d // shl v13.4s, v11.4s, #15
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4e211dad // and v13.16b, v13.16b, v1.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6f2e054c // ushr v12.4s, v10.4s, #18
+	WORD $0x6f2e056d // ushr v13.4s, v11.4s, #18
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
+	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
+	WORD $0x4eaa348a // cmgt v10.4s, v4.4s, v10.4s
+	WORD $0x4e2a1cca // and v10.16b, v6.16b, v10.16b
+	WORD $0x4eab348b // cmgt v11.4s, v4.4s, v11.4s
+	WORD $0x4e2b1ccb // and v11.16b, v6.16b, v11.16b
+	WORD $0x4eaa84aa // add v10.4s, v5.4s, v10.4s
+	WORD $0x4eab84ab // add v11.4s, v5.4s, v11.4s
+	WORD $0x4ea8354a // cmgt v10.4s, v10.4s, v8.4s
+	WORD $0x4e2a1cea // and v10.16b, v7.16b, v10.16b
+	WORD $0x4ea9356b // cmgt v11.4s, v11.4s, v9.4s
+	WORD $0x4e2b1ceb // and v11.16b, v7.16b, v11.16b
+	WORD $0x0e61294a // xtn v10.4h, v10.4s
+	FMOVD F10, 0(R7)
+	WORD $0x0e61296b // xtn v11.4h, v11.4s
+	FMOVD F11, 8(R7)
+	ADD $64, R5
+	ADD $64, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonMask32(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 24(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+360(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVD $constants<>+364(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 16(R4)
+	MOVD $constants<>+368(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVWU 4(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x6e201c21 // eor v1.16b, v1.16b, v0.16b
+	FMOVQ F1, 64(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R5), F8
+	FMOVQ 16(R5), F9
+	WORD $0x4e891908 // uzp1 v8.4s, v8.4s, v9.4s
+	FMOVQ 32(R5), F9
+	FMOVQ 48(R5), F10
+	WORD $0x4e8a1929 // uzp1 v9.4s, v9.4s, v10.4s
+	WORD $0x6f35050a // ushr v10.4s, v8.4s, #11
+	WORD $0x6f35052b // ushr v11.4s, v9.4s, #11
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f27550a // shl v10.4s, v8.4s, #7
+	WORD $0x4f27552b // shl v11.4s, v9.4s, #7
+	WORD $0x4e201d4a // and v10.16b, v10.16b, v0.16b
+	WORD $0x4e201d6b // and v11.16b, v11.16b, v0.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4f2f550a // shl v10.4s, v8.4s, #15
+	WORD $0x4f2f552b // shl v11.4s, v9.4s, #15
+	WORD $0x4e211d4a // and v10.16b, v10.16b, v1.16b
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x6f2e050a // ushr v10.4s, v8.4s, #18
+	WORD $0x6f2e052b // ushr v11.4s, v9.4s, #18
+	WORD $0x6e2a1d08 // eor v8.16b, v8.16b, v10.16b
+	WORD $0x6e2b1d29 // eor v9.16b, v9.16b, v11.16b
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x4e221d29 // and v9.16b, v9.16b, v2.16b
+	FMOVQ 0(R6), F10
+	FMOVQ 16(R6), F11
+	WORD $0x4e8b194a // uzp1 v10.4s, v10.4s, v11.4s
+	FMOVQ 32(R6), F11
+	FMOVQ 48(R6), F12
+	WORD $0x4e8c196b // uzp1 v11.4s, v11.4s, v12.4s
+	WORD $0x6f35054c // ushr v12.4s, v10.4s, #11
+	WORD $0x6f35056d // ushr v13.4s, v11.4s, #11
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f27554c // shl v12.4s, v10.4s, #7
+	WORD $0x4f27556d // shl v13.4s, v11.4s, #7
+	WORD $0x4e201d8c // and v12.16b, v12.16b, v0.16b
+	WORD $0x4e201dad // and v13.16b, v13.16b, v0.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x4f2f554c // shl v12.4s, v10.4s, #15
+	WORD $0x4f2f556d // shl v13.4s, v11.4s, #15
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4e211dad // and v13.16b, v13.16b, v1.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6f2e054c // ushr v12.4s, v10.4s, #18
+	WORD $0x6f2e056d // ushr v13.4s, v11.4s, #18
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1d6b // eor v11.16b, v11.16b, v13.16b
+	WORD $0x6e231d4a // eor v10.16b, v10.16b, v3.16b
+	WORD $0x6e231d6b // eor v11.16b, v11.16b, v3.16b
+	WORD $0x4eaa348a // cmgt v10.4s, v4.4s, v10.4s
+	WORD $0x4e2a1cca // and v10.16b, v6.16b, v10.16b
+	WORD $0x4eab348b // cmgt v11.4s, v4.4s, v11.4s
+	WORD $0x4e2b1ccb // and v11.16b, v6.16b, v11.16b
+	WORD $0x4eaa84aa // add v10.4s, v5.4s, v10.4s
+	WORD $0x4eab84ab // add v11.4s, v5.4s, v11.4s
+	WORD $0x4ea8354a // cmgt v10.4s, v10.4s, v8.4s
+	WORD $0x4e2a1cea // and v10.16b, v7.16b, v10.16b
+	WORD $0x4ea9356b // cmgt v11.4s, v11.4s, v9.4s
+	WORD $0x4e2b1ceb // and v11.16b, v7.16b, v11.16b
+	FMOVQ F10, 0(R7)
+	FMOVQ F11, 16(R7)
+	ADD $64, R5
+	ADD $64, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $32, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonPrimitiveCopy(SB), 0, $48-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -17631,7 +18090,7 @@ TEXT ·neonPrimitiveSign(SB), 0, $80-24
 	MOVD $constants<>+0(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 32(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 48(R4)
 	FMOVQ 32(R4), F0
@@ -18058,7 +18517,7 @@ TEXT ·neonPrimitiveLess(SB), 0, $96-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0
@@ -18125,7 +18584,7 @@ TEXT ·neonPrimitiveLessEqual(SB), 0, $96-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0
@@ -18192,7 +18651,7 @@ TEXT ·neonPrimitiveEqual(SB), 0, $96-24
 	MOVWU 16(R1), R3
 	VDUP R3, V0.S4
 	FMOVQ F0, 48(R4)
-	MOVD $constants<>+88(SB), R3
+	MOVD $constants<>+84(SB), R3
 	VLD1R (R3), [V0.S4]
 	FMOVQ F0, 64(R4)
 	FMOVQ 0(R4), F0

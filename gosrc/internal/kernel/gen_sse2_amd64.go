@@ -132,6 +132,10 @@ func sse2Kernels() *Set {
 	s.Sample[rng.BoxMuller] = sse2SampleBoxMuller
 	s.Sample[rng.Inversion] = sse2SampleInversion
 	s.Sample[rng.ChambersMallowsStuck] = sse2SampleChambersMallowsStuck
+	s.Twist = sse2Twist
+	s.Mask[1] = sse2Mask8
+	s.Mask[2] = sse2Mask16
+	s.Mask[4] = sse2Mask32
 	s.Primitives[0] = sse2PrimitiveCopy
 	s.Primitives[1] = sse2PrimitiveAbs
 	s.Primitives[2] = sse2PrimitiveSign
@@ -825,6 +829,26 @@ func sse2SampleInversion(streams *call.Streams, args *rng.Scalars, n int)
 //
 //go:noescape
 func sse2SampleChambersMallowsStuck(streams *call.Streams, args *rng.Scalars, n int)
+
+// sse2Twist continues the sequence of a Mersenne Twister.
+//
+//go:noescape
+func sse2Twist(streams *call.Streams, args *rng.Chance, n int)
+
+// sse2Mask8 turns pairs of a Mersenne Twister's words into a mask of 8-bit elements.
+//
+//go:noescape
+func sse2Mask8(streams *call.Streams, args *rng.Chance, n int)
+
+// sse2Mask16 turns pairs of a Mersenne Twister's words into a mask of 16-bit elements.
+//
+//go:noescape
+func sse2Mask16(streams *call.Streams, args *rng.Chance, n int)
+
+// sse2Mask32 turns pairs of a Mersenne Twister's words into a mask of 32-bit elements.
+//
+//go:noescape
+func sse2Mask32(streams *call.Streams, args *rng.Chance, n int)
 
 // sse2PrimitiveCopy is a step of a program.
 //

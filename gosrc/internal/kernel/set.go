@@ -22,6 +22,8 @@ type (
 	Loop = func(streams *call.Streams, args *call.Average, n int)
 	// Codec converts or reduces n elements.
 	Codec = func(streams *call.Streams, noise *rng.Noise, n int)
+	// MaskKernel draws n words, or n elements of a mask.
+	MaskKernel = func(streams *call.Streams, args *rng.Chance, n int)
 )
 
 // Primitives are the loops that programs run on, in the arithmetic of T.
@@ -50,6 +52,9 @@ type Set struct {
 	Codecs [stateTypes]Codecs
 	Samplers
 	Primitives Primitives[float32]
+
+	Twist MaskKernel
+	Mask  [4 + 1]MaskKernel // by the bytes in an element
 
 	Factored   Factored[float32]
 	MeasureRow RowKernel[float32]

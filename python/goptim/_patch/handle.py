@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from . import bystanders, clipping, deepspeed, lbfgs, optimizers, options, products
+from . import bystanders, clipping, deepspeed, dropout, lbfgs, optimizers, options, products
 
 _INSTALLERS = (
     optimizers.install,
@@ -12,6 +12,7 @@ _INSTALLERS = (
     clipping.install,
     deepspeed.install,
     products.install,
+    dropout.install,
 )
 
 _lock = threading.Lock()

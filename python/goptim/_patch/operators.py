@@ -19,6 +19,10 @@ from .._runtime.torch_dispatch import CPU_KEYS, KernelWords, Operator, without_d
 
 _UNKNOWN_TORCH = "this version of torch has a dispatcher that goptim does not know"
 
+Kernel = Callable[..., Any]
+Shortcut = Callable[[int, Kernel], int]
+"""Makes a gate that needs no boxing, from torch's unboxed kernel and the twin's. Returns its address, or 0 for none."""
+
 
 class UnavailableError(Exception):
     """The operator is as it was. The message says why."""
@@ -50,8 +54,9 @@ class Override:
     autocast and modes. If it returns NotImplemented, having changed nothing, torch's kernel runs and raises any error.
     """
 
-    def __init__(self, name: str, kernel: Callable[..., Any], operands: Operands) -> None:
-        self._name, self._kernel, self._operands = name, kernel, operands
+    def __init__(self, name: str, kernel: Kernel, operands: Operands, shortcut: Shortcut | None = None) -> None:
+        self._name, self._kernel, self._operands, self._shortcut = name, kernel, operands, shortcut
+        self._unboxed_gate = 0
         self._twin: Operator | None = None
         self._original: Any = None
         self._slot: KernelWords | None = None
@@ -78,6 +83,10 @@ class Override:
         name, _, overload = self._name.partition(".")
         return getattr(getattr(torch.ops.aten, name), overload or "default")(*args, **kwargs)
 
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        """For a kernel: runs torch's own."""
+        return self._original.kernel.call_boxed(CPU_KEYS, *args, **kwargs)
+
     def _open(self, thresholds: Mapping[torch.dtype, Threshold]) -> None:
         set_route = gate_module().set_route
         operator = Operator.named(f"aten::{self._name}")
@@ -102,20 +111,20 @@ class Override:
         # Each word is written whole, and the slot holds a working kernel after each.
         self._slot = slot
         slot.boxed = self._gate
-        slot.unboxed = slot.symbolic = 0
+        slot.unboxed, slot.symbolic = self._unboxed_gate, 0
 
     def _register_twin(self, operator: Operator) -> Operator:
-        kernel, original = self._kernel, operator.kernel.call_boxed
-
         def call(*args: Any, **kwargs: Any) -> Any:
             with without_torch_function(), without_dispatch():
-                result = kernel(*args, **kwargs)
-            return original(CPU_KEYS, *args, **kwargs) if result is NotImplemented else result
+                result = self._kernel(*args, **kwargs)
+            return self.original(*args, **kwargs) if result is NotImplemented else result
 
         torch_dispatch.hide_from_dynamo(call)
         name, signature = self._name.replace(".", "_as_"), str(operator.handle.schema()).partition("(")[2]
         _twins().define(f"{name}({signature}")
         _twins().impl(name, call, "CPU")
+        if self._shortcut:
+            self._unboxed_gate = self._shortcut(operator.words.unboxed, call)
         atexit.register(self.close)  # before torch drops the twin
         return Operator.named(f"goptim::{name}")
 

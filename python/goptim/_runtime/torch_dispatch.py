@@ -46,7 +46,7 @@ class Operator(NamedTuple):
 
     @property
     def address(self) -> int:
-        return _word_at(self.handle_address)
+        return word_at(self.handle_address)
 
     @property
     def words(self) -> KernelWords:
@@ -65,7 +65,7 @@ class Operator(NamedTuple):
         return None
 
 
-def _word_at(address: int) -> int:
+def word_at(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
@@ -73,7 +73,7 @@ def _wrapped_address(wrapper: object) -> int:
     """Of the C++ object in an instance of a pybind11 class, whose first field points to it."""
     if type(type(wrapper)).__name__ != "pybind11_type":
         raise TypeError(f"{type(wrapper).__name__} is no pybind11 class")
-    return _word_at(id(wrapper) + object.__basicsize__)
+    return word_at(id(wrapper) + object.__basicsize__)
 
 
 @functools.cache

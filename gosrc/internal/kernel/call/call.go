@@ -67,5 +67,13 @@ const (
 // Average holds the scalars of such a loop, which only those that take means read.
 type Average struct{ Terms, Offset, Beta, Gain float64 }
 
+// The streams of the kernels that draw a mask. The first three are places in the sequence of a Mersenne Twister.
+const (
+	FirstWords = iota
+	SecondWords
+	MiddleWords
+	Drawn // new words, or the mask
+)
+
 // SumLanes is the number of partial sums of a reduction. Element i joins sum i % SumLanes on every CPU.
 const SumLanes = 16

@@ -16,6 +16,7 @@ _MODULES = (
     "sweep",
     "iterations",
     "products",
+    "dropout",
     "samplers",
     "gpu",
 )

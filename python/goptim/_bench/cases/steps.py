@@ -13,7 +13,7 @@ from ..contestants import FLOAT32, Contestant, Step, deepspeed, ours, torch_defa
 from ..shapes import GPT2_BLOCKS, GPT2_MEDIUM, GPT2_SMALL, LORA, MLP, RESNET50, Shapes
 from ..workload import Dtypes, IdleWorkload, Layout, Workload
 
-_FRESH = "goptim, fresh gradients"
+_FRESH, _NEAREST = "goptim, fresh gradients", "goptim, nearest"
 _BF16 = Dtypes(bfloat16, bfloat16, bfloat16)
 _BF16_WEIGHTS = Dtypes(bfloat16, bfloat16, float32)
 _FP16_WEIGHTS = Dtypes(float16, float16, float32)
@@ -58,12 +58,30 @@ def _ours_on_fresh_gradients() -> Contestant:
     return ours()._replace(name=_FRESH, prepare=prepare)
 
 
+def _sixteen_bit(name: str, dtypes: Dtypes, over_deepspeed: float, of_nearest: float) -> list[Case]:
+    """The default rounding beside the cheapest, on the best instruction set and on AVX2."""
+    contestants = (
+        ours(dtypes, rounding="stochastic"),
+        ours(dtypes, rounding="nearest")._replace(name=_NEAREST),
+        deepspeed(dtypes),
+    )
+    bars = [Bar(of_nearest, (_NEAREST,)), Bar(over_deepspeed)]
+    best = _gpt2(name, f"{name} weights, fp32 moments, stochastic rounding", contestants, bars)
+    forced = _gpt2(f"{name}-avx2", f"{name} weights, fp32 moments, forced to AVX2", contestants[:2], bars[:1])
+    return [best, dataclasses.replace(forced, isa="avx2")]
+
+
 _HEADLINE = _gpt2("gpt2", "fp32", (*_EVERYONE, who.bytes_only()), [Bar(1), Bar(0.95, (who.BYTES_ONLY,))])
 
 _MODES = [
-    _gpt2("bf16", "bf16 weights, fp32 moments", (ours(_BF16_WEIGHTS), deepspeed(_BF16_WEIGHTS)), [Bar(1.2)]),
-    _gpt2("fp16", "fp16 weights, fp32 moments", (ours(_FP16_WEIGHTS), deepspeed(_FP16_WEIGHTS)), [Bar(1.1)]),
-    _gpt2("bf16-state", "bf16 weights and moments", (ours(_BF16), torch_fused(bfloat16), deepspeed(_BF16)), [Bar(1.2)]),
+    *_sixteen_bit("bf16", _BF16_WEIGHTS, over_deepspeed=1.2, of_nearest=0.9),
+    *_sixteen_bit("fp16", _FP16_WEIGHTS, over_deepspeed=1.1, of_nearest=0.85),
+    _gpt2(
+        "bf16-state",
+        "bf16 weights and moments, nearest rounding",
+        (ours(_BF16, rounding="nearest"), torch_fused(bfloat16), deepspeed(_BF16)),
+        [Bar(1.2)],
+    ),
     _gpt2("adamax", "Adamax", (ours(rule="Adamax"), torch_default(rule="Adamax")), [Bar(4, (who.DEFAULT,))]),
     dataclasses.replace(_gpt2("avx2", "forced to AVX2", (ours(), torch_fused()), _AHEAD_OF_FUSED), isa="avx2"),
     _gpt2(

@@ -253,6 +253,7 @@ def test_without_the_library_torch_draws(monkeypatch):
     assert_unchanged(mask, 0, "not built")
 
 
+@pytest.mark.slow
 def test_a_forked_child_draws_with_the_kernel():
     program = """
 import os, torch, goptim

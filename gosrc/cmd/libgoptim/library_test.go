@@ -36,6 +36,11 @@ func read(t *testing.T, path string) string {
 	return string(text)
 }
 
+// noisy matches the digest of a step that rounds something at random. A release may change the noise.
+var noisy = regexp.MustCompile(`(?m)^(.*(?:int8 \w+|float16 (?:\w+ )?stochastic|float16 compensated) \d+) \w+`)
+
+func noiseless(digests string) []string { return lines(noisy.ReplaceAllString(digests, "$1")) }
+
 func buildLibrary(t *testing.T, dir string) string {
 	names := map[string]string{"darwin": "libgoptim.dylib", "windows": "goptim.dll"}
 	library := filepath.Join(dir, cmp.Or(names[runtime.GOOS], "libgoptim.so"))
@@ -78,7 +83,7 @@ func TestCProgramsLinkTheLibraryAndStep(t *testing.T) {
 			t.Setenv("GOPTIM_ISA", isa.Name)
 			assert.Equal(t, "passed on "+isa.Name, run(t, step))
 			assert.Equal(t, isas, run(t, apply))
-			assert.Equal(t, lines(read(t, "../../../tests/released/c/digests.txt")), lines(run(t, digests)))
+			assert.Equal(t, noiseless(read(t, "../../../tests/released/c/digests.txt")), noiseless(run(t, digests)))
 		})
 	}
 

@@ -45,6 +45,7 @@ def patch(rounding: str = "nearest") -> PatchHandle:
     state, their pickles and their hooks stay torch's. A step that no kernel can take runs torch's own code, with no
     warning: `goptim.explain` says which ones do. DeepSpeed's CPU optimizers that are made from now on use them too.
     On a CPU that has no instructions for them, bfloat16 and float16 products compute in float32 and round once.
+    Dropout's masks are drawn sooner, with the same bits.
 
     With `rounding="stochastic"`, 16-bit weights keep their small updates on average, and their state gains no key.
     That holds until this handle is removed, whatever other calls of `patch` ask for.

@@ -50,7 +50,7 @@ func TestTheReferenceGivesTheWordThatTheCppStandardNames(t *testing.T) {
 	for range 9999 {
 		nextWord(&g)
 	}
-	assert.EqualValues(t, uint32(4123659995), nextWord(&g))
+	assert.Equal(t, uint32(4123659995), nextWord(&g))
 }
 
 func TestAMaskAndItsGeneratorEqualTheReference(t *testing.T) {
@@ -63,7 +63,7 @@ func TestAMaskAndItsGeneratorEqualTheReference(t *testing.T) {
 			Len:  rapid.OneOf(rapid.IntRange(0, 4000), rapid.SampledFrom([]int{311, 312, 313, 1024, 2048, 2080})).Draw(t, "length"),
 			Size: rapid.SampledFrom([]int{1, 2, 4, 8}).Draw(t, "size"),
 		}
-		m.One = rapid.Uint64Min(1 << 63).Draw(t, "one") >> (64 - 8*m.Size)
+		m.One = rapid.Uint64Min(1<<63).Draw(t, "one") >> (64 - 8*m.Size)
 		// At the first element's own value, and just above it, only the low word decides.
 		tie := nextUniform(new(start))
 		m.Probability = rapid.OneOf(rapid.Float64Range(0, 1), rapid.SampledFrom([]float64{0, 1, tie, math.Nextafter(tie, 1)})).Draw(t, "p")

@@ -239,6 +239,7 @@ def test_explain_names_the_kernel(rule):
     assert {route.backend for route in goptim.explain(rule(random_params()))} == {goptim.info().isa}
 
 
+@pytest.mark.slow
 def test_a_compiled_training_step_works(kernel):
     optimizers = beside_built_in(random_params())
     for optimizer in optimizers:

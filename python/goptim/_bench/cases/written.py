@@ -77,6 +77,7 @@ def _by_torch(name: str, workload: Workload) -> Step:
     pairs = zip(workload.params(FLOAT32), workload.moments(torch.float32), strict=True)
     listed: list[Any] = [(param, param.grad, *moments) for param, moments in pairs]
     flat = [[tensor.view(-1).detach() for tensor in tensors] for tensors in listed]
+    flat.sort(key=lambda tensors: -len(tensors[0]))  # the first length that it meets decides whether it uses threads
     steps = itertools.count(1)
 
     def step() -> None:

@@ -85,7 +85,7 @@ def test_a_plain_constructor_resumes_bit_for_bit(options):
 
 @pytest.mark.parametrize("name", [name for name, cls in OPTIMIZERS.items() if not cls._family.dense_error])
 def test_every_class_resumes_16_bit_weights_bit_for_bit_by_default(name):
-    saved = trained(name, lr=0.01)
+    saved = trained(name)
     assert_go_on_alike(saved, resumed(saved))
 
 

@@ -16,13 +16,13 @@ func avx2Kernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avx2AdamBFloat16Int8Stochastic
@@ -33,33 +33,41 @@ func avx2Kernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx2AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx2AmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avx2AdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2AdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2AdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx2AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avx2AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avx2AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx2AdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx2AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx2SgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = avx2SgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx2SgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = avx2SgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx2SgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = avx2SgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2SgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx2LionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = avx2AdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx2AdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RmspropCenteredFloat32Float32Nearest
@@ -68,6 +76,7 @@ func avx2Kernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx2AsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avx2RpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx2ScheduleFreeSwitchFloat32Float32Nearest
@@ -250,6 +259,16 @@ func avx2AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[
 //go:noescape
 func avx2AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -274,16 +293,6 @@ func avx2AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func avx2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx2AdamFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -335,6 +344,16 @@ func avx2AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Upda
 //go:noescape
 func avx2AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -359,16 +378,6 @@ func avx2AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func avx2AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -400,6 +409,16 @@ func avx2AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Updat
 //go:noescape
 func avx2AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -425,16 +444,6 @@ func avx2AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func avx2AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
 // avx2AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
@@ -455,10 +464,40 @@ func avx2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Upd
 //go:noescape
 func avx2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx2SgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdFloat16Float32Nearest steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx2SgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx2SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avx2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2SgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2SgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2SgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2LionFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -469,6 +508,16 @@ func avx2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func avx2AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdagradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx2AdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -509,6 +558,11 @@ func avx2AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avx2AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx2AsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx2AsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx2RpropFloat32Float32Nearest steps float32 weights that have float32 state.
 //

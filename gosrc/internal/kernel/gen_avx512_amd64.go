@@ -16,13 +16,13 @@ func avx512Kernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avx512AdamBFloat16Int8Stochastic
@@ -33,33 +33,41 @@ func avx512Kernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx512AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avx512AmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avx512AdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512AdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512AdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avx512AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avx512AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avx512AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avx512AdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avx512AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avx512AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = avx512SgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = avx512SgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avx512SgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = avx512SgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avx512SgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = avx512SgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512SgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avx512LionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = avx512AdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avx512AdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RmspropCenteredFloat32Float32Nearest
@@ -68,6 +76,7 @@ func avx512Kernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avx512AsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avx512RpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avx512AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avx512ScheduleFreeSwitchFloat32Float32Nearest
@@ -250,6 +259,16 @@ func avx512AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Updat
 //go:noescape
 func avx512AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -274,16 +293,6 @@ func avx512AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avx512AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AdamFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx512AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx512AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -335,6 +344,16 @@ func avx512AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Up
 //go:noescape
 func avx512AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -359,16 +378,6 @@ func avx512AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Upda
 //
 //go:noescape
 func avx512AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx512AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx512AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -400,6 +409,16 @@ func avx512AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Upd
 //go:noescape
 func avx512AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -425,16 +444,6 @@ func avx512AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Updat
 //go:noescape
 func avx512AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avx512AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avx512AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avx512AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avx512AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
 // avx512AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
@@ -455,10 +464,40 @@ func avx512AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.U
 //go:noescape
 func avx512SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avx512SgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdFloat16Float32Nearest steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avx512SgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avx512SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avx512SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512SgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512SgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512SgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512LionFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -469,6 +508,16 @@ func avx512LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func avx512AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdagradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avx512AdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -509,6 +558,11 @@ func avx512AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Updat
 //
 //go:noescape
 func avx512AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avx512AsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avx512AsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avx512RpropFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -16,13 +16,13 @@ func avxKernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = avxAdamBFloat16Int8Stochastic
@@ -33,33 +33,41 @@ func avxKernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = avxAmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avxAmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = avxAmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = avxAmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = avxAmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxAdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = avxAdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxAdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = avxAdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = avxAdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = avxAdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = avxAdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = avxAdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = avxAdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = avxAdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = avxAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = avxSgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = avxSgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = avxSgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = avxSgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = avxSgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = avxSgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxSgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = avxLionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = avxAdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = avxAdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = avxRmspropCenteredFloat32Float32Nearest
@@ -68,6 +76,7 @@ func avxKernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = avxRadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = avxAsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = avxAsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = avxRpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = avxAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = avxScheduleFreeSwitchFloat32Float32Nearest
@@ -250,6 +259,16 @@ func avxAdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[f
 //go:noescape
 func avxAdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -274,16 +293,6 @@ func avxAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[flo
 //
 //go:noescape
 func avxAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAdamFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avxAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avxAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -335,6 +344,16 @@ func avxAmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Updat
 //go:noescape
 func avxAmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -359,16 +378,6 @@ func avxAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func avxAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avxAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avxAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxAmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -400,6 +409,16 @@ func avxAdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Update
 //go:noescape
 func avxAdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -425,16 +444,6 @@ func avxAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[f
 //go:noescape
 func avxAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// avxAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func avxAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// avxAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func avxAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
 // avxAdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
@@ -455,10 +464,40 @@ func avxAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Upda
 //go:noescape
 func avxSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// avxSgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avxSgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdFloat16Float32Nearest steps float16 weights that have float32 state.
+//
+//go:noescape
+func avxSgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func avxSgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func avxSgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // avxSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func avxSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxSgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxSgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxSgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxLionFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -469,6 +508,16 @@ func avxLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[float
 //
 //go:noescape
 func avxAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdagradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func avxAdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxRmspropFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -509,6 +558,11 @@ func avxAdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[f
 //
 //go:noescape
 func avxAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// avxAsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func avxAsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // avxRpropFloat32Float32Nearest steps float32 weights that have float32 state.
 //

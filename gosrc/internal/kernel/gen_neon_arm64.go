@@ -16,13 +16,13 @@ func neonKernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = neonAdamBFloat16Int8Stochastic
@@ -33,33 +33,41 @@ func neonKernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = neonAmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = neonAmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = neonAmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = neonAmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = neonAmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonAdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = neonAdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonAdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = neonAdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = neonAdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = neonAdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = neonAdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = neonAdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = neonAdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = neonAdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = neonAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = neonSgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = neonSgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = neonSgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = neonSgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = neonSgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = neonSgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonSgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = neonLionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = neonAdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = neonAdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = neonRmspropCenteredFloat32Float32Nearest
@@ -68,6 +76,7 @@ func neonKernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = neonRadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = neonAsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = neonAsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = neonRpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = neonAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = neonScheduleFreeSwitchFloat32Float32Nearest
@@ -250,6 +259,16 @@ func neonAdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[
 //go:noescape
 func neonAdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -274,16 +293,6 @@ func neonAdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func neonAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAdamFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func neonAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func neonAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -335,6 +344,16 @@ func neonAmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Upda
 //go:noescape
 func neonAmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -359,16 +378,6 @@ func neonAmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func neonAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func neonAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func neonAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonAmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -400,6 +409,16 @@ func neonAdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Updat
 //go:noescape
 func neonAdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonAdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -425,16 +444,6 @@ func neonAdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func neonAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// neonAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func neonAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// neonAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func neonAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
 // neonAdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
@@ -455,10 +464,40 @@ func neonAdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Upd
 //go:noescape
 func neonSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// neonSgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func neonSgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdFloat16Float32Nearest steps float16 weights that have float32 state.
+//
+//go:noescape
+func neonSgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func neonSgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func neonSgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // neonSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func neonSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonSgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonSgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonSgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonLionFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -469,6 +508,16 @@ func neonLionFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func neonAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdagradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func neonAdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonRmspropFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -509,6 +558,11 @@ func neonAdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func neonAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// neonAsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func neonAsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // neonRpropFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -881,6 +881,279 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamFloat16Float16Cast(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVD 0(R6), F9
+	FMOVD 8(R6), F10
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 0(R8), F11
+	FMOVD 8(R8), F12
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 0(R7), F13
+	FMOVD 8(R7), F14
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 0(R5), F15
+	FMOVD 8(R5), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
+	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
+	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
+	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
+	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	WORD $0x6e27dda9 // fmul v9.4s, v13.4s, v7.4s
+	WORD $0x6e27ddca // fmul v10.4s, v14.4s, v7.4s
+	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
+	WORD $0x6ea1f992 // fsqrt v18.4s, v12.4s
+	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	FMOVD F13, 0(R7)
+	FMOVD F14, 8(R7)
+	FMOVD F11, 0(R8)
+	FMOVD F12, 8(R8)
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x6e31fd29 // fdiv v9.4s, v9.4s, v17.4s
+	WORD $0x6e32fd4a // fdiv v10.4s, v10.4s, v18.4s
+	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
+	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	FMOVD F15, 0(R5)
+	FMOVD F16, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamBFloat16BFloat16Cast(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	FMOVQ 0(R8), F14
+	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
+	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
+	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
+	FMOVQ 0(R7), F15
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x6ea1fa30 // fsqrt v16.4s, v17.4s
+	WORD $0x4f3055f2 // shl v18.4s, v15.4s, #16
+	WORD $0x6ea1f9d3 // fsqrt v19.4s, v14.4s
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
+	WORD $0x4e2dd652 // fadd v18.4s, v18.4s, v13.4s
+	FMOVQ 0(R5), F13
+	WORD $0x4e2cd5ef // fadd v15.4s, v15.4s, v12.4s
+	WORD $0x6e2ade4c // fmul v12.4s, v18.4s, v10.4s
+	WORD $0x4f3055b4 // shl v20.4s, v13.4s, #16
+	WORD $0x6e2addf5 // fmul v21.4s, v15.4s, v10.4s
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
+	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
+	WORD $0x6f300656 // ushr v22.4s, v18.4s, #16
+	WORD $0x6f3005f7 // ushr v23.4s, v15.4s, #16
+	WORD $0x6f300638 // ushr v24.4s, v17.4s, #16
+	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
+	WORD $0x6f3005d9 // ushr v25.4s, v14.4s, #16
+	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
+	WORD $0x4e29d610 // fadd v16.4s, v16.4s, v9.4s
+	WORD $0x4ea08652 // add v18.4s, v18.4s, v0.4s
+	WORD $0x4e29d673 // fadd v19.4s, v19.4s, v9.4s
+	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x6e33feb5 // fdiv v21.4s, v21.4s, v19.4s
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4eb68652 // add v18.4s, v18.4s, v22.4s
+	WORD $0x4eb785ef // add v15.4s, v15.4s, v23.4s
+	WORD $0x4eb88631 // add v17.4s, v17.4s, v24.4s
+	WORD $0x4eb985ce // add v14.4s, v14.4s, v25.4s
+	WORD $0x4e4f6a52 // trn2 v18.8h, v18.8h, v15.8h
+	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
+	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
+	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
+	WORD $0x6f30068c // ushr v12.4s, v20.4s, #16
+	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
+	WORD $0x6f3005ae // ushr v14.4s, v13.4s, #16
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4eac8694 // add v20.4s, v20.4s, v12.4s
+	WORD $0x4eae85ad // add v13.4s, v13.4s, v14.4s
+	WORD $0x4e4d6a94 // trn2 v20.8h, v20.8h, v13.8h
+	FMOVQ F18, 0(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F20, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAdamBFloat16Float32Compensated(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -1809,279 +2082,6 @@ loop:
 	FMOVQ F27, 0(R5)
 	FMOVQ 272(R4), F17
 	WORD $0x4eb18400 // add v0.4s, v0.4s, v17.4s
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	ADD $4, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonAdamFloat16Float16Cast(SB), 0, $160-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
-	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	FMOVQ 128(R4), F8
-	B test
-
-loop:
-	FMOVD 0(R6), F9
-	FMOVD 8(R6), F10
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 0(R8), F11
-	FMOVD 8(R8), F12
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	FMOVD 0(R7), F13
-	FMOVD 8(R7), F14
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	FMOVD 0(R5), F15
-	FMOVD 8(R5), F16
-	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
-	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
-	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e23ddce // fmul v14.4s, v14.4s, v3.4s
-	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
-	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x4e33d5ad // fadd v13.4s, v13.4s, v19.4s
-	WORD $0x4e34d5ce // fadd v14.4s, v14.4s, v20.4s
-	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
-	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
-	WORD $0x6e27dda9 // fmul v9.4s, v13.4s, v7.4s
-	WORD $0x6e27ddca // fmul v10.4s, v14.4s, v7.4s
-	WORD $0x6ea1f971 // fsqrt v17.4s, v11.4s
-	WORD $0x6ea1f992 // fsqrt v18.4s, v12.4s
-	WORD $0x0e2169ad // fcvtn v13.4h, v13.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
-	FMOVD F13, 0(R7)
-	FMOVD F14, 8(R7)
-	FMOVD F11, 0(R8)
-	FMOVD F12, 8(R8)
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4e26d631 // fadd v17.4s, v17.4s, v6.4s
-	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
-	WORD $0x6e31fd29 // fdiv v9.4s, v9.4s, v17.4s
-	WORD $0x6e32fd4a // fdiv v10.4s, v10.4s, v18.4s
-	WORD $0x4ea9d5ef // fsub v15.4s, v15.4s, v9.4s
-	WORD $0x4eaad610 // fsub v16.4s, v16.4s, v10.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
-	FMOVD F15, 0(R5)
-	FMOVD F16, 8(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonAdamBFloat16BFloat16Cast(SB), 0, $208-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	LSR $1, R2
-	MOVD $slots-208(SP), R4
-	MOVD ZR, R0
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
-	FMOVQ 160(R4), F0
-	FMOVQ 176(R4), F1
-	FMOVQ 0(R4), F2
-	FMOVQ 16(R4), F3
-	FMOVQ 32(R4), F4
-	FMOVQ 48(R4), F5
-	FMOVQ 64(R4), F6
-	FMOVQ 80(R4), F7
-	FMOVQ 96(R4), F8
-	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	FMOVQ 144(R4), F11
-	B test
-
-loop:
-	FMOVQ 0(R6), F12
-	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
-	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	FMOVQ 0(R8), F14
-	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
-	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
-	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	FMOVQ 0(R7), F15
-	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
-	WORD $0x6ea1fa30 // fsqrt v16.4s, v17.4s
-	WORD $0x4f3055f2 // shl v18.4s, v15.4s, #16
-	WORD $0x6ea1f9d3 // fsqrt v19.4s, v14.4s
-	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
-	WORD $0x4e2dd652 // fadd v18.4s, v18.4s, v13.4s
-	FMOVQ 0(R5), F13
-	WORD $0x4e2cd5ef // fadd v15.4s, v15.4s, v12.4s
-	WORD $0x6e2ade4c // fmul v12.4s, v18.4s, v10.4s
-	WORD $0x4f3055b4 // shl v20.4s, v13.4s, #16
-	WORD $0x6e2addf5 // fmul v21.4s, v15.4s, v10.4s
-	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
-	WORD $0x6e2bde94 // fmul v20.4s, v20.4s, v11.4s
-	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
-	WORD $0x6f300656 // ushr v22.4s, v18.4s, #16
-	WORD $0x6f3005f7 // ushr v23.4s, v15.4s, #16
-	WORD $0x6f300638 // ushr v24.4s, v17.4s, #16
-	WORD $0x6e28de10 // fmul v16.4s, v16.4s, v8.4s
-	WORD $0x6f3005d9 // ushr v25.4s, v14.4s, #16
-	WORD $0x6e28de73 // fmul v19.4s, v19.4s, v8.4s
-	WORD $0x4e29d610 // fadd v16.4s, v16.4s, v9.4s
-	WORD $0x4ea08652 // add v18.4s, v18.4s, v0.4s
-	WORD $0x4e29d673 // fadd v19.4s, v19.4s, v9.4s
-	WORD $0x6e30fd8c // fdiv v12.4s, v12.4s, v16.4s
-	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
-	WORD $0x6e33feb5 // fdiv v21.4s, v21.4s, v19.4s
-	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
-	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
-	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x4eb68652 // add v18.4s, v18.4s, v22.4s
-	WORD $0x4eb785ef // add v15.4s, v15.4s, v23.4s
-	WORD $0x4eb88631 // add v17.4s, v17.4s, v24.4s
-	WORD $0x4eb985ce // add v14.4s, v14.4s, v25.4s
-	WORD $0x4e4f6a52 // trn2 v18.8h, v18.8h, v15.8h
-	WORD $0x4eacd694 // fsub v20.4s, v20.4s, v12.4s
-	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
-	WORD $0x4eb5d5ad // fsub v13.4s, v13.4s, v21.4s
-	WORD $0x6f30068c // ushr v12.4s, v20.4s, #16
-	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
-	WORD $0x6f3005ae // ushr v14.4s, v13.4s, #16
-	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
-	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
-	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
-	WORD $0x4eac8694 // add v20.4s, v20.4s, v12.4s
-	WORD $0x4eae85ad // add v13.4s, v13.4s, v14.4s
-	WORD $0x4e4d6a94 // trn2 v20.8h, v20.8h, v13.8h
-	FMOVQ F18, 0(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F20, 0(R5)
 	PRFM 2048(R5), PLDL1KEEP
 	ADD $16, R5
 	PRFM 2048(R6), PLDL1KEEP
@@ -4107,6 +4107,322 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAmsgradFloat16Float16Cast(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	FMOVQ 128(R4), F8
+	B test
+
+loop:
+	FMOVD 0(R6), F9
+	FMOVD 8(R6), F10
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 0(R8), F11
+	FMOVD 8(R8), F12
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	FMOVD 0(R9), F13
+	FMOVD 8(R9), F14
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	FMOVD 0(R7), F15
+	FMOVD 8(R7), F16
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
+	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
+	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
+	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
+	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
+	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
+	FMOVD 0(R5), F21
+	FMOVD 8(R5), F22
+	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
+	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
+	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
+	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
+	WORD $0x6eabe5a9 // fcmgt v9.4s, v13.4s, v11.4s
+	WORD $0x6e6b1da9 // bsl v9.16b, v13.16b, v11.16b
+	WORD $0x6eace5ca // fcmgt v10.4s, v14.4s, v12.4s
+	WORD $0x6e6c1dca // bsl v10.16b, v14.16b, v12.16b
+	WORD $0x4e2de5b1 // fcmeq v17.4s, v13.4s, v13.4s
+	WORD $0x6e6d1d31 // bsl v17.16b, v9.16b, v13.16b
+	WORD $0x4e2ee5c9 // fcmeq v9.4s, v14.4s, v14.4s
+	WORD $0x6e6e1d49 // bsl v9.16b, v10.16b, v14.16b
+	WORD $0x6e27ddea // fmul v10.4s, v15.4s, v7.4s
+	WORD $0x6e27de0d // fmul v13.4s, v16.4s, v7.4s
+	WORD $0x6ea1fa2e // fsqrt v14.4s, v17.4s
+	WORD $0x6ea1f932 // fsqrt v18.4s, v9.4s
+	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
+	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
+	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
+	WORD $0x0e216929 // fcvtn v9.4h, v9.4s
+	FMOVD F15, 0(R7)
+	FMOVD F16, 8(R7)
+	FMOVD F11, 0(R8)
+	FMOVD F12, 8(R8)
+	FMOVD F17, 0(R9)
+	FMOVD F9, 8(R9)
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
+	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
+	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
+	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
+	WORD $0x6e32fdad // fdiv v13.4s, v13.4s, v18.4s
+	WORD $0x4eaad6b5 // fsub v21.4s, v21.4s, v10.4s
+	WORD $0x4eadd6d6 // fsub v22.4s, v22.4s, v13.4s
+	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
+	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
+	FMOVD F21, 0(R5)
+	FMOVD F22, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAmsgradBFloat16BFloat16Cast(SB), 0, $208-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD 32(R0), R9
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-208(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 112(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 176(R4)
+	FMOVQ 160(R4), F0
+	FMOVQ 176(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	FMOVQ 144(R4), F11
+	B test
+
+loop:
+	FMOVQ 0(R6), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	FMOVQ 0(R8), F14
+	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
+	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
+	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
+	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
+	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
+	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
+	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
+	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
+	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
+	FMOVQ 0(R9), F15
+	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
+	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
+	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
+	WORD $0x6eb1e612 // fcmgt v18.4s, v16.4s, v17.4s
+	WORD $0x6e711e12 // bsl v18.16b, v16.16b, v17.16b
+	WORD $0x6eaee5f3 // fcmgt v19.4s, v15.4s, v14.4s
+	WORD $0x6e6e1df3 // bsl v19.16b, v15.16b, v14.16b
+	WORD $0x4e30e614 // fcmeq v20.4s, v16.4s, v16.4s
+	WORD $0x6e701e54 // bsl v20.16b, v18.16b, v16.16b
+	WORD $0x4e2fe5f0 // fcmeq v16.4s, v15.4s, v15.4s
+	WORD $0x6e6f1e70 // bsl v16.16b, v19.16b, v15.16b
+	WORD $0x6ea1fa8f // fsqrt v15.4s, v20.4s
+	WORD $0x6ea1fa12 // fsqrt v18.4s, v16.4s
+	FMOVQ 0(R7), F19
+	WORD $0x4f305675 // shl v21.4s, v19.4s, #16
+	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
+	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
+	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
+	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
+	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
+	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
+	FMOVQ 0(R5), F13
+	WORD $0x4e2cd673 // fadd v19.4s, v19.4s, v12.4s
+	WORD $0x6e2adeac // fmul v12.4s, v21.4s, v10.4s
+	WORD $0x4f3055b6 // shl v22.4s, v13.4s, #16
+	WORD $0x6e2ade77 // fmul v23.4s, v19.4s, v10.4s
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
+	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
+	WORD $0x6f3006b8 // ushr v24.4s, v21.4s, #16
+	WORD $0x6f300679 // ushr v25.4s, v19.4s, #16
+	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
+	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
+	WORD $0x6f30063a // ushr v26.4s, v17.4s, #16
+	WORD $0x4e29d5ef // fadd v15.4s, v15.4s, v9.4s
+	WORD $0x4e29d652 // fadd v18.4s, v18.4s, v9.4s
+	WORD $0x6f3005db // ushr v27.4s, v14.4s, #16
+	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
+	WORD $0x6e32fef7 // fdiv v23.4s, v23.4s, v18.4s
+	WORD $0x6f30068f // ushr v15.4s, v20.4s, #16
+	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
+	WORD $0x4ea086b5 // add v21.4s, v21.4s, v0.4s
+	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
+	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
+	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
+	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x4eacd6d6 // fsub v22.4s, v22.4s, v12.4s
+	WORD $0x4eb7d5ad // fsub v13.4s, v13.4s, v23.4s
+	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
+	WORD $0x6f3006cc // ushr v12.4s, v22.4s, #16
+	WORD $0x6f3005b7 // ushr v23.4s, v13.4s, #16
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x4ea086d6 // add v22.4s, v22.4s, v0.4s
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
+	WORD $0x4eb886b5 // add v21.4s, v21.4s, v24.4s
+	WORD $0x4eb98673 // add v19.4s, v19.4s, v25.4s
+	WORD $0x4eba8631 // add v17.4s, v17.4s, v26.4s
+	WORD $0x4ebb85ce // add v14.4s, v14.4s, v27.4s
+	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
+	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
+	WORD $0x4eac86d6 // add v22.4s, v22.4s, v12.4s
+	WORD $0x4eb785ad // add v13.4s, v13.4s, v23.4s
+	WORD $0x4e536ab5 // trn2 v21.8h, v21.8h, v19.8h
+	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
+	WORD $0x4e506a94 // trn2 v20.8h, v20.8h, v16.8h
+	WORD $0x4e4d6ad6 // trn2 v22.8h, v22.8h, v13.8h
+	FMOVQ F21, 0(R7)
+	FMOVQ F17, 0(R8)
+	FMOVQ F20, 0(R9)
+	FMOVQ F22, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $16, R9
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAmsgradBFloat16Float32Compensated(SB), 0, $240-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -5185,322 +5501,6 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAmsgradFloat16Float16Cast(SB), 0, $160-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD 32(R0), R9
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-160(SP), R4
-	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	FMOVQ 128(R4), F8
-	B test
-
-loop:
-	FMOVD 0(R6), F9
-	FMOVD 8(R6), F10
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 0(R8), F11
-	FMOVD 8(R8), F12
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	FMOVD 0(R9), F13
-	FMOVD 8(R9), F14
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	FMOVD 0(R7), F15
-	FMOVD 8(R7), F16
-	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x6e20dd4a // fmul v10.4s, v10.4s, v0.4s
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	WORD $0x6e22dd6b // fmul v11.4s, v11.4s, v2.4s
-	WORD $0x6e22dd8c // fmul v12.4s, v12.4s, v2.4s
-	WORD $0x6e21dd31 // fmul v17.4s, v9.4s, v1.4s
-	WORD $0x6e21dd52 // fmul v18.4s, v10.4s, v1.4s
-	WORD $0x6e24dd33 // fmul v19.4s, v9.4s, v4.4s
-	WORD $0x6e24dd54 // fmul v20.4s, v10.4s, v4.4s
-	FMOVD 0(R5), F21
-	FMOVD 8(R5), F22
-	WORD $0x6e29de31 // fmul v17.4s, v17.4s, v9.4s
-	WORD $0x6e2ade52 // fmul v18.4s, v18.4s, v10.4s
-	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
-	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	WORD $0x0e217ad6 // fcvtl v22.4s, v22.4h
-	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
-	WORD $0x4e32d58c // fadd v12.4s, v12.4s, v18.4s
-	WORD $0x4e33d5ef // fadd v15.4s, v15.4s, v19.4s
-	WORD $0x4e34d610 // fadd v16.4s, v16.4s, v20.4s
-	WORD $0x6eabe5a9 // fcmgt v9.4s, v13.4s, v11.4s
-	WORD $0x6e6b1da9 // bsl v9.16b, v13.16b, v11.16b
-	WORD $0x6eace5ca // fcmgt v10.4s, v14.4s, v12.4s
-	WORD $0x6e6c1dca // bsl v10.16b, v14.16b, v12.16b
-	WORD $0x4e2de5b1 // fcmeq v17.4s, v13.4s, v13.4s
-	WORD $0x6e6d1d31 // bsl v17.16b, v9.16b, v13.16b
-	WORD $0x4e2ee5c9 // fcmeq v9.4s, v14.4s, v14.4s
-	WORD $0x6e6e1d49 // bsl v9.16b, v10.16b, v14.16b
-	WORD $0x6e27ddea // fmul v10.4s, v15.4s, v7.4s
-	WORD $0x6e27de0d // fmul v13.4s, v16.4s, v7.4s
-	WORD $0x6ea1fa2e // fsqrt v14.4s, v17.4s
-	WORD $0x6ea1f932 // fsqrt v18.4s, v9.4s
-	WORD $0x6e28deb5 // fmul v21.4s, v21.4s, v8.4s
-	WORD $0x6e28ded6 // fmul v22.4s, v22.4s, v8.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	WORD $0x0e216a10 // fcvtn v16.4h, v16.4s
-	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	WORD $0x0e21698c // fcvtn v12.4h, v12.4s
-	WORD $0x0e216a31 // fcvtn v17.4h, v17.4s
-	WORD $0x0e216929 // fcvtn v9.4h, v9.4s
-	FMOVD F15, 0(R7)
-	FMOVD F16, 8(R7)
-	FMOVD F11, 0(R8)
-	FMOVD F12, 8(R8)
-	FMOVD F17, 0(R9)
-	FMOVD F9, 8(R9)
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e25de52 // fmul v18.4s, v18.4s, v5.4s
-	WORD $0x4e26d5ce // fadd v14.4s, v14.4s, v6.4s
-	WORD $0x4e26d652 // fadd v18.4s, v18.4s, v6.4s
-	WORD $0x6e2efd4a // fdiv v10.4s, v10.4s, v14.4s
-	WORD $0x6e32fdad // fdiv v13.4s, v13.4s, v18.4s
-	WORD $0x4eaad6b5 // fsub v21.4s, v21.4s, v10.4s
-	WORD $0x4eadd6d6 // fsub v22.4s, v22.4s, v13.4s
-	WORD $0x0e216ab5 // fcvtn v21.4h, v21.4s
-	WORD $0x0e216ad6 // fcvtn v22.4h, v22.4s
-	FMOVD F21, 0(R5)
-	FMOVD F22, 8(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	PRFM 2048(R9), PLDL1KEEP
-	ADD $16, R9
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonAmsgradBFloat16BFloat16Cast(SB), 0, $208-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD 32(R0), R9
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	LSR $1, R2
-	MOVD $slots-208(SP), R4
-	MOVD ZR, R0
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 24(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 28(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 112(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 176(R4)
-	FMOVQ 160(R4), F0
-	FMOVQ 176(R4), F1
-	FMOVQ 0(R4), F2
-	FMOVQ 16(R4), F3
-	FMOVQ 32(R4), F4
-	FMOVQ 48(R4), F5
-	FMOVQ 64(R4), F6
-	FMOVQ 80(R4), F7
-	FMOVQ 96(R4), F8
-	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	FMOVQ 144(R4), F11
-	B test
-
-loop:
-	FMOVQ 0(R6), F12
-	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
-	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	FMOVQ 0(R8), F14
-	WORD $0x6e24ddaf // fmul v15.4s, v13.4s, v4.4s
-	WORD $0x6e24dd90 // fmul v16.4s, v12.4s, v4.4s
-	WORD $0x4f3055d1 // shl v17.4s, v14.4s, #16
-	WORD $0x4e221dce // and v14.16b, v14.16b, v2.16b
-	WORD $0x6e25de31 // fmul v17.4s, v17.4s, v5.4s
-	WORD $0x6e2dddef // fmul v15.4s, v15.4s, v13.4s
-	WORD $0x6e25ddce // fmul v14.4s, v14.4s, v5.4s
-	WORD $0x6e2cde10 // fmul v16.4s, v16.4s, v12.4s
-	WORD $0x4e2fd631 // fadd v17.4s, v17.4s, v15.4s
-	FMOVQ 0(R9), F15
-	WORD $0x4e30d5ce // fadd v14.4s, v14.4s, v16.4s
-	WORD $0x4f3055f0 // shl v16.4s, v15.4s, #16
-	WORD $0x4e221def // and v15.16b, v15.16b, v2.16b
-	WORD $0x6eb1e612 // fcmgt v18.4s, v16.4s, v17.4s
-	WORD $0x6e711e12 // bsl v18.16b, v16.16b, v17.16b
-	WORD $0x6eaee5f3 // fcmgt v19.4s, v15.4s, v14.4s
-	WORD $0x6e6e1df3 // bsl v19.16b, v15.16b, v14.16b
-	WORD $0x4e30e614 // fcmeq v20.4s, v16.4s, v16.4s
-	WORD $0x6e701e54 // bsl v20.16b, v18.16b, v16.16b
-	WORD $0x4e2fe5f0 // fcmeq v16.4s, v15.4s, v15.4s
-	WORD $0x6e6f1e70 // bsl v16.16b, v19.16b, v15.16b
-	WORD $0x6ea1fa8f // fsqrt v15.4s, v20.4s
-	WORD $0x6ea1fa12 // fsqrt v18.4s, v16.4s
-	FMOVQ 0(R7), F19
-	WORD $0x4f305675 // shl v21.4s, v19.4s, #16
-	WORD $0x4e221e73 // and v19.16b, v19.16b, v2.16b
-	WORD $0x6e26deb5 // fmul v21.4s, v21.4s, v6.4s
-	WORD $0x6e27ddad // fmul v13.4s, v13.4s, v7.4s
-	WORD $0x6e26de73 // fmul v19.4s, v19.4s, v6.4s
-	WORD $0x6e27dd8c // fmul v12.4s, v12.4s, v7.4s
-	WORD $0x4e2dd6b5 // fadd v21.4s, v21.4s, v13.4s
-	FMOVQ 0(R5), F13
-	WORD $0x4e2cd673 // fadd v19.4s, v19.4s, v12.4s
-	WORD $0x6e2adeac // fmul v12.4s, v21.4s, v10.4s
-	WORD $0x4f3055b6 // shl v22.4s, v13.4s, #16
-	WORD $0x6e2ade77 // fmul v23.4s, v19.4s, v10.4s
-	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
-	WORD $0x6e2bded6 // fmul v22.4s, v22.4s, v11.4s
-	WORD $0x6e2bddad // fmul v13.4s, v13.4s, v11.4s
-	WORD $0x6f3006b8 // ushr v24.4s, v21.4s, #16
-	WORD $0x6f300679 // ushr v25.4s, v19.4s, #16
-	WORD $0x6e28ddef // fmul v15.4s, v15.4s, v8.4s
-	WORD $0x6e28de52 // fmul v18.4s, v18.4s, v8.4s
-	WORD $0x6f30063a // ushr v26.4s, v17.4s, #16
-	WORD $0x4e29d5ef // fadd v15.4s, v15.4s, v9.4s
-	WORD $0x4e29d652 // fadd v18.4s, v18.4s, v9.4s
-	WORD $0x6f3005db // ushr v27.4s, v14.4s, #16
-	WORD $0x6e2ffd8c // fdiv v12.4s, v12.4s, v15.4s
-	WORD $0x6e32fef7 // fdiv v23.4s, v23.4s, v18.4s
-	WORD $0x6f30068f // ushr v15.4s, v20.4s, #16
-	WORD $0x6f300612 // ushr v18.4s, v16.4s, #16
-	WORD $0x4ea086b5 // add v21.4s, v21.4s, v0.4s
-	WORD $0x4e211f18 // and v24.16b, v24.16b, v1.16b
-	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
-	WORD $0x4e211f39 // and v25.16b, v25.16b, v1.16b
-	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
-	WORD $0x4e211f5a // and v26.16b, v26.16b, v1.16b
-	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
-	WORD $0x4e211f7b // and v27.16b, v27.16b, v1.16b
-	WORD $0x4ea08694 // add v20.4s, v20.4s, v0.4s
-	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
-	WORD $0x4eacd6d6 // fsub v22.4s, v22.4s, v12.4s
-	WORD $0x4eb7d5ad // fsub v13.4s, v13.4s, v23.4s
-	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
-	WORD $0x6f3006cc // ushr v12.4s, v22.4s, #16
-	WORD $0x6f3005b7 // ushr v23.4s, v13.4s, #16
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x4ea086d6 // add v22.4s, v22.4s, v0.4s
-	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
-	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x4eb886b5 // add v21.4s, v21.4s, v24.4s
-	WORD $0x4eb98673 // add v19.4s, v19.4s, v25.4s
-	WORD $0x4eba8631 // add v17.4s, v17.4s, v26.4s
-	WORD $0x4ebb85ce // add v14.4s, v14.4s, v27.4s
-	WORD $0x4eaf8694 // add v20.4s, v20.4s, v15.4s
-	WORD $0x4eb28610 // add v16.4s, v16.4s, v18.4s
-	WORD $0x4eac86d6 // add v22.4s, v22.4s, v12.4s
-	WORD $0x4eb785ad // add v13.4s, v13.4s, v23.4s
-	WORD $0x4e536ab5 // trn2 v21.8h, v21.8h, v19.8h
-	WORD $0x4e4e6a31 // trn2 v17.8h, v17.8h, v14.8h
-	WORD $0x4e506a94 // trn2 v20.8h, v20.8h, v16.8h
-	WORD $0x4e4d6ad6 // trn2 v22.8h, v22.8h, v13.8h
-	FMOVQ F21, 0(R7)
-	FMOVQ F17, 0(R8)
-	FMOVQ F20, 0(R9)
-	FMOVQ F22, 0(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	PRFM 2048(R9), PLDL1KEEP
-	ADD $16, R9
-	ADD $4, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
 TEXT ·neonAmsgradBFloat16BFloat16Unbiased(SB), 0, $272-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -6468,6 +6468,279 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonAdamaxFloat16Float16Cast(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 96(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVD 0(R6), F8
+	FMOVD 8(R6), F9
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 0(R7), F10
+	FMOVD 8(R7), F11
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVD 0(R8), F12
+	FMOVD 8(R8), F13
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	FMOVD 0(R5), F14
+	FMOVD 8(R5), F15
+	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
+	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
+	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
+	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
+	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
+	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
+	WORD $0x4ea0f929 // fabs v9.4s, v9.4s
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4e24d529 // fadd v9.4s, v9.4s, v4.4s
+	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
+	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
+	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
+	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
+	WORD $0x6ea8e590 // fcmgt v16.4s, v12.4s, v8.4s
+	WORD $0x6e681d90 // bsl v16.16b, v12.16b, v8.16b
+	WORD $0x6ea9e5a8 // fcmgt v8.4s, v13.4s, v9.4s
+	WORD $0x6e691da8 // bsl v8.16b, v13.16b, v9.16b
+	WORD $0x6e25dd49 // fmul v9.4s, v10.4s, v5.4s
+	WORD $0x6e25dd71 // fmul v17.4s, v11.4s, v5.4s
+	WORD $0x4e2ce592 // fcmeq v18.4s, v12.4s, v12.4s
+	WORD $0x6e6c1e12 // bsl v18.16b, v16.16b, v12.16b
+	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
+	WORD $0x6e6d1d0c // bsl v12.16b, v8.16b, v13.16b
+	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x6e32fd29 // fdiv v9.4s, v9.4s, v18.4s
+	WORD $0x6e2cfe31 // fdiv v17.4s, v17.4s, v12.4s
+	WORD $0x0e216a48 // fcvtn v8.4h, v18.4s
+	WORD $0x0e21698d // fcvtn v13.4h, v12.4s
+	FMOVD F10, 0(R7)
+	FMOVD F11, 8(R7)
+	FMOVD F8, 0(R8)
+	FMOVD F13, 8(R8)
+	WORD $0x4e27e652 // fcmeq v18.4s, v18.4s, v7.4s
+	WORD $0x4e721d29 // bic v9.16b, v9.16b, v18.16b
+	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
+	WORD $0x4e6c1e31 // bic v17.16b, v17.16b, v12.16b
+	WORD $0x4ea9d5ce // fsub v14.4s, v14.4s, v9.4s
+	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	FMOVD F14, 0(R5)
+	FMOVD F15, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdamaxBFloat16BFloat16Cast(SB), 0, $192-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD 24(R0), R8
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-192(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 32(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 80(R4)
+	MOVWU 36(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 144(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 160(R4)
+	FMOVQ 144(R4), F0
+	FMOVQ 160(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	FMOVQ 112(R4), F9
+	FMOVQ 128(R4), F10
+	B test
+
+loop:
+	FMOVQ 0(R6), F11
+	WORD $0x4f30556c // shl v12.4s, v11.4s, #16
+	WORD $0x4e221d6b // and v11.16b, v11.16b, v2.16b
+	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
+	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
+	FMOVQ 0(R7), F13
+	WORD $0x4f3055ae // shl v14.4s, v13.4s, #16
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
+	WORD $0x6e25dd8f // fmul v15.4s, v12.4s, v5.4s
+	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
+	WORD $0x6e25dd70 // fmul v16.4s, v11.4s, v5.4s
+	FMOVQ 0(R8), F17
+	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
+	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
+	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
+	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
+	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
+	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
+	WORD $0x4e2fd5ce // fadd v14.4s, v14.4s, v15.4s
+	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
+	WORD $0x6eace64f // fcmgt v15.4s, v18.4s, v12.4s
+	WORD $0x6e6c1e4f // bsl v15.16b, v18.16b, v12.16b
+	WORD $0x6e28ddcc // fmul v12.4s, v14.4s, v8.4s
+	WORD $0x6eabe630 // fcmgt v16.4s, v17.4s, v11.4s
+	WORD $0x6e6b1e30 // bsl v16.16b, v17.16b, v11.16b
+	WORD $0x6e28ddab // fmul v11.4s, v13.4s, v8.4s
+	WORD $0x4e32e653 // fcmeq v19.4s, v18.4s, v18.4s
+	WORD $0x6e721df3 // bsl v19.16b, v15.16b, v18.16b
+	WORD $0x4e31e62f // fcmeq v15.4s, v17.4s, v17.4s
+	WORD $0x6e711e0f // bsl v15.16b, v16.16b, v17.16b
+	WORD $0x6e33fd8c // fdiv v12.4s, v12.4s, v19.4s
+	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
+	FMOVQ 0(R5), F16
+	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
+	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
+	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
+	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
+	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
+	WORD $0x6f3005b4 // ushr v20.4s, v13.4s, #16
+	WORD $0x6f300675 // ushr v21.4s, v19.4s, #16
+	WORD $0x6f3005f6 // ushr v22.4s, v15.4s, #16
+	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
+	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e29e677 // fcmeq v23.4s, v19.4s, v9.4s
+	WORD $0x4e771d8c // bic v12.16b, v12.16b, v23.16b
+	WORD $0x4e29e5f7 // fcmeq v23.4s, v15.4s, v9.4s
+	WORD $0x4e771d6b // bic v11.16b, v11.16b, v23.16b
+	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
+	WORD $0x4eabd610 // fsub v16.4s, v16.4s, v11.4s
+	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
+	WORD $0x6f30062b // ushr v11.4s, v17.4s, #16
+	WORD $0x6f30060c // ushr v12.4s, v16.4s, #16
+	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
+	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
+	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
+	WORD $0x4eb285ce // add v14.4s, v14.4s, v18.4s
+	WORD $0x4eb485ad // add v13.4s, v13.4s, v20.4s
+	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
+	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
+	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
+	WORD $0x4eac8610 // add v16.4s, v16.4s, v12.4s
+	WORD $0x4e4d69ce // trn2 v14.8h, v14.8h, v13.8h
+	WORD $0x4e4f6a73 // trn2 v19.8h, v19.8h, v15.8h
+	WORD $0x4e506a31 // trn2 v17.8h, v17.8h, v16.8h
+	FMOVQ F14, 0(R7)
+	FMOVQ F19, 0(R8)
+	FMOVQ F17, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	PRFM 2048(R8), PLDL1KEEP
+	ADD $16, R8
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonAdamaxBFloat16Float32Compensated(SB), 0, $224-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -7395,279 +7668,6 @@ test:
 	BLT loop
 	RET
 
-TEXT ·neonAdamaxFloat16Float16Cast(SB), 0, $144-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	MOVD $slots-144(SP), R4
-	MOVD ZR, R0
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 0(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	FMOVQ 0(R4), F0
-	FMOVQ 16(R4), F1
-	FMOVQ 32(R4), F2
-	FMOVQ 48(R4), F3
-	FMOVQ 64(R4), F4
-	FMOVQ 80(R4), F5
-	FMOVQ 96(R4), F6
-	FMOVQ 112(R4), F7
-	B test
-
-loop:
-	FMOVD 0(R6), F8
-	FMOVD 8(R6), F9
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 0(R7), F10
-	FMOVD 8(R7), F11
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVD 0(R8), F12
-	FMOVD 8(R8), F13
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	FMOVD 0(R5), F14
-	FMOVD 8(R5), F15
-	WORD $0x6e20dd08 // fmul v8.4s, v8.4s, v0.4s
-	WORD $0x6e20dd29 // fmul v9.4s, v9.4s, v0.4s
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	WORD $0x6e21dd4a // fmul v10.4s, v10.4s, v1.4s
-	WORD $0x6e21dd6b // fmul v11.4s, v11.4s, v1.4s
-	WORD $0x6e22dd10 // fmul v16.4s, v8.4s, v2.4s
-	WORD $0x6e22dd31 // fmul v17.4s, v9.4s, v2.4s
-	WORD $0x4ea0f908 // fabs v8.4s, v8.4s
-	WORD $0x4ea0f929 // fabs v9.4s, v9.4s
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e23ddad // fmul v13.4s, v13.4s, v3.4s
-	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
-	WORD $0x4e24d529 // fadd v9.4s, v9.4s, v4.4s
-	WORD $0x4e30d54a // fadd v10.4s, v10.4s, v16.4s
-	WORD $0x4e31d56b // fadd v11.4s, v11.4s, v17.4s
-	WORD $0x6e26ddce // fmul v14.4s, v14.4s, v6.4s
-	WORD $0x6e26ddef // fmul v15.4s, v15.4s, v6.4s
-	WORD $0x6ea8e590 // fcmgt v16.4s, v12.4s, v8.4s
-	WORD $0x6e681d90 // bsl v16.16b, v12.16b, v8.16b
-	WORD $0x6ea9e5a8 // fcmgt v8.4s, v13.4s, v9.4s
-	WORD $0x6e691da8 // bsl v8.16b, v13.16b, v9.16b
-	WORD $0x6e25dd49 // fmul v9.4s, v10.4s, v5.4s
-	WORD $0x6e25dd71 // fmul v17.4s, v11.4s, v5.4s
-	WORD $0x4e2ce592 // fcmeq v18.4s, v12.4s, v12.4s
-	WORD $0x6e6c1e12 // bsl v18.16b, v16.16b, v12.16b
-	WORD $0x4e2de5ac // fcmeq v12.4s, v13.4s, v13.4s
-	WORD $0x6e6d1d0c // bsl v12.16b, v8.16b, v13.16b
-	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
-	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
-	WORD $0x6e32fd29 // fdiv v9.4s, v9.4s, v18.4s
-	WORD $0x6e2cfe31 // fdiv v17.4s, v17.4s, v12.4s
-	WORD $0x0e216a48 // fcvtn v8.4h, v18.4s
-	WORD $0x0e21698d // fcvtn v13.4h, v12.4s
-	FMOVD F10, 0(R7)
-	FMOVD F11, 8(R7)
-	FMOVD F8, 0(R8)
-	FMOVD F13, 8(R8)
-	WORD $0x4e27e652 // fcmeq v18.4s, v18.4s, v7.4s
-	WORD $0x4e721d29 // bic v9.16b, v9.16b, v18.16b
-	WORD $0x4e27e58c // fcmeq v12.4s, v12.4s, v7.4s
-	WORD $0x4e6c1e31 // bic v17.16b, v17.16b, v12.16b
-	WORD $0x4ea9d5ce // fsub v14.4s, v14.4s, v9.4s
-	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
-	WORD $0x0e2169ce // fcvtn v14.4h, v14.4s
-	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
-	FMOVD F14, 0(R5)
-	FMOVD F15, 8(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	ADD $8, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
-TEXT ·neonAdamaxBFloat16BFloat16Cast(SB), 0, $192-24
-	NO_LOCAL_POINTERS
-	MOVD streams+0(FP), R0
-	MOVD 0(R0), R5
-	MOVD 8(R0), R6
-	MOVD 16(R0), R7
-	MOVD 24(R0), R8
-	MOVD args+8(FP), R1
-	MOVD n+16(FP), R2
-	LSR $1, R2
-	MOVD $slots-192(SP), R4
-	MOVD ZR, R0
-	MOVD $constants<>+44(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 0(R4)
-	MOVWU 0(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 16(R4)
-	MOVWU 12(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 32(R4)
-	MOVWU 16(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 48(R4)
-	MOVWU 20(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 64(R4)
-	MOVWU 32(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 80(R4)
-	MOVWU 36(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 96(R4)
-	MOVD $constants<>+0(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 112(R4)
-	MOVWU 8(R1), R3
-	VDUP R3, V0.S4
-	FMOVQ F0, 128(R4)
-	MOVD $constants<>+8(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 144(R4)
-	MOVD $constants<>+12(SB), R3
-	VLD1R (R3), [V0.S4]
-	FMOVQ F0, 160(R4)
-	FMOVQ 144(R4), F0
-	FMOVQ 160(R4), F1
-	FMOVQ 0(R4), F2
-	FMOVQ 16(R4), F3
-	FMOVQ 32(R4), F4
-	FMOVQ 48(R4), F5
-	FMOVQ 64(R4), F6
-	FMOVQ 80(R4), F7
-	FMOVQ 96(R4), F8
-	FMOVQ 112(R4), F9
-	FMOVQ 128(R4), F10
-	B test
-
-loop:
-	FMOVQ 0(R6), F11
-	WORD $0x4f30556c // shl v12.4s, v11.4s, #16
-	WORD $0x4e221d6b // and v11.16b, v11.16b, v2.16b
-	WORD $0x6e23dd8c // fmul v12.4s, v12.4s, v3.4s
-	WORD $0x6e23dd6b // fmul v11.4s, v11.4s, v3.4s
-	FMOVQ 0(R7), F13
-	WORD $0x4f3055ae // shl v14.4s, v13.4s, #16
-	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
-	WORD $0x6e24ddce // fmul v14.4s, v14.4s, v4.4s
-	WORD $0x6e25dd8f // fmul v15.4s, v12.4s, v5.4s
-	WORD $0x6e24ddad // fmul v13.4s, v13.4s, v4.4s
-	WORD $0x6e25dd70 // fmul v16.4s, v11.4s, v5.4s
-	FMOVQ 0(R8), F17
-	WORD $0x4f305632 // shl v18.4s, v17.4s, #16
-	WORD $0x4e221e31 // and v17.16b, v17.16b, v2.16b
-	WORD $0x4ea0f98c // fabs v12.4s, v12.4s
-	WORD $0x4ea0f96b // fabs v11.4s, v11.4s
-	WORD $0x6e26de52 // fmul v18.4s, v18.4s, v6.4s
-	WORD $0x4e27d58c // fadd v12.4s, v12.4s, v7.4s
-	WORD $0x4e2fd5ce // fadd v14.4s, v14.4s, v15.4s
-	WORD $0x6e26de31 // fmul v17.4s, v17.4s, v6.4s
-	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
-	WORD $0x4e30d5ad // fadd v13.4s, v13.4s, v16.4s
-	WORD $0x6eace64f // fcmgt v15.4s, v18.4s, v12.4s
-	WORD $0x6e6c1e4f // bsl v15.16b, v18.16b, v12.16b
-	WORD $0x6e28ddcc // fmul v12.4s, v14.4s, v8.4s
-	WORD $0x6eabe630 // fcmgt v16.4s, v17.4s, v11.4s
-	WORD $0x6e6b1e30 // bsl v16.16b, v17.16b, v11.16b
-	WORD $0x6e28ddab // fmul v11.4s, v13.4s, v8.4s
-	WORD $0x4e32e653 // fcmeq v19.4s, v18.4s, v18.4s
-	WORD $0x6e721df3 // bsl v19.16b, v15.16b, v18.16b
-	WORD $0x4e31e62f // fcmeq v15.4s, v17.4s, v17.4s
-	WORD $0x6e711e0f // bsl v15.16b, v16.16b, v17.16b
-	WORD $0x6e33fd8c // fdiv v12.4s, v12.4s, v19.4s
-	WORD $0x6e2ffd6b // fdiv v11.4s, v11.4s, v15.4s
-	FMOVQ 0(R5), F16
-	WORD $0x4f305611 // shl v17.4s, v16.4s, #16
-	WORD $0x4e221e10 // and v16.16b, v16.16b, v2.16b
-	WORD $0x6e2ade31 // fmul v17.4s, v17.4s, v10.4s
-	WORD $0x6e2ade10 // fmul v16.4s, v16.4s, v10.4s
-	WORD $0x6f3005d2 // ushr v18.4s, v14.4s, #16
-	WORD $0x6f3005b4 // ushr v20.4s, v13.4s, #16
-	WORD $0x6f300675 // ushr v21.4s, v19.4s, #16
-	WORD $0x6f3005f6 // ushr v22.4s, v15.4s, #16
-	WORD $0x4ea085ce // add v14.4s, v14.4s, v0.4s
-	WORD $0x4e211e52 // and v18.16b, v18.16b, v1.16b
-	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
-	WORD $0x4e29e677 // fcmeq v23.4s, v19.4s, v9.4s
-	WORD $0x4e771d8c // bic v12.16b, v12.16b, v23.16b
-	WORD $0x4e29e5f7 // fcmeq v23.4s, v15.4s, v9.4s
-	WORD $0x4e771d6b // bic v11.16b, v11.16b, v23.16b
-	WORD $0x4eacd631 // fsub v17.4s, v17.4s, v12.4s
-	WORD $0x4eabd610 // fsub v16.4s, v16.4s, v11.4s
-	WORD $0x4e211e94 // and v20.16b, v20.16b, v1.16b
-	WORD $0x6f30062b // ushr v11.4s, v17.4s, #16
-	WORD $0x6f30060c // ushr v12.4s, v16.4s, #16
-	WORD $0x4ea08673 // add v19.4s, v19.4s, v0.4s
-	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
-	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
-	WORD $0x4e211ed6 // and v22.16b, v22.16b, v1.16b
-	WORD $0x4ea08631 // add v17.4s, v17.4s, v0.4s
-	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
-	WORD $0x4ea08610 // add v16.4s, v16.4s, v0.4s
-	WORD $0x4e211d8c // and v12.16b, v12.16b, v1.16b
-	WORD $0x4eb285ce // add v14.4s, v14.4s, v18.4s
-	WORD $0x4eb485ad // add v13.4s, v13.4s, v20.4s
-	WORD $0x4eb58673 // add v19.4s, v19.4s, v21.4s
-	WORD $0x4eb685ef // add v15.4s, v15.4s, v22.4s
-	WORD $0x4eab8631 // add v17.4s, v17.4s, v11.4s
-	WORD $0x4eac8610 // add v16.4s, v16.4s, v12.4s
-	WORD $0x4e4d69ce // trn2 v14.8h, v14.8h, v13.8h
-	WORD $0x4e4f6a73 // trn2 v19.8h, v19.8h, v15.8h
-	WORD $0x4e506a31 // trn2 v17.8h, v17.8h, v16.8h
-	FMOVQ F14, 0(R7)
-	FMOVQ F19, 0(R8)
-	FMOVQ F17, 0(R5)
-	PRFM 2048(R5), PLDL1KEEP
-	ADD $16, R5
-	PRFM 2048(R6), PLDL1KEEP
-	ADD $16, R6
-	PRFM 2048(R7), PLDL1KEEP
-	ADD $16, R7
-	PRFM 2048(R8), PLDL1KEEP
-	ADD $16, R8
-	ADD $4, R0
-
-test:
-	CMP R2, R0
-	BLT loop
-	RET
-
 TEXT ·neonAdamaxBFloat16BFloat16Unbiased(SB), 0, $256-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -8223,6 +8223,352 @@ test:
 	BLT loop
 	RET
 
+TEXT ·neonSgdBFloat16Float32Nearest(SB), 0, $96-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-96(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	B test
+
+loop:
+	FMOVQ 0(R6), F5
+	WORD $0x4f3054a6 // shl v6.4s, v5.4s, #16
+	WORD $0x4e201ca5 // and v5.16b, v5.16b, v0.16b
+	WORD $0x6e21dcc6 // fmul v6.4s, v6.4s, v1.4s
+	WORD $0x6e21dca5 // fmul v5.4s, v5.4s, v1.4s
+	FMOVQ 0(R5), F7
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x4f3054e8 // shl v8.4s, v7.4s, #16
+	WORD $0x4e201ce7 // and v7.16b, v7.16b, v0.16b
+	WORD $0x4ea6d508 // fsub v8.4s, v8.4s, v6.4s
+	WORD $0x4ea5d4e7 // fsub v7.4s, v7.4s, v5.4s
+	WORD $0x6f300505 // ushr v5.4s, v8.4s, #16
+	WORD $0x6f3004e6 // ushr v6.4s, v7.4s, #16
+	WORD $0x4ea38508 // add v8.4s, v8.4s, v3.4s
+	WORD $0x4e241ca5 // and v5.16b, v5.16b, v4.16b
+	WORD $0x4ea384e7 // add v7.4s, v7.4s, v3.4s
+	WORD $0x4e241cc6 // and v6.16b, v6.16b, v4.16b
+	WORD $0x4ea58508 // add v8.4s, v8.4s, v5.4s
+	WORD $0x4ea684e7 // add v7.4s, v7.4s, v6.4s
+	WORD $0x4e476908 // trn2 v8.8h, v8.8h, v7.8h
+	FMOVQ F8, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdFloat16Float32Nearest(SB), 0, $48-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-48(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	B test
+
+loop:
+	FMOVD 0(R6), F2
+	FMOVD 8(R6), F3
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	FMOVD 0(R5), F4
+	FMOVD 8(R5), F5
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	WORD $0x6e20dc42 // fmul v2.4s, v2.4s, v0.4s
+	WORD $0x6e20dc63 // fmul v3.4s, v3.4s, v0.4s
+	WORD $0x6e21dc42 // fmul v2.4s, v2.4s, v1.4s
+	WORD $0x6e21dc63 // fmul v3.4s, v3.4s, v1.4s
+	WORD $0x4ea2d484 // fsub v4.4s, v4.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x0e216884 // fcvtn v4.4h, v4.4s
+	WORD $0x0e2168a5 // fcvtn v5.4h, v5.4s
+	FMOVD F4, 0(R5)
+	FMOVD F5, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdBFloat16Float32Stochastic(SB), 0, $128-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-128(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+96(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c43 // mul v3.4s, v2.4s, v3.4s
+	WORD $0x4ea19c63 // mul v3.4s, v3.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F4
+	WORD $0x4ea39c84 // mul v4.4s, v4.4s, v3.4s
+	WORD $0x4ea08484 // add v4.4s, v4.4s, v0.4s
+	FMOVQ F4, 48(R4)
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	FMOVQ F2, 64(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c63 // mul v3.4s, v3.4s, v0.4s
+	FMOVQ F3, 96(R4)
+	FMOVQ 48(R4), F0
+	FMOVQ 0(R4), F1
+	FMOVQ 16(R4), F2
+	FMOVQ 32(R4), F3
+	FMOVQ 80(R4), F4
+	FMOVQ 64(R4), F5
+	FMOVQ 96(R4), F6
+	B test
+
+loop:
+	FMOVQ 0(R6), F7
+	WORD $0x4f3054e8 // shl v8.4s, v7.4s, #16
+	WORD $0x4e211ce7 // and v7.16b, v7.16b, v1.16b
+	WORD $0x6e22dd09 // fmul v9.4s, v8.4s, v2.4s
+	WORD $0x6e22dcea // fmul v10.4s, v7.4s, v2.4s
+	FMOVQ 0(R5), F11
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x4f30556c // shl v12.4s, v11.4s, #16
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x4ea5840d // add v13.4s, v0.4s, v5.4s
+	WORD $0x4ea9d58c // fsub v12.4s, v12.4s, v9.4s
+	WORD $0x4eaad56b // fsub v11.4s, v11.4s, v10.4s
+	WORD $0x6e281c08 // eor v8.16b, v0.16b, v8.16b
+	WORD $0x6e271dad // eor v13.16b, v13.16b, v7.16b
+	WORD $0x6f310507 // ushr v7.4s, v8.4s, #15
+	WORD $0x6f3105a9 // ushr v9.4s, v13.4s, #15
+	WORD $0x6e271d08 // eor v8.16b, v8.16b, v7.16b
+	WORD $0x6e291dad // eor v13.16b, v13.16b, v9.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x6e2b1dad // eor v13.16b, v13.16b, v11.16b
+	WORD $0x4ea49d08 // mul v8.4s, v8.4s, v4.4s
+	WORD $0x4ea49dad // mul v13.4s, v13.4s, v4.4s
+	WORD $0x6f300508 // ushr v8.4s, v8.4s, #16
+	WORD $0x6f3005ad // ushr v13.4s, v13.4s, #16
+	WORD $0x4ea8858c // add v12.4s, v12.4s, v8.4s
+	WORD $0x4ead856b // add v11.4s, v11.4s, v13.4s
+	WORD $0x4e4b698c // trn2 v12.8h, v12.8h, v11.8h
+	FMOVQ F12, 0(R5)
+	WORD $0x4ea68400 // add v0.4s, v0.4s, v6.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $4, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdFloat16Float32Stochastic(SB), 0, $176-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-176(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 68(R1), R3
+	VDUP R3, V0.S4
+	MOVWU 64(R1), R3
+	VDUP R3, V1.S4
+	WORD $0x4ea18400 // add v0.4s, v0.4s, v1.4s
+	MOVD $constants<>+16(SB), R3
+	VLD1R (R3), [V1.S4]
+	WORD $0x4ea19c00 // mul v0.4s, v0.4s, v1.4s
+	MOVWU 72(R1), R3
+	VDUP R3, V2.S4
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V3.S4]
+	WORD $0x4ea39c42 // mul v2.4s, v2.4s, v3.4s
+	WORD $0x4ea19c42 // mul v2.4s, v2.4s, v1.4s
+	MOVD $ramps<>+0(SB), R3
+	FMOVQ (R3), F1
+	WORD $0x4ea29c21 // mul v1.4s, v1.4s, v2.4s
+	WORD $0x4ea08421 // add v1.4s, v1.4s, v0.4s
+	FMOVQ F1, 32(R4)
+	MOVD $constants<>+20(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c40 // mul v0.4s, v2.4s, v0.4s
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+4(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+24(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	MOVD $constants<>+32(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+36(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+40(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	MOVD $constants<>+28(SB), R3
+	VLD1R (R3), [V0.S4]
+	WORD $0x4ea09c42 // mul v2.4s, v2.4s, v0.4s
+	FMOVQ F2, 144(R4)
+	FMOVQ 32(R4), F0
+	FMOVQ 96(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	FMOVQ 112(R4), F6
+	FMOVQ 128(R4), F7
+	FMOVQ 48(R4), F8
+	FMOVQ 144(R4), F9
+	B test
+
+loop:
+	FMOVD 0(R6), F10
+	FMOVD 8(R6), F11
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVD 0(R5), F12
+	FMOVD 8(R5), F13
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	WORD $0x4ea8840e // add v14.4s, v0.4s, v8.4s
+	WORD $0x6e22dd4f // fmul v15.4s, v10.4s, v2.4s
+	WORD $0x6e22dd70 // fmul v16.4s, v11.4s, v2.4s
+	WORD $0x6e2a1c0a // eor v10.16b, v0.16b, v10.16b
+	WORD $0x6e2b1dce // eor v14.16b, v14.16b, v11.16b
+	WORD $0x6f31054b // ushr v11.4s, v10.4s, #15
+	WORD $0x6f3105d1 // ushr v17.4s, v14.4s, #15
+	WORD $0x6e23ddef // fmul v15.4s, v15.4s, v3.4s
+	WORD $0x6e23de10 // fmul v16.4s, v16.4s, v3.4s
+	WORD $0x6e2b1d4a // eor v10.16b, v10.16b, v11.16b
+	WORD $0x6e311dce // eor v14.16b, v14.16b, v17.16b
+	WORD $0x4eafd58c // fsub v12.4s, v12.4s, v15.4s
+	WORD $0x4eb0d5ad // fsub v13.4s, v13.4s, v16.4s
+	WORD $0x4ea0f98b // fabs v11.4s, v12.4s
+	WORD $0x4ea0f9af // fabs v15.4s, v13.4s
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2d1dce // eor v14.16b, v14.16b, v13.16b
+	WORD $0x4ea46d6b // smin v11.4s, v11.4s, v4.4s
+	WORD $0x4ea46def // smin v15.4s, v15.4s, v4.4s
+	WORD $0x4ea59d4a // mul v10.4s, v10.4s, v5.4s
+	WORD $0x4ea59dce // mul v14.4s, v14.4s, v5.4s
+	WORD $0x6eabe430 // fcmgt v16.4s, v1.4s, v11.4s
+	WORD $0x4e301c30 // and v16.16b, v1.16b, v16.16b
+	WORD $0x6eafe431 // fcmgt v17.4s, v1.4s, v15.4s
+	WORD $0x4e311c31 // and v17.16b, v1.16b, v17.16b
+	WORD $0x4e271d8c // and v12.16b, v12.16b, v7.16b
+	WORD $0x4e271dad // and v13.16b, v13.16b, v7.16b
+	WORD $0x4e30d56b // fadd v11.4s, v11.4s, v16.4s
+	WORD $0x4e31d5ef // fadd v15.4s, v15.4s, v17.4s
+	WORD $0x6f2d054a // ushr v10.4s, v10.4s, #19
+	WORD $0x6f2d05ce // ushr v14.4s, v14.4s, #19
+	WORD $0x4eaa856b // add v11.4s, v11.4s, v10.4s
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4e261d6b // and v11.16b, v11.16b, v6.16b
+	WORD $0x4e261def // and v15.16b, v15.16b, v6.16b
+	WORD $0x4eb0d56b // fsub v11.4s, v11.4s, v16.4s
+	WORD $0x4eb1d5ef // fsub v15.4s, v15.4s, v17.4s
+	WORD $0x4eac1d6b // orr v11.16b, v11.16b, v12.16b
+	WORD $0x4ead1def // orr v15.16b, v15.16b, v13.16b
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	WORD $0x0e2169ef // fcvtn v15.4h, v15.4s
+	FMOVD F11, 0(R5)
+	FMOVD F15, 8(R5)
+	WORD $0x4ea98400 // add v0.4s, v0.4s, v9.4s
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
 TEXT ·neonSgdMomentumFloat32Float32Nearest(SB), 0, $144-24
 	NO_LOCAL_POINTERS
 	MOVD streams+0(FP), R0
@@ -8314,6 +8660,214 @@ loop:
 	PRFM 2048(R7), PLDL1KEEP
 	ADD $32, R7
 	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdMomentumFloat16Float16Cast(SB), 0, $112-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-112(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 64(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 80(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	FMOVQ 80(R4), F5
+	B test
+
+loop:
+	FMOVD 0(R6), F6
+	FMOVD 8(R6), F7
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVD 0(R7), F8
+	FMOVD 8(R7), F9
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 0(R5), F10
+	FMOVD 8(R5), F11
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	WORD $0x6e20dcc6 // fmul v6.4s, v6.4s, v0.4s
+	WORD $0x6e20dce7 // fmul v7.4s, v7.4s, v0.4s
+	WORD $0x6e21dd08 // fmul v8.4s, v8.4s, v1.4s
+	WORD $0x6e21dd29 // fmul v9.4s, v9.4s, v1.4s
+	WORD $0x6e22dccc // fmul v12.4s, v6.4s, v2.4s
+	WORD $0x6e22dced // fmul v13.4s, v7.4s, v2.4s
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x6e23dd0c // fmul v12.4s, v8.4s, v3.4s
+	WORD $0x6e23dd2d // fmul v13.4s, v9.4s, v3.4s
+	WORD $0x0e21690e // fcvtn v14.4h, v8.4s
+	WORD $0x0e21692f // fcvtn v15.4h, v9.4s
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	WORD $0x4e2dd4e7 // fadd v7.4s, v7.4s, v13.4s
+	VMOV V5.B16, V12.B16
+	WORD $0x6e661d0c // bsl v12.16b, v8.16b, v6.16b
+	VMOV V5.B16, V6.B16
+	WORD $0x6e671d26 // bsl v6.16b, v9.16b, v7.16b
+	FMOVD F14, 0(R7)
+	FMOVD F15, 8(R7)
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e24dcc6 // fmul v6.4s, v6.4s, v4.4s
+	WORD $0x4eacd54a // fsub v10.4s, v10.4s, v12.4s
+	WORD $0x4ea6d56b // fsub v11.4s, v11.4s, v6.4s
+	WORD $0x0e21694a // fcvtn v10.4h, v10.4s
+	WORD $0x0e21696b // fcvtn v11.4h, v11.4s
+	FMOVD F10, 0(R5)
+	FMOVD F11, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonSgdMomentumBFloat16BFloat16Cast(SB), 0, $160-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-160(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 20(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 24(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVWU 28(R1), R3
+	VDUP R3, V0.S4
+	MOVD $constants<>+0(SB), R3
+	VLD1R (R3), [V1.S4]
+	MOVWU 12(R1), R3
+	VDUP R3, V2.S4
+	FMOVQ F2, 80(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 96(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 112(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 128(R4)
+	FMOVQ 112(R4), F0
+	FMOVQ 128(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 80(R4), F7
+	FMOVQ 96(R4), F8
+	B test
+
+loop:
+	FMOVQ 0(R6), F9
+	WORD $0x4f30552a // shl v10.4s, v9.4s, #16
+	WORD $0x4e221d29 // and v9.16b, v9.16b, v2.16b
+	WORD $0x6e23dd4a // fmul v10.4s, v10.4s, v3.4s
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	FMOVQ 0(R7), F11
+	WORD $0x4f30556c // shl v12.4s, v11.4s, #16
+	WORD $0x4e221d6b // and v11.16b, v11.16b, v2.16b
+	WORD $0x6e24dd8c // fmul v12.4s, v12.4s, v4.4s
+	WORD $0x6e25dd4d // fmul v13.4s, v10.4s, v5.4s
+	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
+	WORD $0x6e25dd2e // fmul v14.4s, v9.4s, v5.4s
+	WORD $0x4e2dd58c // fadd v12.4s, v12.4s, v13.4s
+	FMOVQ 0(R5), F13
+	WORD $0x4e2ed56b // fadd v11.4s, v11.4s, v14.4s
+	WORD $0x6e26dd8e // fmul v14.4s, v12.4s, v6.4s
+	WORD $0x4f3055af // shl v15.4s, v13.4s, #16
+	WORD $0x6e26dd70 // fmul v16.4s, v11.4s, v6.4s
+	WORD $0x4e2ed54a // fadd v10.4s, v10.4s, v14.4s
+	WORD $0x4e221dad // and v13.16b, v13.16b, v2.16b
+	WORD $0x4e30d529 // fadd v9.4s, v9.4s, v16.4s
+	VMOV V8.B16, V14.B16
+	WORD $0x6e6a1d8e // bsl v14.16b, v12.16b, v10.16b
+	WORD $0x6f30058a // ushr v10.4s, v12.4s, #16
+	VMOV V8.B16, V16.B16
+	WORD $0x6e691d70 // bsl v16.16b, v11.16b, v9.16b
+	WORD $0x6e27ddce // fmul v14.4s, v14.4s, v7.4s
+	WORD $0x6e27de10 // fmul v16.4s, v16.4s, v7.4s
+	WORD $0x6f300569 // ushr v9.4s, v11.4s, #16
+	WORD $0x4eaed5ef // fsub v15.4s, v15.4s, v14.4s
+	WORD $0x4eb0d5ad // fsub v13.4s, v13.4s, v16.4s
+	WORD $0x4ea0858c // add v12.4s, v12.4s, v0.4s
+	WORD $0x6f3005ee // ushr v14.4s, v15.4s, #16
+	WORD $0x6f3005b0 // ushr v16.4s, v13.4s, #16
+	WORD $0x4e211d4a // and v10.16b, v10.16b, v1.16b
+	WORD $0x4ea0856b // add v11.4s, v11.4s, v0.4s
+	WORD $0x4e211d29 // and v9.16b, v9.16b, v1.16b
+	WORD $0x4ea085ef // add v15.4s, v15.4s, v0.4s
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211e10 // and v16.16b, v16.16b, v1.16b
+	WORD $0x4eaa858c // add v12.4s, v12.4s, v10.4s
+	WORD $0x4ea9856b // add v11.4s, v11.4s, v9.4s
+	WORD $0x4eae85ef // add v15.4s, v15.4s, v14.4s
+	WORD $0x4eb085ad // add v13.4s, v13.4s, v16.4s
+	WORD $0x4e4b698c // trn2 v12.8h, v12.8h, v11.8h
+	WORD $0x4e4d69ef // trn2 v15.8h, v15.8h, v13.8h
+	FMOVQ F12, 0(R7)
+	FMOVQ F15, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $4, R0
 
 test:
 	CMP R2, R0
@@ -8491,6 +9045,176 @@ loop:
 	PRFM 2048(R7), PLDL1KEEP
 	ADD $32, R7
 	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdagradFloat16Float16Cast(SB), 0, $64-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	MOVD $slots-64(SP), R4
+	MOVD ZR, R0
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 0(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	B test
+
+loop:
+	FMOVD 0(R6), F3
+	FMOVD 8(R6), F4
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 0(R7), F5
+	FMOVD 8(R7), F6
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 0(R5), F7
+	FMOVD 8(R5), F8
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x6e20dc63 // fmul v3.4s, v3.4s, v0.4s
+	WORD $0x6e20dc84 // fmul v4.4s, v4.4s, v0.4s
+	WORD $0x6e23dc69 // fmul v9.4s, v3.4s, v3.4s
+	WORD $0x6e24dc8a // fmul v10.4s, v4.4s, v4.4s
+	WORD $0x6e22dc63 // fmul v3.4s, v3.4s, v2.4s
+	WORD $0x6e22dc84 // fmul v4.4s, v4.4s, v2.4s
+	WORD $0x4e29d4a5 // fadd v5.4s, v5.4s, v9.4s
+	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
+	WORD $0x6ea1f8a9 // fsqrt v9.4s, v5.4s
+	WORD $0x6ea1f8ca // fsqrt v10.4s, v6.4s
+	WORD $0x0e2168a5 // fcvtn v5.4h, v5.4s
+	WORD $0x0e2168c6 // fcvtn v6.4h, v6.4s
+	FMOVD F5, 0(R7)
+	FMOVD F6, 8(R7)
+	WORD $0x4e21d529 // fadd v9.4s, v9.4s, v1.4s
+	WORD $0x4e21d54a // fadd v10.4s, v10.4s, v1.4s
+	WORD $0x6e29fc63 // fdiv v3.4s, v3.4s, v9.4s
+	WORD $0x6e2afc84 // fdiv v4.4s, v4.4s, v10.4s
+	WORD $0x4ea3d4e7 // fsub v7.4s, v7.4s, v3.4s
+	WORD $0x4ea4d508 // fsub v8.4s, v8.4s, v4.4s
+	WORD $0x0e2168e7 // fcvtn v7.4h, v7.4s
+	WORD $0x0e216908 // fcvtn v8.4h, v8.4s
+	FMOVD F7, 0(R5)
+	FMOVD F8, 8(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAdagradBFloat16BFloat16Cast(SB), 0, $112-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-112(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 80(R4)
+	FMOVQ 64(R4), F0
+	FMOVQ 80(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	B test
+
+loop:
+	FMOVQ 0(R6), F6
+	WORD $0x4f3054c7 // shl v7.4s, v6.4s, #16
+	WORD $0x4e221cc6 // and v6.16b, v6.16b, v2.16b
+	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
+	WORD $0x6e23dcc6 // fmul v6.4s, v6.4s, v3.4s
+	FMOVQ 0(R7), F8
+	WORD $0x6e27dce9 // fmul v9.4s, v7.4s, v7.4s
+	WORD $0x6e26dcca // fmul v10.4s, v6.4s, v6.4s
+	WORD $0x4f30550b // shl v11.4s, v8.4s, #16
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x4e29d56b // fadd v11.4s, v11.4s, v9.4s
+	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
+	WORD $0x6e25dce7 // fmul v7.4s, v7.4s, v5.4s
+	WORD $0x6ea1f969 // fsqrt v9.4s, v11.4s
+	WORD $0x6ea1f90a // fsqrt v10.4s, v8.4s
+	WORD $0x6e25dcc6 // fmul v6.4s, v6.4s, v5.4s
+	FMOVQ 0(R5), F12
+	WORD $0x4f30558d // shl v13.4s, v12.4s, #16
+	WORD $0x4e221d8c // and v12.16b, v12.16b, v2.16b
+	WORD $0x6f30056e // ushr v14.4s, v11.4s, #16
+	WORD $0x6f30050f // ushr v15.4s, v8.4s, #16
+	WORD $0x4ea0856b // add v11.4s, v11.4s, v0.4s
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4ea08508 // add v8.4s, v8.4s, v0.4s
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x4eae856b // add v11.4s, v11.4s, v14.4s
+	WORD $0x4eaf8508 // add v8.4s, v8.4s, v15.4s
+	WORD $0x4e48696b // trn2 v11.8h, v11.8h, v8.8h
+	FMOVQ F11, 0(R7)
+	WORD $0x4e24d529 // fadd v9.4s, v9.4s, v4.4s
+	WORD $0x4e24d54a // fadd v10.4s, v10.4s, v4.4s
+	WORD $0x6e29fce7 // fdiv v7.4s, v7.4s, v9.4s
+	WORD $0x6e2afcc6 // fdiv v6.4s, v6.4s, v10.4s
+	WORD $0x4ea7d5ad // fsub v13.4s, v13.4s, v7.4s
+	WORD $0x4ea6d58c // fsub v12.4s, v12.4s, v6.4s
+	WORD $0x6f3005a6 // ushr v6.4s, v13.4s, #16
+	WORD $0x6f300587 // ushr v7.4s, v12.4s, #16
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
+	WORD $0x4ea0858c // add v12.4s, v12.4s, v0.4s
+	WORD $0x4e211ce7 // and v7.16b, v7.16b, v1.16b
+	WORD $0x4ea685ad // add v13.4s, v13.4s, v6.4s
+	WORD $0x4ea7858c // add v12.4s, v12.4s, v7.4s
+	WORD $0x4e4c69ad // trn2 v13.8h, v13.8h, v12.8h
+	FMOVQ F13, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $4, R0
 
 test:
 	CMP R2, R0
@@ -9440,6 +10164,113 @@ loop:
 	PRFM 2048(R7), PLDL1KEEP
 	ADD $32, R7
 	ADD $8, R0
+
+test:
+	CMP R2, R0
+	BLT loop
+	RET
+
+TEXT ·neonAsgdBFloat16BFloat16Nearest(SB), 0, $144-24
+	NO_LOCAL_POINTERS
+	MOVD streams+0(FP), R0
+	MOVD 0(R0), R5
+	MOVD 8(R0), R6
+	MOVD 16(R0), R7
+	MOVD args+8(FP), R1
+	MOVD n+16(FP), R2
+	LSR $1, R2
+	MOVD $slots-144(SP), R4
+	MOVD ZR, R0
+	MOVD $constants<>+44(SB), R3
+	VLD1R (R3), [V0.S4]
+	FMOVQ F0, 0(R4)
+	MOVWU 0(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 16(R4)
+	MOVWU 8(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 32(R4)
+	MOVWU 12(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 48(R4)
+	MOVWU 16(R1), R3
+	VDUP R3, V0.S4
+	FMOVQ F0, 64(R4)
+	MOVD $constants<>+84(SB), R3
+	VLD1R (R3), [V1.S4]
+	MOVD $constants<>+8(SB), R3
+	VLD1R (R3), [V2.S4]
+	FMOVQ F2, 80(R4)
+	MOVD $constants<>+12(SB), R3
+	VLD1R (R3), [V2.S4]
+	FMOVQ F2, 96(R4)
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	FMOVQ F0, 112(R4)
+	FMOVQ 80(R4), F0
+	FMOVQ 96(R4), F1
+	FMOVQ 0(R4), F2
+	FMOVQ 16(R4), F3
+	FMOVQ 32(R4), F4
+	FMOVQ 48(R4), F5
+	FMOVQ 64(R4), F6
+	FMOVQ 112(R4), F7
+	B test
+
+loop:
+	FMOVQ 0(R6), F8
+	WORD $0x4f305509 // shl v9.4s, v8.4s, #16
+	WORD $0x4e221d08 // and v8.16b, v8.16b, v2.16b
+	WORD $0x6e23dd29 // fmul v9.4s, v9.4s, v3.4s
+	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
+	FMOVQ 0(R5), F10
+	WORD $0x4f30554b // shl v11.4s, v10.4s, #16
+	WORD $0x4e221d4a // and v10.16b, v10.16b, v2.16b
+	WORD $0x6e25dd29 // fmul v9.4s, v9.4s, v5.4s
+	WORD $0x6e24dd6b // fmul v11.4s, v11.4s, v4.4s
+	WORD $0x6e25dd08 // fmul v8.4s, v8.4s, v5.4s
+	WORD $0x6e24dd4a // fmul v10.4s, v10.4s, v4.4s
+	WORD $0x4ea9d56b // fsub v11.4s, v11.4s, v9.4s
+	FMOVQ 0(R7), F9
+	WORD $0x4ea8d54a // fsub v10.4s, v10.4s, v8.4s
+	WORD $0x4f305528 // shl v8.4s, v9.4s, #16
+	WORD $0x4e221d29 // and v9.16b, v9.16b, v2.16b
+	WORD $0x4ea8d56c // fsub v12.4s, v11.4s, v8.4s
+	WORD $0x4ea9d54d // fsub v13.4s, v10.4s, v9.4s
+	WORD $0x6f30056e // ushr v14.4s, v11.4s, #16
+	WORD $0x6e26dd8c // fmul v12.4s, v12.4s, v6.4s
+	WORD $0x6e26ddad // fmul v13.4s, v13.4s, v6.4s
+	WORD $0x6f30054f // ushr v15.4s, v10.4s, #16
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	WORD $0x4e2dd529 // fadd v9.4s, v9.4s, v13.4s
+	WORD $0x4ea0856c // add v12.4s, v11.4s, v0.4s
+	VMOV V7.B16, V13.B16
+	WORD $0x6e681d6d // bsl v13.16b, v11.16b, v8.16b
+	VMOV V7.B16, V8.B16
+	WORD $0x6e691d48 // bsl v8.16b, v10.16b, v9.16b
+	WORD $0x6f3005a9 // ushr v9.4s, v13.4s, #16
+	WORD $0x6f30050b // ushr v11.4s, v8.4s, #16
+	WORD $0x4ea085ad // add v13.4s, v13.4s, v0.4s
+	WORD $0x4e211d29 // and v9.16b, v9.16b, v1.16b
+	WORD $0x4ea08508 // add v8.4s, v8.4s, v0.4s
+	WORD $0x4e211d6b // and v11.16b, v11.16b, v1.16b
+	WORD $0x4e211dce // and v14.16b, v14.16b, v1.16b
+	WORD $0x4ea0854a // add v10.4s, v10.4s, v0.4s
+	WORD $0x4e211def // and v15.16b, v15.16b, v1.16b
+	WORD $0x4ea985ad // add v13.4s, v13.4s, v9.4s
+	WORD $0x4eab8508 // add v8.4s, v8.4s, v11.4s
+	WORD $0x4eae858c // add v12.4s, v12.4s, v14.4s
+	WORD $0x4eaf854a // add v10.4s, v10.4s, v15.4s
+	WORD $0x4e4869ad // trn2 v13.8h, v13.8h, v8.8h
+	WORD $0x4e4a698c // trn2 v12.8h, v12.8h, v10.8h
+	FMOVQ F13, 0(R7)
+	FMOVQ F12, 0(R5)
+	PRFM 2048(R5), PLDL1KEEP
+	ADD $16, R5
+	PRFM 2048(R6), PLDL1KEEP
+	ADD $16, R6
+	PRFM 2048(R7), PLDL1KEEP
+	ADD $16, R7
+	ADD $4, R0
 
 test:
 	CMP R2, R0

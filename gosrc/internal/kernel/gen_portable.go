@@ -18,13 +18,13 @@ func portableKernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = portableAdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = portableAdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = portableAdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = portableAdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = portableAdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = portableAdamBFloat16Int8Stochastic
@@ -35,33 +35,41 @@ func portableKernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = portableAmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = portableAmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = portableAmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = portableAmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = portableAmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = portableAmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = portableAmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = portableAmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableAdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = portableAdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = portableAdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = portableAdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = portableAdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = portableAdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = portableAdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = portableAdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = portableAdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = portableAdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = portableAdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = portableAdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = portableSgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = portableSgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = portableSgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = portableSgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = portableSgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = portableSgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableSgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = portableLionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = portableAdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = portableAdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = portableRmspropCenteredFloat32Float32Nearest
@@ -70,6 +78,7 @@ func portableKernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = portableRadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = portableAsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = portableAsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = portableRpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = portableAdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = portableScheduleFreeSwitchFloat32Float32Nearest
@@ -524,6 +533,185 @@ func portableAdamFloat16Float32Stochastic(streams *call.Streams, args *call.Upda
 		v73 := math.Float32frombits(v72)
 		v74 := dtype.NarrowHalf(v73)
 		*at[uint16](s0, i) = uint16(v74)
+	}
+}
+
+// portableAdamFloat16Float16Cast steps float16 weights that have float16 state.
+func portableAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[6]
+	v6 := args.Coefficients[5]
+	v9 := args.Coefficients[3]
+	v10 := args.Coefficients[4]
+	v11 := args.Coefficients[7]
+	v12 := args.Coefficients[8]
+	v13 := args.Coefficients[9]
+	v22 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s3, i)
+		v3 := dtype.WidenHalf(v2)
+		v7 := *at[uint16](s2, i)
+		v8 := dtype.WidenHalf(v7)
+		v14 := *at[uint16](s0, i)
+		v15 := float32(v1 * v4)
+		v16 := dtype.WidenHalf(v14)
+		v17 := float32(v3 * v6)
+		v18 := float32(v15 * v5)
+		v19 := float32(v8 * v9)
+		v20 := float32(v15 * v10)
+		v21 := float32(v18 * v15)
+		v23 := float32(v16 * v22)
+		v24 := v19 + v20
+		v25 := v17 + v21
+		v26 := float32(v24 * v13)
+		v27 := float32(math.Sqrt(float64(v25)))
+		v28 := dtype.NarrowHalf(v24)
+		v29 := dtype.NarrowHalf(v25)
+		*at[uint16](s2, i) = uint16(v28)
+		*at[uint16](s3, i) = uint16(v29)
+		v32 := float32(v27 * v11)
+		v33 := v32 + v12
+		v34 := float32(v26 / v33)
+		v35 := v23 - v34
+		v36 := dtype.NarrowHalf(v35)
+		*at[uint16](s0, i) = uint16(v36)
+	}
+}
+
+// portableAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+func portableAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[6]
+	v20 := args.Coefficients[5]
+	v23 := args.Coefficients[5]
+	v36 := args.Coefficients[3]
+	v37 := args.Coefficients[4]
+	v40 := args.Coefficients[3]
+	v41 := args.Coefficients[4]
+	v44 := args.Coefficients[7]
+	v46 := args.Coefficients[7]
+	v47 := args.Coefficients[8]
+	v48 := args.Coefficients[9]
+	v49 := args.Coefficients[8]
+	v50 := args.Coefficients[9]
+	v60 := args.Coefficients[2]
+	v62 := args.Coefficients[2]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v12 := uint32(*at[uint32](s3, i))
+		v13 := float32(v7 * v10)
+		v14 := float32(v9 * v11)
+		v15 := v12 << 16
+		v16 := uint32(0xffff0000)
+		v17 := v12 & v16
+		v18 := math.Float32frombits(v15)
+		v19 := math.Float32frombits(v17)
+		v21 := float32(v18 * v20)
+		v22 := float32(v13 * v7)
+		v24 := float32(v19 * v23)
+		v25 := float32(v14 * v9)
+		v26 := v21 + v22
+		v27 := uint32(*at[uint32](s2, i))
+		v28 := v24 + v25
+		v29 := float32(math.Sqrt(float64(v26)))
+		v30 := v27 << 16
+		v31 := float32(math.Sqrt(float64(v28)))
+		v32 := uint32(0xffff0000)
+		v33 := v27 & v32
+		v34 := math.Float32frombits(v30)
+		v35 := math.Float32frombits(v33)
+		v38 := float32(v34 * v36)
+		v39 := float32(v7 * v37)
+		v42 := float32(v35 * v40)
+		v43 := float32(v9 * v41)
+		v45 := v38 + v39
+		v51 := uint32(*at[uint32](s0, i))
+		v52 := v42 + v43
+		v53 := float32(v45 * v48)
+		v54 := v51 << 16
+		v55 := float32(v52 * v50)
+		v56 := uint32(0xffff0000)
+		v57 := v51 & v56
+		v58 := math.Float32frombits(v54)
+		v59 := math.Float32frombits(v57)
+		v61 := float32(v58 * v60)
+		v63 := float32(v59 * v62)
+		v64 := math.Float32bits(v45)
+		v65 := v64 >> 16
+		v66 := math.Float32bits(v52)
+		v67 := v66 >> 16
+		v68 := math.Float32bits(v26)
+		v69 := v68 >> 16
+		v70 := float32(v29 * v44)
+		v71 := math.Float32bits(v28)
+		v72 := v71 >> 16
+		v73 := float32(v31 * v46)
+		v74 := v70 + v47
+		v75 := uint32(0x7fff)
+		v76 := v64 + v75
+		v77 := v73 + v49
+		v78 := float32(v53 / v74)
+		v79 := uint32(0x1)
+		v80 := v65 & v79
+		v81 := float32(v55 / v77)
+		v82 := uint32(0x7fff)
+		v83 := v66 + v82
+		v84 := uint32(0x1)
+		v85 := v67 & v84
+		v86 := uint32(0x7fff)
+		v87 := v68 + v86
+		v88 := uint32(0x1)
+		v89 := v69 & v88
+		v90 := uint32(0x7fff)
+		v91 := v71 + v90
+		v92 := uint32(0x1)
+		v93 := v72 & v92
+		v94 := uint32(0x7fff)
+		v95 := uint32(0x1)
+		v96 := uint32(0x7fff)
+		v97 := uint32(0x1)
+		v98 := v76 + v80
+		v99 := v83 + v85
+		v100 := v87 + v89
+		v101 := v91 + v93
+		v102 := v98>>16 | v99&0xffff0000
+		v103 := v61 - v78
+		v104 := v100>>16 | v101&0xffff0000
+		v105 := v63 - v81
+		v106 := math.Float32bits(v103)
+		v107 := v106 >> 16
+		v108 := v106 + v94
+		v109 := math.Float32bits(v105)
+		v110 := v109 >> 16
+		v111 := v107 & v95
+		v112 := v109 + v96
+		v113 := v110 & v97
+		v114 := v108 + v111
+		v115 := v112 + v113
+		v116 := v114>>16 | v115&0xffff0000
+		*at[uint32](s2, i) = uint32(v102)
+		*at[uint32](s3, i) = uint32(v104)
+		*at[uint32](s0, i) = uint32(v116)
 	}
 }
 
@@ -1066,185 +1254,6 @@ func portableAdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Up
 		*at[uint32](s2, i) = uint32(v147)
 		*at[uint32](s3, i) = uint32(v148)
 		*at[uint32](s0, i) = uint32(v149)
-	}
-}
-
-// portableAdamFloat16Float16Cast steps float16 weights that have float16 state.
-func portableAdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	v4 := args.Coefficients[0]
-	v5 := args.Coefficients[6]
-	v6 := args.Coefficients[5]
-	v9 := args.Coefficients[3]
-	v10 := args.Coefficients[4]
-	v11 := args.Coefficients[7]
-	v12 := args.Coefficients[8]
-	v13 := args.Coefficients[9]
-	v22 := args.Coefficients[2]
-	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		v2 := *at[uint16](s3, i)
-		v3 := dtype.WidenHalf(v2)
-		v7 := *at[uint16](s2, i)
-		v8 := dtype.WidenHalf(v7)
-		v14 := *at[uint16](s0, i)
-		v15 := float32(v1 * v4)
-		v16 := dtype.WidenHalf(v14)
-		v17 := float32(v3 * v6)
-		v18 := float32(v15 * v5)
-		v19 := float32(v8 * v9)
-		v20 := float32(v15 * v10)
-		v21 := float32(v18 * v15)
-		v23 := float32(v16 * v22)
-		v24 := v19 + v20
-		v25 := v17 + v21
-		v26 := float32(v24 * v13)
-		v27 := float32(math.Sqrt(float64(v25)))
-		v28 := dtype.NarrowHalf(v24)
-		v29 := dtype.NarrowHalf(v25)
-		*at[uint16](s2, i) = uint16(v28)
-		*at[uint16](s3, i) = uint16(v29)
-		v32 := float32(v27 * v11)
-		v33 := v32 + v12
-		v34 := float32(v26 / v33)
-		v35 := v23 - v34
-		v36 := dtype.NarrowHalf(v35)
-		*at[uint16](s0, i) = uint16(v36)
-	}
-}
-
-// portableAdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-func portableAdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	n /= 2
-	v6 := args.Coefficients[0]
-	v8 := args.Coefficients[0]
-	v10 := args.Coefficients[6]
-	v11 := args.Coefficients[6]
-	v20 := args.Coefficients[5]
-	v23 := args.Coefficients[5]
-	v36 := args.Coefficients[3]
-	v37 := args.Coefficients[4]
-	v40 := args.Coefficients[3]
-	v41 := args.Coefficients[4]
-	v44 := args.Coefficients[7]
-	v46 := args.Coefficients[7]
-	v47 := args.Coefficients[8]
-	v48 := args.Coefficients[9]
-	v49 := args.Coefficients[8]
-	v50 := args.Coefficients[9]
-	v60 := args.Coefficients[2]
-	v62 := args.Coefficients[2]
-	for i := range n {
-		v0 := uint32(*at[uint32](s1, i))
-		v1 := v0 << 16
-		v2 := uint32(0xffff0000)
-		v3 := v0 & v2
-		v4 := math.Float32frombits(v1)
-		v5 := math.Float32frombits(v3)
-		v7 := float32(v4 * v6)
-		v9 := float32(v5 * v8)
-		v12 := uint32(*at[uint32](s3, i))
-		v13 := float32(v7 * v10)
-		v14 := float32(v9 * v11)
-		v15 := v12 << 16
-		v16 := uint32(0xffff0000)
-		v17 := v12 & v16
-		v18 := math.Float32frombits(v15)
-		v19 := math.Float32frombits(v17)
-		v21 := float32(v18 * v20)
-		v22 := float32(v13 * v7)
-		v24 := float32(v19 * v23)
-		v25 := float32(v14 * v9)
-		v26 := v21 + v22
-		v27 := uint32(*at[uint32](s2, i))
-		v28 := v24 + v25
-		v29 := float32(math.Sqrt(float64(v26)))
-		v30 := v27 << 16
-		v31 := float32(math.Sqrt(float64(v28)))
-		v32 := uint32(0xffff0000)
-		v33 := v27 & v32
-		v34 := math.Float32frombits(v30)
-		v35 := math.Float32frombits(v33)
-		v38 := float32(v34 * v36)
-		v39 := float32(v7 * v37)
-		v42 := float32(v35 * v40)
-		v43 := float32(v9 * v41)
-		v45 := v38 + v39
-		v51 := uint32(*at[uint32](s0, i))
-		v52 := v42 + v43
-		v53 := float32(v45 * v48)
-		v54 := v51 << 16
-		v55 := float32(v52 * v50)
-		v56 := uint32(0xffff0000)
-		v57 := v51 & v56
-		v58 := math.Float32frombits(v54)
-		v59 := math.Float32frombits(v57)
-		v61 := float32(v58 * v60)
-		v63 := float32(v59 * v62)
-		v64 := math.Float32bits(v45)
-		v65 := v64 >> 16
-		v66 := math.Float32bits(v52)
-		v67 := v66 >> 16
-		v68 := math.Float32bits(v26)
-		v69 := v68 >> 16
-		v70 := float32(v29 * v44)
-		v71 := math.Float32bits(v28)
-		v72 := v71 >> 16
-		v73 := float32(v31 * v46)
-		v74 := v70 + v47
-		v75 := uint32(0x7fff)
-		v76 := v64 + v75
-		v77 := v73 + v49
-		v78 := float32(v53 / v74)
-		v79 := uint32(0x1)
-		v80 := v65 & v79
-		v81 := float32(v55 / v77)
-		v82 := uint32(0x7fff)
-		v83 := v66 + v82
-		v84 := uint32(0x1)
-		v85 := v67 & v84
-		v86 := uint32(0x7fff)
-		v87 := v68 + v86
-		v88 := uint32(0x1)
-		v89 := v69 & v88
-		v90 := uint32(0x7fff)
-		v91 := v71 + v90
-		v92 := uint32(0x1)
-		v93 := v72 & v92
-		v94 := uint32(0x7fff)
-		v95 := uint32(0x1)
-		v96 := uint32(0x7fff)
-		v97 := uint32(0x1)
-		v98 := v76 + v80
-		v99 := v83 + v85
-		v100 := v87 + v89
-		v101 := v91 + v93
-		v102 := v98>>16 | v99&0xffff0000
-		v103 := v61 - v78
-		v104 := v100>>16 | v101&0xffff0000
-		v105 := v63 - v81
-		v106 := math.Float32bits(v103)
-		v107 := v106 >> 16
-		v108 := v106 + v94
-		v109 := math.Float32bits(v105)
-		v110 := v109 >> 16
-		v111 := v107 & v95
-		v112 := v109 + v96
-		v113 := v110 & v97
-		v114 := v108 + v111
-		v115 := v112 + v113
-		v116 := v114>>16 | v115&0xffff0000
-		*at[uint32](s2, i) = uint32(v102)
-		*at[uint32](s3, i) = uint32(v104)
-		*at[uint32](s0, i) = uint32(v116)
 	}
 }
 
@@ -2253,6 +2262,219 @@ func portableAmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.U
 	}
 }
 
+// portableAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+func portableAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[6]
+	v8 := args.Coefficients[5]
+	v14 := args.Coefficients[3]
+	v15 := args.Coefficients[4]
+	v17 := args.Coefficients[7]
+	v18 := args.Coefficients[8]
+	v19 := args.Coefficients[9]
+	v26 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s3, i)
+		v3 := dtype.WidenHalf(v2)
+		v6 := *at[uint16](s4, i)
+		v7 := dtype.WidenHalf(v6)
+		v9 := *at[uint16](s2, i)
+		v10 := float32(v1 * v4)
+		v11 := dtype.WidenHalf(v9)
+		v12 := float32(v3 * v8)
+		v13 := float32(v10 * v5)
+		v16 := float32(v10 * v15)
+		v20 := *at[uint16](s0, i)
+		v21 := float32(v13 * v10)
+		v22 := float32(v11 * v14)
+		v23 := dtype.WidenHalf(v20)
+		v24 := v12 + v21
+		v25 := v22 + v16
+		v27 := pick(v7 > v24, v7, v24)
+		v28 := pick(v7 != v7, v7, v27)
+		v29 := float32(v25 * v19)
+		v30 := float32(math.Sqrt(float64(v28)))
+		v31 := float32(v23 * v26)
+		v32 := dtype.NarrowHalf(v25)
+		v33 := dtype.NarrowHalf(v24)
+		v34 := dtype.NarrowHalf(v28)
+		*at[uint16](s2, i) = uint16(v32)
+		*at[uint16](s3, i) = uint16(v33)
+		*at[uint16](s4, i) = uint16(v34)
+		v38 := float32(v30 * v17)
+		v39 := v38 + v18
+		v40 := float32(v29 / v39)
+		v41 := v31 - v40
+		v42 := dtype.NarrowHalf(v41)
+		*at[uint16](s0, i) = uint16(v42)
+	}
+}
+
+// portableAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+func portableAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	s4 := streams[4]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v10 := args.Coefficients[6]
+	v11 := args.Coefficients[6]
+	v20 := args.Coefficients[5]
+	v23 := args.Coefficients[5]
+	v46 := args.Coefficients[3]
+	v47 := args.Coefficients[4]
+	v50 := args.Coefficients[3]
+	v51 := args.Coefficients[4]
+	v54 := args.Coefficients[7]
+	v56 := args.Coefficients[7]
+	v57 := args.Coefficients[8]
+	v58 := args.Coefficients[9]
+	v59 := args.Coefficients[8]
+	v60 := args.Coefficients[9]
+	v70 := args.Coefficients[2]
+	v72 := args.Coefficients[2]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v12 := uint32(*at[uint32](s3, i))
+		v13 := float32(v7 * v10)
+		v14 := float32(v9 * v11)
+		v15 := v12 << 16
+		v16 := uint32(0xffff0000)
+		v17 := v12 & v16
+		v18 := math.Float32frombits(v15)
+		v19 := math.Float32frombits(v17)
+		v21 := float32(v18 * v20)
+		v22 := float32(v13 * v7)
+		v24 := float32(v19 * v23)
+		v25 := float32(v14 * v9)
+		v26 := v21 + v22
+		v27 := uint32(*at[uint32](s4, i))
+		v28 := v24 + v25
+		v29 := v27 << 16
+		v30 := uint32(0xffff0000)
+		v31 := v27 & v30
+		v32 := math.Float32frombits(v29)
+		v33 := math.Float32frombits(v31)
+		v34 := pick(v32 > v26, v32, v26)
+		v35 := pick(v33 > v28, v33, v28)
+		v36 := pick(v32 != v32, v32, v34)
+		v37 := pick(v33 != v33, v33, v35)
+		v38 := float32(math.Sqrt(float64(v36)))
+		v39 := float32(math.Sqrt(float64(v37)))
+		v40 := uint32(*at[uint32](s2, i))
+		v41 := v40 << 16
+		v42 := uint32(0xffff0000)
+		v43 := v40 & v42
+		v44 := math.Float32frombits(v41)
+		v45 := math.Float32frombits(v43)
+		v48 := float32(v44 * v46)
+		v49 := float32(v7 * v47)
+		v52 := float32(v45 * v50)
+		v53 := float32(v9 * v51)
+		v55 := v48 + v49
+		v61 := uint32(*at[uint32](s0, i))
+		v62 := v52 + v53
+		v63 := float32(v55 * v58)
+		v64 := v61 << 16
+		v65 := float32(v62 * v60)
+		v66 := uint32(0xffff0000)
+		v67 := v61 & v66
+		v68 := math.Float32frombits(v64)
+		v69 := math.Float32frombits(v67)
+		v71 := float32(v68 * v70)
+		v73 := float32(v69 * v72)
+		v74 := math.Float32bits(v55)
+		v75 := v74 >> 16
+		v76 := math.Float32bits(v62)
+		v77 := v76 >> 16
+		v78 := float32(v38 * v54)
+		v79 := float32(v39 * v56)
+		v80 := math.Float32bits(v26)
+		v81 := v80 >> 16
+		v82 := v78 + v57
+		v83 := v79 + v59
+		v84 := math.Float32bits(v28)
+		v85 := v84 >> 16
+		v86 := float32(v63 / v82)
+		v87 := float32(v65 / v83)
+		v88 := math.Float32bits(v36)
+		v89 := v88 >> 16
+		v90 := math.Float32bits(v37)
+		v91 := v90 >> 16
+		v92 := uint32(0x7fff)
+		v93 := v74 + v92
+		v94 := uint32(0x1)
+		v95 := v75 & v94
+		v96 := uint32(0x7fff)
+		v97 := v76 + v96
+		v98 := uint32(0x1)
+		v99 := v77 & v98
+		v100 := uint32(0x7fff)
+		v101 := v80 + v100
+		v102 := uint32(0x1)
+		v103 := v81 & v102
+		v104 := uint32(0x7fff)
+		v105 := v84 + v104
+		v106 := uint32(0x1)
+		v107 := v85 & v106
+		v108 := uint32(0x7fff)
+		v109 := v88 + v108
+		v110 := uint32(0x1)
+		v111 := v89 & v110
+		v112 := v71 - v86
+		v113 := v73 - v87
+		v114 := uint32(0x7fff)
+		v115 := v90 + v114
+		v116 := math.Float32bits(v112)
+		v117 := v116 >> 16
+		v118 := math.Float32bits(v113)
+		v119 := v118 >> 16
+		v120 := uint32(0x1)
+		v121 := v91 & v120
+		v122 := uint32(0x7fff)
+		v123 := v116 + v122
+		v124 := uint32(0x1)
+		v125 := v117 & v124
+		v126 := uint32(0x7fff)
+		v127 := v118 + v126
+		v128 := uint32(0x1)
+		v129 := v119 & v128
+		v130 := v93 + v95
+		v131 := v97 + v99
+		v132 := v101 + v103
+		v133 := v105 + v107
+		v134 := v109 + v111
+		v135 := v115 + v121
+		v136 := v123 + v125
+		v137 := v127 + v129
+		v138 := v130>>16 | v131&0xffff0000
+		v139 := v132>>16 | v133&0xffff0000
+		v140 := v134>>16 | v135&0xffff0000
+		v141 := v136>>16 | v137&0xffff0000
+		*at[uint32](s2, i) = uint32(v138)
+		*at[uint32](s3, i) = uint32(v139)
+		*at[uint32](s4, i) = uint32(v140)
+		*at[uint32](s0, i) = uint32(v141)
+	}
+}
+
 // portableAmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 func portableAmsgradBFloat16Float32Compensated(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -2901,219 +3123,6 @@ func portableAmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call
 	}
 }
 
-// portableAmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-func portableAmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	v4 := args.Coefficients[0]
-	v5 := args.Coefficients[6]
-	v8 := args.Coefficients[5]
-	v14 := args.Coefficients[3]
-	v15 := args.Coefficients[4]
-	v17 := args.Coefficients[7]
-	v18 := args.Coefficients[8]
-	v19 := args.Coefficients[9]
-	v26 := args.Coefficients[2]
-	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		v2 := *at[uint16](s3, i)
-		v3 := dtype.WidenHalf(v2)
-		v6 := *at[uint16](s4, i)
-		v7 := dtype.WidenHalf(v6)
-		v9 := *at[uint16](s2, i)
-		v10 := float32(v1 * v4)
-		v11 := dtype.WidenHalf(v9)
-		v12 := float32(v3 * v8)
-		v13 := float32(v10 * v5)
-		v16 := float32(v10 * v15)
-		v20 := *at[uint16](s0, i)
-		v21 := float32(v13 * v10)
-		v22 := float32(v11 * v14)
-		v23 := dtype.WidenHalf(v20)
-		v24 := v12 + v21
-		v25 := v22 + v16
-		v27 := pick(v7 > v24, v7, v24)
-		v28 := pick(v7 != v7, v7, v27)
-		v29 := float32(v25 * v19)
-		v30 := float32(math.Sqrt(float64(v28)))
-		v31 := float32(v23 * v26)
-		v32 := dtype.NarrowHalf(v25)
-		v33 := dtype.NarrowHalf(v24)
-		v34 := dtype.NarrowHalf(v28)
-		*at[uint16](s2, i) = uint16(v32)
-		*at[uint16](s3, i) = uint16(v33)
-		*at[uint16](s4, i) = uint16(v34)
-		v38 := float32(v30 * v17)
-		v39 := v38 + v18
-		v40 := float32(v29 / v39)
-		v41 := v31 - v40
-		v42 := dtype.NarrowHalf(v41)
-		*at[uint16](s0, i) = uint16(v42)
-	}
-}
-
-// portableAmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-func portableAmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	s4 := streams[4]
-	n /= 2
-	v6 := args.Coefficients[0]
-	v8 := args.Coefficients[0]
-	v10 := args.Coefficients[6]
-	v11 := args.Coefficients[6]
-	v20 := args.Coefficients[5]
-	v23 := args.Coefficients[5]
-	v46 := args.Coefficients[3]
-	v47 := args.Coefficients[4]
-	v50 := args.Coefficients[3]
-	v51 := args.Coefficients[4]
-	v54 := args.Coefficients[7]
-	v56 := args.Coefficients[7]
-	v57 := args.Coefficients[8]
-	v58 := args.Coefficients[9]
-	v59 := args.Coefficients[8]
-	v60 := args.Coefficients[9]
-	v70 := args.Coefficients[2]
-	v72 := args.Coefficients[2]
-	for i := range n {
-		v0 := uint32(*at[uint32](s1, i))
-		v1 := v0 << 16
-		v2 := uint32(0xffff0000)
-		v3 := v0 & v2
-		v4 := math.Float32frombits(v1)
-		v5 := math.Float32frombits(v3)
-		v7 := float32(v4 * v6)
-		v9 := float32(v5 * v8)
-		v12 := uint32(*at[uint32](s3, i))
-		v13 := float32(v7 * v10)
-		v14 := float32(v9 * v11)
-		v15 := v12 << 16
-		v16 := uint32(0xffff0000)
-		v17 := v12 & v16
-		v18 := math.Float32frombits(v15)
-		v19 := math.Float32frombits(v17)
-		v21 := float32(v18 * v20)
-		v22 := float32(v13 * v7)
-		v24 := float32(v19 * v23)
-		v25 := float32(v14 * v9)
-		v26 := v21 + v22
-		v27 := uint32(*at[uint32](s4, i))
-		v28 := v24 + v25
-		v29 := v27 << 16
-		v30 := uint32(0xffff0000)
-		v31 := v27 & v30
-		v32 := math.Float32frombits(v29)
-		v33 := math.Float32frombits(v31)
-		v34 := pick(v32 > v26, v32, v26)
-		v35 := pick(v33 > v28, v33, v28)
-		v36 := pick(v32 != v32, v32, v34)
-		v37 := pick(v33 != v33, v33, v35)
-		v38 := float32(math.Sqrt(float64(v36)))
-		v39 := float32(math.Sqrt(float64(v37)))
-		v40 := uint32(*at[uint32](s2, i))
-		v41 := v40 << 16
-		v42 := uint32(0xffff0000)
-		v43 := v40 & v42
-		v44 := math.Float32frombits(v41)
-		v45 := math.Float32frombits(v43)
-		v48 := float32(v44 * v46)
-		v49 := float32(v7 * v47)
-		v52 := float32(v45 * v50)
-		v53 := float32(v9 * v51)
-		v55 := v48 + v49
-		v61 := uint32(*at[uint32](s0, i))
-		v62 := v52 + v53
-		v63 := float32(v55 * v58)
-		v64 := v61 << 16
-		v65 := float32(v62 * v60)
-		v66 := uint32(0xffff0000)
-		v67 := v61 & v66
-		v68 := math.Float32frombits(v64)
-		v69 := math.Float32frombits(v67)
-		v71 := float32(v68 * v70)
-		v73 := float32(v69 * v72)
-		v74 := math.Float32bits(v55)
-		v75 := v74 >> 16
-		v76 := math.Float32bits(v62)
-		v77 := v76 >> 16
-		v78 := float32(v38 * v54)
-		v79 := float32(v39 * v56)
-		v80 := math.Float32bits(v26)
-		v81 := v80 >> 16
-		v82 := v78 + v57
-		v83 := v79 + v59
-		v84 := math.Float32bits(v28)
-		v85 := v84 >> 16
-		v86 := float32(v63 / v82)
-		v87 := float32(v65 / v83)
-		v88 := math.Float32bits(v36)
-		v89 := v88 >> 16
-		v90 := math.Float32bits(v37)
-		v91 := v90 >> 16
-		v92 := uint32(0x7fff)
-		v93 := v74 + v92
-		v94 := uint32(0x1)
-		v95 := v75 & v94
-		v96 := uint32(0x7fff)
-		v97 := v76 + v96
-		v98 := uint32(0x1)
-		v99 := v77 & v98
-		v100 := uint32(0x7fff)
-		v101 := v80 + v100
-		v102 := uint32(0x1)
-		v103 := v81 & v102
-		v104 := uint32(0x7fff)
-		v105 := v84 + v104
-		v106 := uint32(0x1)
-		v107 := v85 & v106
-		v108 := uint32(0x7fff)
-		v109 := v88 + v108
-		v110 := uint32(0x1)
-		v111 := v89 & v110
-		v112 := v71 - v86
-		v113 := v73 - v87
-		v114 := uint32(0x7fff)
-		v115 := v90 + v114
-		v116 := math.Float32bits(v112)
-		v117 := v116 >> 16
-		v118 := math.Float32bits(v113)
-		v119 := v118 >> 16
-		v120 := uint32(0x1)
-		v121 := v91 & v120
-		v122 := uint32(0x7fff)
-		v123 := v116 + v122
-		v124 := uint32(0x1)
-		v125 := v117 & v124
-		v126 := uint32(0x7fff)
-		v127 := v118 + v126
-		v128 := uint32(0x1)
-		v129 := v119 & v128
-		v130 := v93 + v95
-		v131 := v97 + v99
-		v132 := v101 + v103
-		v133 := v105 + v107
-		v134 := v109 + v111
-		v135 := v115 + v121
-		v136 := v123 + v125
-		v137 := v127 + v129
-		v138 := v130>>16 | v131&0xffff0000
-		v139 := v132>>16 | v133&0xffff0000
-		v140 := v134>>16 | v135&0xffff0000
-		v141 := v136>>16 | v137&0xffff0000
-		*at[uint32](s2, i) = uint32(v138)
-		*at[uint32](s3, i) = uint32(v139)
-		*at[uint32](s4, i) = uint32(v140)
-		*at[uint32](s0, i) = uint32(v141)
-	}
-}
-
 // portableAmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 func portableAmsgradBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -3582,6 +3591,179 @@ func portableAdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Up
 		v71 := math.Float32frombits(v70)
 		v72 := dtype.NarrowHalf(v71)
 		*at[uint16](s0, i) = uint16(v72)
+	}
+}
+
+// portableAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+func portableAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	v6 := args.Coefficients[0]
+	v7 := args.Coefficients[3]
+	v8 := args.Coefficients[4]
+	v9 := args.Coefficients[5]
+	v10 := args.Coefficients[8]
+	v11 := args.Coefficients[9]
+	v21 := args.Coefficients[2]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s2, i)
+		v3 := dtype.WidenHalf(v2)
+		v4 := *at[uint16](s3, i)
+		v5 := dtype.WidenHalf(v4)
+		v12 := *at[uint16](s0, i)
+		v13 := float32(v1 * v6)
+		v14 := dtype.WidenHalf(v12)
+		v15 := float32(v3 * v7)
+		v16 := float32(v13 * v8)
+		v17 := float32(math.Abs(float64(v13)))
+		v18 := float32(v5 * v9)
+		v19 := v17 + v10
+		v20 := v15 + v16
+		v22 := float32(v14 * v21)
+		v23 := pick(v18 > v19, v18, v19)
+		v24 := float32(v20 * v11)
+		v25 := pick(v18 != v18, v18, v23)
+		v26 := float32(math.Float32frombits(0x0))
+		v27 := dtype.NarrowHalf(v20)
+		v28 := float32(v24 / v25)
+		v29 := dtype.NarrowHalf(v25)
+		*at[uint16](s2, i) = uint16(v27)
+		*at[uint16](s3, i) = uint16(v29)
+		v32 := pick(v25 == v26, v26, v28)
+		v33 := v22 - v32
+		v34 := dtype.NarrowHalf(v33)
+		*at[uint16](s0, i) = uint16(v34)
+	}
+}
+
+// portableAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+func portableAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	s3 := streams[3]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v16 := args.Coefficients[3]
+	v17 := args.Coefficients[4]
+	v20 := args.Coefficients[3]
+	v21 := args.Coefficients[4]
+	v32 := args.Coefficients[5]
+	v33 := args.Coefficients[8]
+	v37 := args.Coefficients[5]
+	v38 := args.Coefficients[8]
+	v42 := args.Coefficients[9]
+	v45 := args.Coefficients[9]
+	v58 := args.Coefficients[2]
+	v60 := args.Coefficients[2]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v10 := uint32(*at[uint32](s2, i))
+		v11 := v10 << 16
+		v12 := uint32(0xffff0000)
+		v13 := v10 & v12
+		v14 := math.Float32frombits(v11)
+		v15 := math.Float32frombits(v13)
+		v18 := float32(v14 * v16)
+		v19 := float32(v7 * v17)
+		v22 := float32(v15 * v20)
+		v23 := float32(v9 * v21)
+		v24 := uint32(*at[uint32](s3, i))
+		v25 := v24 << 16
+		v26 := uint32(0xffff0000)
+		v27 := v24 & v26
+		v28 := float32(math.Abs(float64(v7)))
+		v29 := float32(math.Abs(float64(v9)))
+		v30 := math.Float32frombits(v25)
+		v31 := math.Float32frombits(v27)
+		v34 := float32(v30 * v32)
+		v35 := v28 + v33
+		v36 := v18 + v19
+		v39 := float32(v31 * v37)
+		v40 := v29 + v38
+		v41 := v22 + v23
+		v43 := pick(v34 > v35, v34, v35)
+		v44 := float32(v36 * v42)
+		v46 := pick(v39 > v40, v39, v40)
+		v47 := float32(v41 * v45)
+		v48 := pick(v34 != v34, v34, v43)
+		v49 := pick(v39 != v39, v39, v46)
+		v50 := float32(v44 / v48)
+		v51 := float32(v47 / v49)
+		v52 := uint32(*at[uint32](s0, i))
+		v53 := v52 << 16
+		v54 := uint32(0xffff0000)
+		v55 := v52 & v54
+		v56 := math.Float32frombits(v53)
+		v57 := math.Float32frombits(v55)
+		v59 := float32(v56 * v58)
+		v61 := float32(v57 * v60)
+		v62 := float32(math.Float32frombits(0x0))
+		v63 := float32(math.Float32frombits(0x0))
+		v64 := math.Float32bits(v36)
+		v65 := v64 >> 16
+		v66 := math.Float32bits(v41)
+		v67 := v66 >> 16
+		v68 := math.Float32bits(v48)
+		v69 := v68 >> 16
+		v70 := math.Float32bits(v49)
+		v71 := v70 >> 16
+		v72 := uint32(0x7fff)
+		v73 := v64 + v72
+		v74 := uint32(0x1)
+		v75 := v65 & v74
+		v76 := uint32(0x7fff)
+		v77 := v66 + v76
+		v78 := pick(v48 == v62, v62, v50)
+		v79 := pick(v49 == v63, v63, v51)
+		v80 := v59 - v78
+		v81 := v61 - v79
+		v82 := uint32(0x1)
+		v83 := v67 & v82
+		v84 := math.Float32bits(v80)
+		v85 := v84 >> 16
+		v86 := math.Float32bits(v81)
+		v87 := v86 >> 16
+		v88 := uint32(0x7fff)
+		v89 := v68 + v88
+		v90 := uint32(0x1)
+		v91 := v69 & v90
+		v92 := uint32(0x7fff)
+		v93 := v70 + v92
+		v94 := uint32(0x1)
+		v95 := v71 & v94
+		v96 := uint32(0x7fff)
+		v97 := v84 + v96
+		v98 := uint32(0x1)
+		v99 := v85 & v98
+		v100 := uint32(0x7fff)
+		v101 := v86 + v100
+		v102 := uint32(0x1)
+		v103 := v87 & v102
+		v104 := v73 + v75
+		v105 := v77 + v83
+		v106 := v89 + v91
+		v107 := v93 + v95
+		v108 := v97 + v99
+		v109 := v101 + v103
+		v110 := v104>>16 | v105&0xffff0000
+		v111 := v106>>16 | v107&0xffff0000
+		v112 := v108>>16 | v109&0xffff0000
+		*at[uint32](s2, i) = uint32(v110)
+		*at[uint32](s3, i) = uint32(v111)
+		*at[uint32](s0, i) = uint32(v112)
 	}
 }
 
@@ -4113,179 +4295,6 @@ func portableAdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.
 	}
 }
 
-// portableAdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-func portableAdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	v6 := args.Coefficients[0]
-	v7 := args.Coefficients[3]
-	v8 := args.Coefficients[4]
-	v9 := args.Coefficients[5]
-	v10 := args.Coefficients[8]
-	v11 := args.Coefficients[9]
-	v21 := args.Coefficients[2]
-	for i := range n {
-		v0 := *at[uint16](s1, i)
-		v1 := dtype.WidenHalf(v0)
-		v2 := *at[uint16](s2, i)
-		v3 := dtype.WidenHalf(v2)
-		v4 := *at[uint16](s3, i)
-		v5 := dtype.WidenHalf(v4)
-		v12 := *at[uint16](s0, i)
-		v13 := float32(v1 * v6)
-		v14 := dtype.WidenHalf(v12)
-		v15 := float32(v3 * v7)
-		v16 := float32(v13 * v8)
-		v17 := float32(math.Abs(float64(v13)))
-		v18 := float32(v5 * v9)
-		v19 := v17 + v10
-		v20 := v15 + v16
-		v22 := float32(v14 * v21)
-		v23 := pick(v18 > v19, v18, v19)
-		v24 := float32(v20 * v11)
-		v25 := pick(v18 != v18, v18, v23)
-		v26 := float32(math.Float32frombits(0x0))
-		v27 := dtype.NarrowHalf(v20)
-		v28 := float32(v24 / v25)
-		v29 := dtype.NarrowHalf(v25)
-		*at[uint16](s2, i) = uint16(v27)
-		*at[uint16](s3, i) = uint16(v29)
-		v32 := pick(v25 == v26, v26, v28)
-		v33 := v22 - v32
-		v34 := dtype.NarrowHalf(v33)
-		*at[uint16](s0, i) = uint16(v34)
-	}
-}
-
-// portableAdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-func portableAdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
-	s0 := streams[0]
-	s1 := streams[1]
-	s2 := streams[2]
-	s3 := streams[3]
-	n /= 2
-	v6 := args.Coefficients[0]
-	v8 := args.Coefficients[0]
-	v16 := args.Coefficients[3]
-	v17 := args.Coefficients[4]
-	v20 := args.Coefficients[3]
-	v21 := args.Coefficients[4]
-	v32 := args.Coefficients[5]
-	v33 := args.Coefficients[8]
-	v37 := args.Coefficients[5]
-	v38 := args.Coefficients[8]
-	v42 := args.Coefficients[9]
-	v45 := args.Coefficients[9]
-	v58 := args.Coefficients[2]
-	v60 := args.Coefficients[2]
-	for i := range n {
-		v0 := uint32(*at[uint32](s1, i))
-		v1 := v0 << 16
-		v2 := uint32(0xffff0000)
-		v3 := v0 & v2
-		v4 := math.Float32frombits(v1)
-		v5 := math.Float32frombits(v3)
-		v7 := float32(v4 * v6)
-		v9 := float32(v5 * v8)
-		v10 := uint32(*at[uint32](s2, i))
-		v11 := v10 << 16
-		v12 := uint32(0xffff0000)
-		v13 := v10 & v12
-		v14 := math.Float32frombits(v11)
-		v15 := math.Float32frombits(v13)
-		v18 := float32(v14 * v16)
-		v19 := float32(v7 * v17)
-		v22 := float32(v15 * v20)
-		v23 := float32(v9 * v21)
-		v24 := uint32(*at[uint32](s3, i))
-		v25 := v24 << 16
-		v26 := uint32(0xffff0000)
-		v27 := v24 & v26
-		v28 := float32(math.Abs(float64(v7)))
-		v29 := float32(math.Abs(float64(v9)))
-		v30 := math.Float32frombits(v25)
-		v31 := math.Float32frombits(v27)
-		v34 := float32(v30 * v32)
-		v35 := v28 + v33
-		v36 := v18 + v19
-		v39 := float32(v31 * v37)
-		v40 := v29 + v38
-		v41 := v22 + v23
-		v43 := pick(v34 > v35, v34, v35)
-		v44 := float32(v36 * v42)
-		v46 := pick(v39 > v40, v39, v40)
-		v47 := float32(v41 * v45)
-		v48 := pick(v34 != v34, v34, v43)
-		v49 := pick(v39 != v39, v39, v46)
-		v50 := float32(v44 / v48)
-		v51 := float32(v47 / v49)
-		v52 := uint32(*at[uint32](s0, i))
-		v53 := v52 << 16
-		v54 := uint32(0xffff0000)
-		v55 := v52 & v54
-		v56 := math.Float32frombits(v53)
-		v57 := math.Float32frombits(v55)
-		v59 := float32(v56 * v58)
-		v61 := float32(v57 * v60)
-		v62 := float32(math.Float32frombits(0x0))
-		v63 := float32(math.Float32frombits(0x0))
-		v64 := math.Float32bits(v36)
-		v65 := v64 >> 16
-		v66 := math.Float32bits(v41)
-		v67 := v66 >> 16
-		v68 := math.Float32bits(v48)
-		v69 := v68 >> 16
-		v70 := math.Float32bits(v49)
-		v71 := v70 >> 16
-		v72 := uint32(0x7fff)
-		v73 := v64 + v72
-		v74 := uint32(0x1)
-		v75 := v65 & v74
-		v76 := uint32(0x7fff)
-		v77 := v66 + v76
-		v78 := pick(v48 == v62, v62, v50)
-		v79 := pick(v49 == v63, v63, v51)
-		v80 := v59 - v78
-		v81 := v61 - v79
-		v82 := uint32(0x1)
-		v83 := v67 & v82
-		v84 := math.Float32bits(v80)
-		v85 := v84 >> 16
-		v86 := math.Float32bits(v81)
-		v87 := v86 >> 16
-		v88 := uint32(0x7fff)
-		v89 := v68 + v88
-		v90 := uint32(0x1)
-		v91 := v69 & v90
-		v92 := uint32(0x7fff)
-		v93 := v70 + v92
-		v94 := uint32(0x1)
-		v95 := v71 & v94
-		v96 := uint32(0x7fff)
-		v97 := v84 + v96
-		v98 := uint32(0x1)
-		v99 := v85 & v98
-		v100 := uint32(0x7fff)
-		v101 := v86 + v100
-		v102 := uint32(0x1)
-		v103 := v87 & v102
-		v104 := v73 + v75
-		v105 := v77 + v83
-		v106 := v89 + v91
-		v107 := v93 + v95
-		v108 := v97 + v99
-		v109 := v101 + v103
-		v110 := v104>>16 | v105&0xffff0000
-		v111 := v106>>16 | v107&0xffff0000
-		v112 := v108>>16 | v109&0xffff0000
-		*at[uint32](s2, i) = uint32(v110)
-		*at[uint32](s3, i) = uint32(v111)
-		*at[uint32](s0, i) = uint32(v112)
-	}
-}
-
 // portableAdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 func portableAdamaxBFloat16BFloat16Unbiased(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -4584,6 +4593,203 @@ func portableSgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[f
 	}
 }
 
+// portableSgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+func portableSgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[3]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v12 := uint32(*at[uint32](s0, i))
+		v13 := float32(v7 * v10)
+		v14 := float32(v9 * v11)
+		v15 := v12 << 16
+		v16 := uint32(0xffff0000)
+		v17 := v12 & v16
+		v18 := math.Float32frombits(v15)
+		v19 := math.Float32frombits(v17)
+		v20 := v18 - v13
+		v21 := v19 - v14
+		v22 := uint32(0x7fff)
+		v23 := uint32(0x1)
+		v24 := uint32(0x7fff)
+		v25 := uint32(0x1)
+		v26 := math.Float32bits(v20)
+		v27 := v26 >> 16
+		v28 := math.Float32bits(v21)
+		v29 := v28 >> 16
+		v30 := v26 + v22
+		v31 := v27 & v23
+		v32 := v28 + v24
+		v33 := v29 & v25
+		v34 := v30 + v31
+		v35 := v32 + v33
+		v36 := v34>>16 | v35&0xffff0000
+		*at[uint32](s0, i) = uint32(v36)
+	}
+}
+
+// portableSgdFloat16Float32Nearest steps float16 weights that have float32 state.
+func portableSgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s0, i)
+		v3 := dtype.WidenHalf(v2)
+		v6 := float32(v1 * v4)
+		v7 := float32(v6 * v5)
+		v8 := v3 - v7
+		v9 := dtype.NarrowHalf(v8)
+		*at[uint16](s0, i) = uint16(v9)
+	}
+}
+
+// portableSgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+func portableSgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v10 := args.Coefficients[3]
+	v11 := args.Coefficients[3]
+	v15 := args.Index
+	v16 := args.Key
+	v20 := args.Stride
+	v29 := args.Stride
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v12 := uint32(*at[uint32](s0, i))
+		v13 := float32(v7 * v10)
+		v14 := float32(v9 * v11)
+		v17 := v15 + v16
+		v18 := uint32(0x7feb352d)
+		v19 := v17 * v18
+		v21 := uint32(0x2)
+		v22 := v20 * v21
+		v23 := uint32(0x7feb352d)
+		v24 := v22 * v23
+		v25 := v19 + uint32(i)*v24
+		v26 := v12 << 16
+		v27 := uint32(0xffff0000)
+		v28 := v12 & v27
+		v30 := uint32(0x7feb352d)
+		v31 := v29 * v30
+		v32 := v25 + v31
+		v33 := math.Float32frombits(v26)
+		v34 := math.Float32frombits(v28)
+		v35 := v33 - v13
+		v36 := v34 - v14
+		v37 := math.Float32bits(v4)
+		v38 := v25 ^ v37
+		v39 := math.Float32bits(v5)
+		v40 := v32 ^ v39
+		v41 := v38 >> 15
+		v42 := v40 >> 15
+		v43 := v38 ^ v41
+		v44 := v40 ^ v42
+		v45 := math.Float32bits(v35)
+		v46 := v43 ^ v45
+		v47 := math.Float32bits(v36)
+		v48 := v44 ^ v47
+		v49 := uint32(0x846ca68b)
+		v50 := v46 * v49
+		v51 := uint32(0x846ca68b)
+		v52 := v48 * v51
+		v53 := math.Float32bits(v35)
+		v54 := math.Float32bits(v36)
+		v55 := v50 >> 16
+		v56 := v52 >> 16
+		v57 := v53 + v55
+		v58 := v54 + v56
+		v59 := v57>>16 | v58&0xffff0000
+		*at[uint32](s0, i) = uint32(v59)
+	}
+}
+
+// portableSgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+func portableSgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[3]
+	v6 := args.Index
+	v7 := args.Key
+	v11 := args.Stride
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s0, i)
+		v3 := dtype.WidenHalf(v2)
+		v8 := v6 + v7
+		v9 := uint32(0x7feb352d)
+		v10 := v8 * v9
+		v12 := uint32(0x1)
+		v13 := v11 * v12
+		v14 := uint32(0x7feb352d)
+		v15 := v13 * v14
+		v16 := v10 + uint32(i)*v15
+		v17 := uint32(0x7fc00000)
+		v18 := uint32(0x846ca68b)
+		v19 := float32(math.Float32frombits(0x38800000))
+		v20 := float32(math.Float32frombits(0x38800000))
+		v21 := float32(math.Float32frombits(0x0))
+		v22 := uint32(0xffffe000)
+		v23 := uint32(0x80000000)
+		v24 := float32(v1 * v4)
+		v25 := math.Float32bits(v1)
+		v26 := v16 ^ v25
+		v27 := v26 >> 15
+		v28 := float32(v24 * v5)
+		v29 := v26 ^ v27
+		v30 := v3 - v28
+		v31 := float32(math.Abs(float64(v30)))
+		v32 := math.Float32bits(v30)
+		v33 := v29 ^ v32
+		v34 := math.Float32bits(v31)
+		v35 := uint32(min(int32(v34), int32(v17)))
+		v36 := v33 * v18
+		v37 := math.Float32frombits(v35)
+		v38 := pick(v37 < v19, v20, v21)
+		v39 := math.Float32bits(v30)
+		v40 := v39 & v23
+		v41 := v37 + v38
+		v42 := v36 >> 19
+		v43 := math.Float32bits(v41)
+		v44 := v43 + v42
+		v45 := v44 & v22
+		v46 := math.Float32frombits(v45)
+		v47 := v46 - v38
+		v48 := math.Float32bits(v47)
+		v49 := v48 | v40
+		v50 := math.Float32frombits(v49)
+		v51 := dtype.NarrowHalf(v50)
+		*at[uint16](s0, i) = uint16(v51)
+	}
+}
+
 // portableSgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 func portableSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int) {
 	s0 := streams[0]
@@ -4617,6 +4823,133 @@ func portableSgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.
 		v24 := v2 - v23
 		*at[float32](s2, i) = float32(v18)
 		*at[float32](s0, i) = float32(v24)
+	}
+}
+
+// portableSgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+func portableSgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[5]
+	v6 := args.Coefficients[6]
+	v7 := args.Coefficients[4]
+	v10 := args.Coefficients[7]
+	v12 := args.Coefficients[3]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s2, i)
+		v3 := dtype.WidenHalf(v2)
+		v8 := *at[uint16](s0, i)
+		v9 := dtype.WidenHalf(v8)
+		v11 := float32(math.Float32frombits(0x0))
+		v13 := float32(v1 * v4)
+		v14 := float32(v3 * v5)
+		v15 := float32(v13 * v6)
+		v16 := v14 + v15
+		v17 := float32(v16 * v7)
+		v18 := dtype.NarrowHalf(v16)
+		v19 := v13 + v17
+		v20 := pick(v10 == v11, v16, v19)
+		*at[uint16](s2, i) = uint16(v18)
+		v22 := float32(v20 * v12)
+		v23 := v9 - v22
+		v24 := dtype.NarrowHalf(v23)
+		*at[uint16](s0, i) = uint16(v24)
+	}
+}
+
+// portableSgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+func portableSgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v16 := args.Coefficients[5]
+	v17 := args.Coefficients[6]
+	v20 := args.Coefficients[5]
+	v21 := args.Coefficients[6]
+	v25 := args.Coefficients[4]
+	v26 := args.Coefficients[4]
+	v27 := args.Coefficients[7]
+	v29 := args.Coefficients[7]
+	v31 := args.Coefficients[3]
+	v32 := args.Coefficients[3]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v10 := uint32(*at[uint32](s2, i))
+		v11 := v10 << 16
+		v12 := uint32(0xffff0000)
+		v13 := v10 & v12
+		v14 := math.Float32frombits(v11)
+		v15 := math.Float32frombits(v13)
+		v18 := float32(v14 * v16)
+		v19 := float32(v7 * v17)
+		v22 := float32(v15 * v20)
+		v23 := float32(v9 * v21)
+		v24 := v18 + v19
+		v28 := float32(math.Float32frombits(0x0))
+		v30 := float32(math.Float32frombits(0x0))
+		v33 := uint32(*at[uint32](s0, i))
+		v34 := v22 + v23
+		v35 := float32(v24 * v25)
+		v36 := v33 << 16
+		v37 := float32(v34 * v26)
+		v38 := v7 + v35
+		v39 := uint32(0xffff0000)
+		v40 := v33 & v39
+		v41 := v9 + v37
+		v42 := pick(v27 == v28, v24, v38)
+		v43 := math.Float32frombits(v36)
+		v44 := math.Float32frombits(v40)
+		v45 := math.Float32bits(v24)
+		v46 := v45 >> 16
+		v47 := pick(v29 == v30, v34, v41)
+		v48 := float32(v42 * v31)
+		v49 := float32(v47 * v32)
+		v50 := math.Float32bits(v34)
+		v51 := v50 >> 16
+		v52 := v43 - v48
+		v53 := v44 - v49
+		v54 := uint32(0x7fff)
+		v55 := v45 + v54
+		v56 := math.Float32bits(v52)
+		v57 := v56 >> 16
+		v58 := math.Float32bits(v53)
+		v59 := v58 >> 16
+		v60 := uint32(0x1)
+		v61 := v46 & v60
+		v62 := uint32(0x7fff)
+		v63 := v50 + v62
+		v64 := uint32(0x1)
+		v65 := v51 & v64
+		v66 := uint32(0x7fff)
+		v67 := v56 + v66
+		v68 := uint32(0x1)
+		v69 := v57 & v68
+		v70 := uint32(0x7fff)
+		v71 := v58 + v70
+		v72 := uint32(0x1)
+		v73 := v59 & v72
+		v74 := v55 + v61
+		v75 := v63 + v65
+		v76 := v67 + v69
+		v77 := v71 + v73
+		v78 := v74>>16 | v75&0xffff0000
+		v79 := v76>>16 | v77&0xffff0000
+		*at[uint32](s2, i) = uint32(v78)
+		*at[uint32](s0, i) = uint32(v79)
 	}
 }
 
@@ -4682,6 +5015,118 @@ func portableAdagradFloat32Float32Nearest(streams *call.Streams, args *call.Upda
 		v19 := v2 - v18
 		*at[float32](s2, i) = float32(v14)
 		*at[float32](s0, i) = float32(v19)
+	}
+}
+
+// portableAdagradFloat16Float16Cast steps float16 weights that have float16 state.
+func portableAdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	v4 := args.Coefficients[0]
+	v5 := args.Coefficients[3]
+	v6 := args.Coefficients[4]
+	for i := range n {
+		v0 := *at[uint16](s1, i)
+		v1 := dtype.WidenHalf(v0)
+		v2 := *at[uint16](s2, i)
+		v3 := dtype.WidenHalf(v2)
+		v7 := *at[uint16](s0, i)
+		v8 := dtype.WidenHalf(v7)
+		v9 := float32(v1 * v4)
+		v10 := float32(v9 * v9)
+		v11 := float32(v9 * v6)
+		v12 := v3 + v10
+		v13 := float32(math.Sqrt(float64(v12)))
+		v14 := dtype.NarrowHalf(v12)
+		*at[uint16](s2, i) = uint16(v14)
+		v16 := v13 + v5
+		v17 := float32(v11 / v16)
+		v18 := v8 - v17
+		v19 := dtype.NarrowHalf(v18)
+		*at[uint16](s0, i) = uint16(v19)
+	}
+}
+
+// portableAdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+func portableAdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v20 := args.Coefficients[3]
+	v21 := args.Coefficients[4]
+	v25 := args.Coefficients[3]
+	v26 := args.Coefficients[4]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v10 := uint32(*at[uint32](s2, i))
+		v11 := float32(v7 * v7)
+		v12 := float32(v9 * v9)
+		v13 := v10 << 16
+		v14 := uint32(0xffff0000)
+		v15 := v10 & v14
+		v16 := math.Float32frombits(v13)
+		v17 := math.Float32frombits(v15)
+		v18 := v16 + v11
+		v19 := v17 + v12
+		v22 := float32(v7 * v21)
+		v23 := float32(math.Sqrt(float64(v18)))
+		v24 := float32(math.Sqrt(float64(v19)))
+		v27 := float32(v9 * v26)
+		v28 := uint32(*at[uint32](s0, i))
+		v29 := v28 << 16
+		v30 := uint32(0xffff0000)
+		v31 := v28 & v30
+		v32 := math.Float32frombits(v29)
+		v33 := math.Float32frombits(v31)
+		v34 := math.Float32bits(v18)
+		v35 := v34 >> 16
+		v36 := math.Float32bits(v19)
+		v37 := v36 >> 16
+		v38 := uint32(0x7fff)
+		v39 := v34 + v38
+		v40 := uint32(0x1)
+		v41 := v35 & v40
+		v42 := uint32(0x7fff)
+		v43 := v36 + v42
+		v44 := uint32(0x1)
+		v45 := v37 & v44
+		v46 := uint32(0x7fff)
+		v47 := uint32(0x1)
+		v48 := uint32(0x7fff)
+		v49 := uint32(0x1)
+		v50 := v39 + v41
+		v51 := v43 + v45
+		v52 := v50>>16 | v51&0xffff0000
+		*at[uint32](s2, i) = uint32(v52)
+		v54 := v23 + v20
+		v55 := v24 + v25
+		v56 := float32(v22 / v54)
+		v57 := float32(v27 / v55)
+		v58 := v32 - v56
+		v59 := v33 - v57
+		v60 := math.Float32bits(v58)
+		v61 := v60 >> 16
+		v62 := math.Float32bits(v59)
+		v63 := v62 >> 16
+		v64 := v60 + v46
+		v65 := v61 & v47
+		v66 := v62 + v48
+		v67 := v63 & v49
+		v68 := v64 + v65
+		v69 := v66 + v67
+		v70 := v68>>16 | v69&0xffff0000
+		*at[uint32](s0, i) = uint32(v70)
 	}
 }
 
@@ -5043,6 +5488,92 @@ func portableAsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 		v21 := pick(v7 == v20, v16, v19)
 		*at[float32](s2, i) = float32(v21)
 		*at[float32](s0, i) = float32(v16)
+	}
+}
+
+// portableAsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+func portableAsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int) {
+	s0 := streams[0]
+	s1 := streams[1]
+	s2 := streams[2]
+	n /= 2
+	v6 := args.Coefficients[0]
+	v8 := args.Coefficients[0]
+	v16 := args.Coefficients[2]
+	v17 := args.Coefficients[3]
+	v20 := args.Coefficients[2]
+	v21 := args.Coefficients[3]
+	v34 := args.Coefficients[4]
+	v35 := args.Coefficients[4]
+	for i := range n {
+		v0 := uint32(*at[uint32](s1, i))
+		v1 := v0 << 16
+		v2 := uint32(0xffff0000)
+		v3 := v0 & v2
+		v4 := math.Float32frombits(v1)
+		v5 := math.Float32frombits(v3)
+		v7 := float32(v4 * v6)
+		v9 := float32(v5 * v8)
+		v10 := uint32(*at[uint32](s0, i))
+		v11 := v10 << 16
+		v12 := uint32(0xffff0000)
+		v13 := v10 & v12
+		v14 := math.Float32frombits(v11)
+		v15 := math.Float32frombits(v13)
+		v18 := float32(v7 * v17)
+		v19 := float32(v14 * v16)
+		v22 := float32(v9 * v21)
+		v23 := float32(v15 * v20)
+		v24 := v19 - v18
+		v25 := uint32(*at[uint32](s2, i))
+		v26 := v23 - v22
+		v27 := v25 << 16
+		v28 := uint32(0xffff0000)
+		v29 := v25 & v28
+		v30 := math.Float32frombits(v27)
+		v31 := math.Float32frombits(v29)
+		v32 := v24 - v30
+		v33 := v26 - v31
+		v36 := float32(math.Float32frombits(0x3f800000))
+		v37 := float32(math.Float32frombits(0x3f800000))
+		v38 := math.Float32bits(v24)
+		v39 := v38 >> 16
+		v40 := float32(v32 * v34)
+		v41 := float32(v33 * v35)
+		v42 := math.Float32bits(v26)
+		v43 := v42 >> 16
+		v44 := v30 + v40
+		v45 := v31 + v41
+		v46 := uint32(0x7fff)
+		v47 := uint32(0x1)
+		v48 := uint32(0x7fff)
+		v49 := uint32(0x1)
+		v50 := uint32(0x7fff)
+		v51 := v38 + v50
+		v52 := pick(v34 == v36, v24, v44)
+		v53 := pick(v35 == v37, v26, v45)
+		v54 := math.Float32bits(v52)
+		v55 := v54 >> 16
+		v56 := math.Float32bits(v53)
+		v57 := v56 >> 16
+		v58 := v54 + v46
+		v59 := v55 & v47
+		v60 := v56 + v48
+		v61 := v57 & v49
+		v62 := uint32(0x1)
+		v63 := v39 & v62
+		v64 := uint32(0x7fff)
+		v65 := v42 + v64
+		v66 := uint32(0x1)
+		v67 := v43 & v66
+		v68 := v58 + v59
+		v69 := v60 + v61
+		v70 := v51 + v63
+		v71 := v65 + v67
+		v72 := v68>>16 | v69&0xffff0000
+		v73 := v70>>16 | v71&0xffff0000
+		*at[uint32](s2, i) = uint32(v72)
+		*at[uint32](s0, i) = uint32(v73)
 	}
 }
 

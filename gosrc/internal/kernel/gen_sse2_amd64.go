@@ -16,13 +16,13 @@ func sse2Kernels() *Set {
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamFloat16Float32Nearest
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AdamBFloat16Float32Stochastic
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AdamFloat16Float32Stochastic
+	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamFloat16Float16Cast
+	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamBFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamFloat16Float32Compensated
 	s.Update[0][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamFloat16Float16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamBFloat16BFloat16Nearest
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamBFloat16BFloat16Stochastic
-	s.Update[0][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamFloat16Float16Cast
-	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamBFloat16BFloat16Cast
 	s.Update[0][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AdamBFloat16BFloat16Unbiased
 	s.Update[0][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamFloat32Int8Nearest
 	s.Update[0][dtype.BFloat16][dtype.Int8][rule.Stochastic] = sse2AdamBFloat16Int8Stochastic
@@ -33,33 +33,41 @@ func sse2Kernels() *Set {
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AmsgradFloat16Float32Nearest
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AmsgradBFloat16Float32Stochastic
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AmsgradFloat16Float32Stochastic
+	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = sse2AmsgradFloat16Float16Cast
+	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AmsgradBFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AmsgradFloat16Float32Compensated
 	s.Update[1][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AmsgradFloat16Float16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AmsgradBFloat16BFloat16Nearest
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AmsgradBFloat16BFloat16Stochastic
-	s.Update[1][dtype.Float16][dtype.Float16][rule.Cast] = sse2AmsgradFloat16Float16Cast
-	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AmsgradBFloat16BFloat16Cast
 	s.Update[1][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AmsgradBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxFloat32Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2AdamaxBFloat16Float32Nearest
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Nearest] = sse2AdamaxFloat16Float32Nearest
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2AdamaxBFloat16Float32Stochastic
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2AdamaxFloat16Float32Stochastic
+	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamaxFloat16Float16Cast
+	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.Float32][rule.Compensated] = sse2AdamaxBFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float32][rule.Compensated] = sse2AdamaxFloat16Float32Compensated
 	s.Update[2][dtype.Float16][dtype.Float16][rule.Nearest] = sse2AdamaxFloat16Float16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AdamaxBFloat16BFloat16Nearest
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Stochastic] = sse2AdamaxBFloat16BFloat16Stochastic
-	s.Update[2][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdamaxFloat16Float16Cast
-	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdamaxBFloat16BFloat16Cast
 	s.Update[2][dtype.BFloat16][dtype.BFloat16][rule.Unbiased] = sse2AdamaxBFloat16BFloat16Unbiased
 	s.Update[2][dtype.Float32][dtype.Int8][rule.Nearest] = sse2AdamaxFloat32Int8Nearest
 	s.Update[3][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamaxUpdateFloat32Float32Nearest
 	s.Update[4][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdFloat32Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Nearest] = sse2SgdBFloat16Float32Nearest
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Nearest] = sse2SgdFloat16Float32Nearest
+	s.Update[4][dtype.BFloat16][dtype.Float32][rule.Stochastic] = sse2SgdBFloat16Float32Stochastic
+	s.Update[4][dtype.Float16][dtype.Float32][rule.Stochastic] = sse2SgdFloat16Float32Stochastic
 	s.Update[5][dtype.Float32][dtype.Float32][rule.Nearest] = sse2SgdMomentumFloat32Float32Nearest
+	s.Update[5][dtype.Float16][dtype.Float16][rule.Cast] = sse2SgdMomentumFloat16Float16Cast
+	s.Update[5][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2SgdMomentumBFloat16BFloat16Cast
 	s.Update[6][dtype.Float32][dtype.Float32][rule.Nearest] = sse2LionFloat32Float32Nearest
 	s.Update[10][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdagradFloat32Float32Nearest
+	s.Update[10][dtype.Float16][dtype.Float16][rule.Cast] = sse2AdagradFloat16Float16Cast
+	s.Update[10][dtype.BFloat16][dtype.BFloat16][rule.Cast] = sse2AdagradBFloat16BFloat16Cast
 	s.Update[11][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropFloat32Float32Nearest
 	s.Update[12][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropMomentumFloat32Float32Nearest
 	s.Update[13][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RmspropCenteredFloat32Float32Nearest
@@ -68,6 +76,7 @@ func sse2Kernels() *Set {
 	s.Update[16][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RadamFloat32Float32Nearest
 	s.Update[17][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdadeltaFloat32Float32Nearest
 	s.Update[18][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AsgdFloat32Float32Nearest
+	s.Update[18][dtype.BFloat16][dtype.BFloat16][rule.Nearest] = sse2AsgdBFloat16BFloat16Nearest
 	s.Update[19][dtype.Float32][dtype.Float32][rule.Nearest] = sse2RpropFloat32Float32Nearest
 	s.Update[20][dtype.Float32][dtype.Float32][rule.Nearest] = sse2AdamwScheduleFreeFloat32Float32Nearest
 	s.Update[21][dtype.Float32][dtype.Float32][rule.Nearest] = sse2ScheduleFreeSwitchFloat32Float32Nearest
@@ -250,6 +259,16 @@ func sse2AdamBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[
 //go:noescape
 func sse2AdamFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AdamFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AdamBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -274,16 +293,6 @@ func sse2AdamBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[fl
 //
 //go:noescape
 func sse2AdamBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AdamFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func sse2AdamFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AdamBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func sse2AdamBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AdamBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -335,6 +344,16 @@ func sse2AmsgradBFloat16Float32Stochastic(streams *call.Streams, args *call.Upda
 //go:noescape
 func sse2AmsgradFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AmsgradBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -359,16 +378,6 @@ func sse2AmsgradBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update
 //
 //go:noescape
 func sse2AmsgradBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AmsgradFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func sse2AmsgradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AmsgradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func sse2AmsgradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2AmsgradBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
@@ -400,6 +409,16 @@ func sse2AdamaxBFloat16Float32Stochastic(streams *call.Streams, args *call.Updat
 //go:noescape
 func sse2AdamaxFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2AdamaxBFloat16Float32Compensated steps bfloat16 weights that have float32 state.
 //
 //go:noescape
@@ -425,16 +444,6 @@ func sse2AdamaxBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[
 //go:noescape
 func sse2AdamaxBFloat16BFloat16Stochastic(streams *call.Streams, args *call.Update[float32], n int)
 
-// sse2AdamaxFloat16Float16Cast steps float16 weights that have float16 state.
-//
-//go:noescape
-func sse2AdamaxFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
-// sse2AdamaxBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
-//
-//go:noescape
-func sse2AdamaxBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
-
 // sse2AdamaxBFloat16BFloat16Unbiased steps bfloat16 weights that have bfloat16 state.
 //
 //go:noescape
@@ -455,10 +464,40 @@ func sse2AdamaxUpdateFloat32Float32Nearest(streams *call.Streams, args *call.Upd
 //go:noescape
 func sse2SgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
+// sse2SgdBFloat16Float32Nearest steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdBFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdFloat16Float32Nearest steps float16 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdFloat16Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdBFloat16Float32Stochastic steps bfloat16 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdBFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdFloat16Float32Stochastic steps float16 weights that have float32 state.
+//
+//go:noescape
+func sse2SgdFloat16Float32Stochastic(streams *call.Streams, args *call.Update[float32], n int)
+
 // sse2SgdMomentumFloat32Float32Nearest steps float32 weights that have float32 state.
 //
 //go:noescape
 func sse2SgdMomentumFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdMomentumFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2SgdMomentumFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2SgdMomentumBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2SgdMomentumBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2LionFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -469,6 +508,16 @@ func sse2LionFloat32Float32Nearest(streams *call.Streams, args *call.Update[floa
 //
 //go:noescape
 func sse2AdagradFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdagradFloat16Float16Cast steps float16 weights that have float16 state.
+//
+//go:noescape
+func sse2AdagradFloat16Float16Cast(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AdagradBFloat16BFloat16Cast steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AdagradBFloat16BFloat16Cast(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2RmspropFloat32Float32Nearest steps float32 weights that have float32 state.
 //
@@ -509,6 +558,11 @@ func sse2AdadeltaFloat32Float32Nearest(streams *call.Streams, args *call.Update[
 //
 //go:noescape
 func sse2AsgdFloat32Float32Nearest(streams *call.Streams, args *call.Update[float32], n int)
+
+// sse2AsgdBFloat16BFloat16Nearest steps bfloat16 weights that have bfloat16 state.
+//
+//go:noescape
+func sse2AsgdBFloat16BFloat16Nearest(streams *call.Streams, args *call.Update[float32], n int)
 
 // sse2RpropFloat32Float32Nearest steps float32 weights that have float32 state.
 //

@@ -19,6 +19,7 @@ var Adagrad = register(rule.Rule{
 	},
 	Slots:   []rule.Slot{{Name: "sum", Quantity: dtype.SecondMoment, Start: rule.Start{From: "initial_accumulator_value"}}},
 	Counter: true, Int8: true, Lazy: true,
+	Fused:   torchsMixes,
 	Formula: rule.NewFormula(prepareAdagrad, adagradMayFlush, adagrad),
 })
 

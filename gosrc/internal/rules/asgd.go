@@ -3,6 +3,7 @@ package rules
 import (
 	"math"
 
+	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/ir"
 	"goptim/gosrc/internal/rule"
 )
@@ -21,6 +22,7 @@ var ASGD = register(rule.Rule{
 	Slots:   []rule.Slot{{Name: "ax"}},
 	Scalars: []rule.Scalar{{Name: "eta", Start: rule.Start{From: "lr"}}, {Name: "mu", Start: rule.Start{Number: 1}}},
 	Counter: true,
+	Fused:   []rule.Mix{{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Nearest}},
 	Formula: rule.NewFormula(prepareASGD, neverFlush[asgdCoefficients[float64]], asgd),
 })
 

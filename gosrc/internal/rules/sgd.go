@@ -11,6 +11,7 @@ var SGD = register(rule.Rule{
 	Name: "sgd", Code: 4, Doc: "gradient descent with no momentum",
 	Values: []rule.Value{learningRate(1e-3), weightDecay, maximize},
 	Int8:   true, Lazy: true,
+	Fused:   weightMixes,
 	Formula: rule.NewFormula(prepareSGD, sgdMayFlush, sgd),
 })
 
@@ -27,6 +28,7 @@ var SGDMomentum = register(rule.Rule{
 	},
 	Slots: []rule.Slot{{Name: "momentum_buffer", Quantity: dtype.FirstMoment}},
 	Int8:  true, Lazy: true,
+	Fused:   torchsMixes,
 	Formula: rule.NewFormula(prepareMomentum, momentumMayFlush, sgdMomentum),
 })
 

@@ -4,6 +4,7 @@ package rules
 
 import (
 	"math"
+	"slices"
 
 	"goptim/gosrc/internal/dtype"
 	"goptim/gosrc/internal/ir"
@@ -91,21 +92,29 @@ func ordinaryScales(gradScale, stepSize float64) bool {
 // hidesSubnormals reports whether an eps added to a root is large enough to hide the flushing of what is under it.
 func hidesSubnormals(eps float64) bool { return eps >= 1e-12 }
 
-// narrowMixes are the 16-bit mixes that are common enough to fuse for a rule that many use.
-var narrowMixes = []rule.Mix{
+// weightMixes have 16-bit weights beside float32 state or none, as the classes do by default.
+var weightMixes = []rule.Mix{
 	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Nearest},
 	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Nearest},
 	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Stochastic},
 	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Stochastic},
+}
+
+// torchsMixes are those of a patched 16-bit step. Through the codecs, a short formula is slower than torch's.
+var torchsMixes = []rule.Mix{
+	{Weights: dtype.Float16, State: dtype.Float16, Rounding: rule.Cast},
+	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Cast},
+}
+
+// narrowMixes are the 16-bit mixes that are common enough to fuse for a rule that many use.
+var narrowMixes = slices.Concat(weightMixes, torchsMixes, []rule.Mix{
 	{Weights: dtype.BFloat16, State: dtype.Float32, Rounding: rule.Compensated},
 	{Weights: dtype.Float16, State: dtype.Float32, Rounding: rule.Compensated},
 	{Weights: dtype.Float16, State: dtype.Float16, Rounding: rule.Nearest},
 	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Nearest},
 	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Stochastic},
-	{Weights: dtype.Float16, State: dtype.Float16, Rounding: rule.Cast},
-	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Cast},
 	{Weights: dtype.BFloat16, State: dtype.BFloat16, Rounding: rule.Unbiased},
-}
+})
 
 // int8Mix also serves 16-bit weights, which the codecs widen for it.
 var int8Mix = rule.Mix{Weights: dtype.Float32, State: dtype.Int8, Rounding: rule.Nearest}

@@ -9,7 +9,7 @@ import goptim
 
 PACKAGE = Path(goptim.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").parts: path.read_text() for path in PACKAGE.rglob("*.py")}
-LAYERS = ["_runtime", "_state", "_step", "_program", "_rules", "_patch", "_optim", "_cli"]
+LAYERS = ["_runtime", "_state", "_lbfgs", "_step", "_program", "_rules", "_patch", "_optim", "_cli"]
 
 
 def imports_of(module):

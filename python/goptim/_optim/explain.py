@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from .._lbfgs import iteration as lbfgs
 from .._patch import deepspeed_ops, findings, guests, replacements
 from .._patch import lbfgs as patched_lbfgs
 from .._runtime import library, loader, sizes
 from .._runtime.library import Row
 from .._runtime.tensors import local
 from .._state import formats, slots
-from .._step import lbfgs
 from .._step.groups import names
 from .._step.route import Way
 from .._step.sort import Lot, sort

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._lbfgs import iteration as lbfgs
 from .._runtime.tensors import refuse_tracing
 from .._runtime.torch_private import lbfgs_params, outside_graph, restore_lbfgs_params
-from .._step import lbfgs
 
 Loss = TypeVar("Loss")
 

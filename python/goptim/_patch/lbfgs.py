@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.optim.lbfgs import LBFGS
 
+from .._lbfgs import iteration as lbfgs
 from .._runtime.torch_private import is_tracing, is_transformed, is_under_dynamo, lbfgs_params
-from .._step import lbfgs
 from . import cells, findings, tally
 
 _OFF = "goptim.patch() is not on"

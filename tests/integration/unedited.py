@@ -3,6 +3,7 @@
 As a script it runs them all with torch's update formulas broken, so it ends only if something else steps.
 """
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -165,9 +166,14 @@ PROGRAMS = {program.__name__: program for program in (trainer, lightning, timm, 
 
 
 def break_torchs_formulas():
+    """In place, since `patch` would see a function that was replaced, and let it run."""
+
+    def broken(*arguments, **keywords):
+        raise AssertionError("torch's formula ran")
+
     for name in ("adam", "adamax", "rmsprop", "sgd"):
-        delattr(sys.modules[f"torch.optim.{name}"], name)
-    del sys.modules["torch.optim.lbfgs"]._to_scalar  # its recursion is no function, but its step starts with this
+        inspect.unwrap(getattr(sys.modules[f"torch.optim.{name}"], name)).__code__ = broken.__code__
+    inspect.unwrap(torch.optim.LBFGS.step).__code__ = broken.__code__
 
 
 if __name__ == "__main__":

@@ -26,6 +26,9 @@ CLIPPERS = {
     "ours": lambda params, max_norm: goptim.clip_grad_norm_(iter(params), max_norm),
     "patched": lambda params, max_norm: torch.nn.utils.clip_grad_norm_(params, max_norm),
     "imported before the patch": torch.nn.utils.clip_grad_norm_,
+    "in two halves": lambda params, max_norm: torch.nn.utils.clip_grads_with_norm_(
+        params, max_norm, torch.nn.utils.get_total_norm([param.grad for param in params if param.grad is not None])
+    ),
 }
 
 

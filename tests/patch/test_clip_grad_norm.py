@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils import clip_grad_norm_ as imported_early
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 import goptim
 from goptim._patch import clipping, handle, tally
@@ -143,3 +144,39 @@ def test_patch_reaches_the_function_however_it_was_imported():
     assert torch.nn.utils.clip_grad_norm_ is imported_early
     imported_early(params, 1e6)
     assert kernel_calls() - before == 2
+
+
+@pytest.mark.parametrize("container", [list, tuple, iter])
+def test_the_two_halves_under_patch(container):
+    params, before = with_grads(), kernel_calls()
+    twins, versions = clones(params), [grad._version for grad in grads_of(params)]
+    with goptim.patch():
+        norm = get_total_norm(container(grads_of(params)), 2, foreach=None)
+        clip_grads_with_norm_(container(params), 1e6, norm)
+        assert [grad._version for grad in grads_of(params)] == versions
+        clip_grads_with_norm_(container(params), max_norm=1, total_norm=norm)
+    assert kernel_calls() - before == 1
+    torch.testing.assert_close([norm, *grads_of(params)], [imported_early(twins, 1), *grads_of(twins)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda params: get_total_norm(grads_of(params), dtype=torch.float64),
+        lambda params: get_total_norm(grads_of(params), "inf"),
+        lambda params: get_total_norm([]),
+        lambda params: clip_grads_with_norm_(params[1], 1, torch.arange(7.0), foreach=False),
+        lambda params: clip_grads_with_norm_(params, 1, torch.tensor(5)),
+    ],
+)
+def test_what_the_two_halves_leave_to_torch(call):
+    params = with_grads()
+    twins = clones(params)
+    with goptim.patch():
+        got = call(params)
+    assert_same([got, *grads_of(params)], [call(twins), *grads_of(twins)])
+
+
+def test_a_norm_of_integers_is_torchs_error():
+    with goptim.patch(), pytest.raises(RuntimeError, match="floating point"):
+        get_total_norm([torch.ones(3, dtype=torch.int8)])

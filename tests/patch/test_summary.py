@@ -2,6 +2,7 @@
 
 import dataclasses
 import doctest
+import functools
 import itertools
 import re
 import types
@@ -157,7 +158,7 @@ def test_each_step_is_counted_once(hooked):
     isa = goptim.info().isa
     assert list(tally.counts.values()) == [3] * 6
     assert places == dict(
-        Calling=isa, Ignoring="its own step does not call torch's", Unhashable=isa, Rprop=isa, SGD=isa
+        Calling=isa, Ignoring="its own step does not call that of its parent class", Unhashable=isa, Rprop=isa, SGD=isa
     )
     assert "Wrapping" not in goptim.summary()
 
@@ -227,7 +228,9 @@ def test_the_line_that_would_replace_it(module, name, defaults, line):
 
 
 def test_the_line_for_lion_takes_the_same_steps():
-    theirs = fit(require_module("lion_pytorch").Lion(weights(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.5))
+    theirs = require_module("lion_pytorch").Lion(weights(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.5)
+    theirs.update_fn = functools.partial(theirs.update_fn)  # or the patch would take its steps
+    fit(theirs)
     (line,) = re.findall(r"lion_pytorch.Lion was left alone. Its replacement is (.*)", goptim.summary())
     ours = fit(eval(line, {"goptim": goptim, "params": weights()}))
     torch.testing.assert_close(*(one.param_groups[0]["params"] for one in (ours, theirs)))

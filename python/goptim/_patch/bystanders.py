@@ -48,9 +48,8 @@ def install() -> Callable[[], None]:
 
 
 def _add_timer(cls: type[Optimizer]) -> None:
-    is_torchs = getattr(inspect.unwrap(cls.step), "__module__", "").startswith("torch.optim")
-    if is_torchs and issubclass(cls, tuple(guests.PATCHED)):
-        return  # the patched step counts itself
+    if guests.counts_itself(cls.step):
+        return
     for cell in _cells(cls.step):
         cell.cell_contents = _TimedStep(cell)
 
@@ -144,5 +143,5 @@ def _place(optimizer: Optimizer, parts: list[tally.Entry]) -> tuple[str, str]:
             return "goptim's own class: see goptim.explain()", ""
         return tally.kernel_for(first), ""
     if isinstance(optimizer, tuple(guests.PATCHED)):
-        return "", "its own step does not call torch's"
+        return "", "its own step does not call that of its parent class"
     return "", "goptim does not patch this class"

@@ -12,13 +12,13 @@ from torch import Tensor
 from .._runtime import loader
 from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER, RULES
-from .._runtime.tensors import PLAIN_TYPES
+from .._runtime.tensors import NARROW_DTYPES, PLAIN_TYPES
 from .._state.options import Options
 from .._state.settings import Family, Run, Settings
 from .._step.sort import sort
 from .._step.step import Call, Caller
 from .._step.step import step as step_lots
-from . import guests, tally
+from . import guests, options, tally
 
 _FAMILY = Family()
 
@@ -72,29 +72,34 @@ class Op:
         tensors: tuple[Tensor, Tensor],
         state: Mapping[str, Tensor],
         grad_scale: float = 1.0,
-    ) -> int:
+    ) -> str | None:
+        """Returns a reason if the real op must take the step."""
         rule, (weight, grad), started = RULES[rule_name], tensors, tally.clock()
         # The real ops take their numbers as float32, and ignore a negative decay.
         given = {**values, "weight_decay": max(values["weight_decay"], 0)}
         numbers = {one.name: ctypes.c_float(float(given.get(one.name, one.default))).value for one in rule.values}
-        options = Options(bias_correction=bool(numbers.get("bias_correction")), rounding="nearest")
+        rounding = options.rounding() if weight.dtype in NARROW_DTYPES else "nearest"  # a master's copy must not jitter
+        chosen = Options(bias_correction=bool(numbers.get("bias_correction")), rounding=rounding)
         operands = {key: _operand(key, tensor, weight) for key, tensor in state.items()}
         operands[COUNTER] = torch.tensor(int(step) - 1, dtype=torch.int64, device="cpu")
         row = Row(0, _operand("params", weight, weight), _operand("grads", grad, weight), operands)
-        lots = sort([Run(Settings(_FAMILY, rule, numbers, options, int(step), guest=True), [row])])
+        settings = Settings(_FAMILY, rule, numbers, chosen, int(step), guest=True)
+        lots = sort([Run(settings, [row])])
         if left := guests.left_to_torch(lots):
             raise RuntimeError(f"DeepSpeed's CPU optimizers cannot step these tensors: {left[1]}")
         if isinstance(outcome := step_lots(lots, Caller(None, "tensor {}".format), Call(float(grad_scale))), Refusal):
+            if settings.bad_number():
+                return outcome.reason  # the real ops take any number
             raise outcome.raised()
         tally.record_part(f"DeepSpeed's cpu_{self.name}", tally.kernel_for(weight), started=started)
-        return 0
+        return None
 
 
-def _if_kernels_can_run(function: Callable[..., int]) -> Callable[..., int]:
+def _if_kernels_can_run(function: Callable[..., str | None]) -> Callable[..., int]:
     @functools.wraps(function)
     def update(op: Op, *arguments: Any) -> int:
-        obstacle = loader.obstacle()
-        return int(op._forward(function.__name__, obstacle, *arguments)) if obstacle else function(op, *arguments)
+        reason = loader.obstacle() or function(op, *arguments)
+        return int(op._forward(function.__name__, reason, *arguments)) if reason else 0
 
     return update
 
@@ -115,15 +120,15 @@ class CPUAdam(Op):
     destroy_adam = Op._destroy
 
     @_if_kernels_can_run
-    def adam_update(self, *arguments: Any) -> int:
+    def adam_update(self, *arguments: Any) -> str | None:
         return self._update(*arguments)
 
     @_if_kernels_can_run
-    def adam_update_scaled(self, *arguments: Any) -> int:
+    def adam_update_scaled(self, *arguments: Any) -> str | None:
         return self._update(*arguments)
 
     @_if_kernels_can_run
-    def adam_update_scaled_copy(self, *arguments: Any) -> int:
+    def adam_update_scaled_copy(self, *arguments: Any) -> str | None:
         return self._update(*arguments)
 
     def _update(
@@ -142,7 +147,7 @@ class CPUAdam(Op):
         exp_avg_sq: Tensor,
         grad_scale: float = 1.0,
         params_copy: Tensor | None = None,
-    ) -> int:
+    ) -> str | None:
         *_, adamw_mode, _should_log = self._created[optimizer_id]
         values = dict(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
         values |= dict(decoupled_weight_decay=bool(adamw_mode), bias_correction=bool(bias_correction))
@@ -179,7 +184,7 @@ class CPUAdagrad(Op):
         params: Tensor,
         grads: Tensor,
         exp_avg_sq: Tensor,
-    ) -> int:
+    ) -> str | None:
         values = dict(lr=lr, eps=eps, weight_decay=weight_decay)
         return self._step("adagrad", step, values, (params, grads), {"sum": exp_avg_sq})
 
@@ -201,6 +206,6 @@ class CPULion(Op):
         params: Tensor,
         grads: Tensor,
         exp_avg: Tensor,
-    ) -> int:
+    ) -> str | None:
         values = dict(lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay)
         return self._step("lion_by_sign_bit", step, values, (params, grads), {"exp_avg": exp_avg})

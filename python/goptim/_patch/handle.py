@@ -3,10 +3,11 @@
 import contextlib
 import threading
 
-from . import bystanders, clipping, deepspeed, dropout, lbfgs, optimizers, options, products
+from . import adopted, bystanders, clipping, deepspeed, dropout, lbfgs, optimizers, options, products
 
 _INSTALLERS = (
     optimizers.install,
+    adopted.install,
     lbfgs.install,
     bystanders.install,
     clipping.install,

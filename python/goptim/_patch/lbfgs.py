@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim.lbfgs import LBFGS
 
 from .._lbfgs import iteration as lbfgs
-from .._runtime.torch_private import is_tracing, is_transformed, is_under_dynamo, lbfgs_params
+from .._runtime.torch_private import is_tracing, is_transformed, is_under_dynamo, lbfgs_params, mode_of_the_program
 from . import cells, findings, tally
 
 _OFF = "goptim.patch() is not on"
@@ -44,7 +44,7 @@ def obstacle(optimizer: LBFGS) -> str | None:
     alphas = optimizer.state.get(params[0], {}).get("al")
     if alphas is not None and len(alphas) != optimizer.param_groups[0]["history_size"]:
         return "its history_size has changed"
-    return None
+    return mode_of_the_program()
 
 
 def _step(original: Callable[..., Any], self: LBFGS, closure: Callable[[], Any]) -> Any:

@@ -6,46 +6,45 @@ holders then see it, and hooks fire exactly when torch fires them.
 """
 
 import contextlib
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from types import CellType
 from typing import Any
 
 from torch.optim import Optimizer
 
-from .._step.lean import lean
-from . import guests, methods
+from . import cells, guests, methods
 from .methods import Step
+from .originals import Code, module_of
 
-_hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()  # by our lean wrappers
+_hooked_steps: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()  # by our shortcuts
 
 
 def install() -> Callable[[], None]:
     """Returns a function that undoes it."""
     undo = contextlib.ExitStack()
     undo.callback(guests.PATCHED.clear)
-    cells = {}  # by identity, since AdamW inherits its step
+    # The shortcut skips torch's wrapper too, and so all that the wrapper calls.
+    wrapper = [step for step in [Optimizer.profile_hook_step(print)] if _is_torchs(step)]
     for family in guests.FAMILIES:
         base: Any = _torch_class(family.name)
-        cell = None if base is None else _innermost_cell(base.step)
-        if cell is not None:
-            guests.PATCHED[base] = family
-            cells[id(cell)] = cell
-            _make_lean(base, undo)
-    for cell in cells.values():
-        undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
-        cell.cell_contents = methods.innermost_step(cell.cell_contents)
-    undo.callback(setattr, Optimizer, "zero_grad", Optimizer.zero_grad)
-    setattr(Optimizer, "zero_grad", methods.lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
+        original: Any = base and inspect.unwrap(base.step)
+        if _is_torchs(original) and cells.replace(base.step, methods.innermost_step(original), undo):
+            guests.PATCHED[base] = guests.Host(family, Code("torch.optim", original, *wrapper, cls=base))
+            _add_shortcut(base, undo)
+    if _is_torchs(inspect.unwrap(Optimizer.zero_grad)) and module_of(Optimizer.zero_grad).startswith("torch."):
+        undo.callback(setattr, Optimizer, "zero_grad", Optimizer.zero_grad)
+        setattr(Optimizer, "zero_grad", methods.lean_zero_grad(Optimizer.zero_grad))  # noqa: B010
     return undo.close
+
+
+def _is_torchs(value: object) -> bool:
+    return module_of(value).startswith("torch.optim")
 
 
 def _torch_class(name: str) -> type[Optimizer] | None:
     """Not by its public name, under which a program may have put another class."""
-    torchs = (cls for cls in _subclasses(Optimizer) if cls.__module__.startswith("torch.optim"))
-    return next((cls for cls in torchs if cls.__name__ == name), None)
+    return next((cls for cls in _subclasses(Optimizer) if cls.__name__ == name and _is_torchs(cls)), None)
 
 
 def _subclasses(cls: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -54,50 +53,41 @@ def _subclasses(cls: type[Optimizer]) -> Iterator[type[Optimizer]]:
         yield from _subclasses(subclass)
 
 
-def _innermost_cell(step: Step) -> CellType | None:
-    """Where the last decorator keeps torch's own function. None if another library has put its own step there."""
-    inner = inspect.unwrap(step)
-    decorator = inspect.unwrap(step, stop=lambda function: vars(function)["__wrapped__"] is inner)
-    if decorator is inner or not inner.__module__.startswith("torch.optim"):
-        return None
-    return next((cell for cell in decorator.__closure__ or () if cell.cell_contents is inner), None)
+def own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
+    """The class and those below it, wherever one defines a step."""
+    return ((one, one.step) for one in _subclasses(cls) if inspect.isfunction(vars(one).get("step")))
 
 
-def _make_lean(base: type[Optimizer], undo: contextlib.ExitStack) -> None:
-    """Skips torch's wrapper for hooks and profilers while there are none, as our own classes do."""
-    undo.callback(_restore_hooked_steps, base)
-    setattr(base, "profile_hook_step", staticmethod(_lean_hook_step))  # noqa: B010  # mypy forbids the assignment
+def _add_shortcut(base: Any, undo: contextlib.ExitStack) -> None:
+    """Now, or when torch wraps the step. A program's subclass gets none, since cloudpickle would save it."""
+
+    def profile_hook_step(cls: Any, step: Step) -> Step:
+        hooked: Step = super(base, cls).profile_hook_step(step)
+        return _with_shortcut(base, hooked) if cls is base else hooked
+
+    base.profile_hook_step = classmethod(profile_hook_step)
     undo.callback(delattr, base, "profile_hook_step")
-    for cls, step in own_steps(base):
-        if getattr(step, "__code__", None) is _hook_wrapper_code():
-            setattr(cls, "step", _lean(vars(step)["__wrapped__"], step))  # noqa: B010
+    if getattr(vars(base).get("step"), "hooked", False):
+        base.step = _with_shortcut(base, base.step)
+    undo.callback(_remove_shortcut, base)
 
 
-@functools.cache
-def _hook_wrapper_code() -> object:
-    return Optimizer.profile_hook_step(print).__code__
-
-
-def _lean_hook_step(plain: Step) -> Step:
-    return _lean(plain, Optimizer.profile_hook_step(plain))
-
-
-def _lean(plain: Step, hooked: Step) -> Step:
-    is_torchs = _innermost_cell(plain) and vars(plain)["__wrapped__"] is inspect.unwrap(plain)
-    step = lean(methods.with_shortcut(plain) if is_torchs else plain, hooked)
+def _with_shortcut(base: type[Optimizer], hooked: Step) -> Step:
+    decorated = getattr(hooked, "__wrapped__", None)
+    has_no_other_wrapper = getattr(decorated, "__wrapped__", None) is inspect.unwrap(hooked)
+    if not (has_no_other_wrapper and _is_torchs(hooked) and module_of(decorated).startswith("torch.")):
+        return hooked
+    step = methods.with_shortcut(hooked)
     vars(step).update(vars(hooked))
+    # AdamW inherits its step. Under Adam's name cloudpickle would not find this one, and would save its code.
+    step.__module__, step.__qualname__ = base.__module__, f"{base.__qualname__}.step"
     _hooked_steps[step] = hooked
     return step
 
 
-def _restore_hooked_steps(base: type[Optimizer]) -> None:
-    for cls, step in own_steps(base):
-        if step in _hooked_steps:
-            hooked = _hooked_steps.pop(step)
-            vars(hooked).update(vars(step))  # torch marks the wrapper that it was given
-            setattr(cls, "step", hooked)  # noqa: B010
-
-
-def own_steps(cls: type[Optimizer]) -> Iterator[tuple[type[Optimizer], Step]]:
-    """The class and those below it, wherever one defines a step."""
-    return ((one, one.step) for one in _subclasses(cls) if inspect.isfunction(vars(one).get("step")))
+def _remove_shortcut(base: Any) -> None:
+    step = vars(base).get("step")
+    if inspect.isfunction(step) and step in _hooked_steps:
+        hooked = _hooked_steps.pop(step)
+        vars(hooked).update(vars(step))  # torch marks the wrapper that it was given
+        base.step = hooked

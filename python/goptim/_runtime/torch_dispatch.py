@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .torch_private import EXTENSION_PATH
 
@@ -22,6 +23,15 @@ _KEYS_ABOVE_KERNELS = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_afte
 # Inside both, operators go straight to their kernels, unseen by autograd, autocast, modes and subclasses.
 without_dispatch = functools.partial(_C._ExcludeDispatchKeyGuard, _KEYS_ABOVE_KERNELS)
 without_torch_function = _C.DisableTorchFunction
+
+
+class WithoutRandomDraws(TorchDispatchMode):
+    """Raises in place of a draw on this thread. Restoring a generator afterwards would rewind other threads' draws."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise RuntimeError("it draws random numbers")
+        return func(*args, **kwargs or {})
 
 
 class KernelWords(ctypes.Structure):

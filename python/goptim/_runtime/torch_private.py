@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn.utils.clip_grad import _clip_grads_with_norm_, _get_total_norm, clip_grad_norm_
 from torch.optim import optimizer as _optimizer_module
 from torch.optim._adafactor import adafactor
 from torch.optim._muon import muon
@@ -18,12 +19,14 @@ from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
 )
+from torch.utils._device import DeviceContext
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 EXTENSION_PATH = torch._C.__file__
 HAS_OPENMP = torch._C.has_openmp
+CLIPPING_FUNCTIONS: tuple[Any, ...] = (clip_grad_norm_, _get_total_norm, _clip_grads_with_norm_)
 WRAPS_STEP = "_patch_step_function"  # the method by which each new optimizer has its class's step wrapped for hooks
 
 capturable_devices = _get_capturable_supported_devices
@@ -121,25 +124,19 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def replaces_init_group(optimizer: torch.optim.Optimizer, base: type[torch.optim.Optimizer]) -> bool:
-    """Whether a subclass or the instance has changed how `base` gathers its tensors and creates its state."""
-    inherited = getattr(type(optimizer), "_init_group", None) is getattr(base, "_init_group", None)
-    return not inherited or "_init_group" in vars(optimizer)
+def mode_of_the_program() -> str | None:
+    """Names a mode that would see, and might change, the operators that run now. A default device is none."""
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode is active"
+    for level in range(torch._C._len_torch_function_stack()):
+        if not isinstance(torch._C._get_function_stack_at(level), DeviceContext):
+            return "a TorchFunctionMode is active"
+    return None
 
 
 def version_sum(tensors: Iterable[Tensor]) -> int:
     """It rises whenever one of the tensors is written."""
     return sum(map(operator.attrgetter("_version"), tensors))
-
-
-class ClipHelpers(NamedTuple):
-    """The two functions of torch.nn.utils.clip_grad that its clip_grad_norm_ calls, by name."""
-
-    norm: str = "_get_total_norm"
-    scale: str = "_clip_grads_with_norm_"
-
-
-CLIP_HELPERS = ClipHelpers()
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -1,0 +1,69 @@
+"""Makes other packages' optimizers step on our kernels, once a program imports them and a probe has agreed."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from .._rules import lamb, lars, lion, rmsprop_tf
+from .._rules.schedule_free import AdamWScheduleFree
+from .._state.settings import Family, Group
+from . import cells, guests, methods, probe
+from .imports import after_import
+from .originals import Code, module_of
+
+
+class _Lion(lion.Lion):
+    def hyperparameters(self, optimizer: Optimizer, group: Group) -> Group:
+        held = vars(optimizer)
+        return group | {"weight_decay": group["weight_decay"] / held["_init_lr"]} if held.get("decoupled_wd") else group
+
+
+class _Class(NamedTuple):
+    """The last three fields are those of a `guests.Host`."""
+
+    module: str
+    name: str
+    family: Family
+    stepping: Mapping[str, Any] = MappingProxyType({})
+    state_like_weight: bool = True
+    closure_has_grad: bool = True
+
+
+CLASSES = (
+    _Class("timm.optim.lamb", "Lamb", lamb.Lamb()),
+    _Class("timm.optim.lars", "Lars", lars.Lars()),
+    _Class("timm.optim.rmsprop_tf", "RMSpropTF", rmsprop_tf.RMSpropTF()),
+    _Class("lion_pytorch.lion_pytorch", "Lion", _Lion()),
+    _Class("schedulefree.adamw_schedulefree", "AdamWScheduleFree", AdamWScheduleFree(), stepping={"train_mode": True}),
+)
+
+
+def install() -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    undo, waiting = contextlib.ExitStack(), list(CLASSES)
+
+    def adopt_the_imported() -> bool:
+        for entry in list(waiting):
+            cls = getattr(sys.modules.get(entry.module), entry.name, None)
+            if isinstance(cls, type) and issubclass(cls, Optimizer):  # a program may have put a stub there
+                waiting.remove(entry)
+                _adopt(cls, entry, undo)
+        return not waiting
+
+    undo.callback(after_import({entry.module.partition(".")[0] for entry in CLASSES}, adopt_the_imported))
+    return undo.close
+
+
+def _adopt(cls: type[Optimizer], entry: _Class, undo: contextlib.ExitStack) -> None:
+    original = inspect.unwrap(cls.step)
+    if module_of(original) != entry.module or list(inspect.signature(original).parameters) != ["self", "closure"]:
+        return
+    if cells.replace(cls.step, methods.innermost_step(original), undo):
+        code = Code(entry.module.rpartition(".")[0], original, cls=cls)
+        guests.PATCHED[cls] = guests.Host(entry.family, code, *entry[3:], doubt=probe.doubt)
+        undo.callback(guests.PATCHED.pop, cls, None)

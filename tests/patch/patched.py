@@ -19,6 +19,11 @@ _EXAMPLES = {
         {"max_grad_norm": None, "trust_clip": True, "bias_correction": False, "grad_averaging": False},
         {"caution": True, "decoupled_decay": True, "corrected_weight_decay": True},
     ),
+    "transformers.Adafactor": (
+        {"lr": 0.01, "relative_step": False, "scale_parameter": False},
+        {},
+        {"beta1": 0.8, "weight_decay": 0.125, "warmup_init": True},
+    ),
     "timm.Lars": (
         {},
         {"momentum": 0.9, "weight_decay": 0.125, "nesterov": True},

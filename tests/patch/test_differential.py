@@ -59,7 +59,9 @@ class Program:
         # Torch's fused kernels take neither complex numbers nor gaps.
         self.dtypes, self.layouts = (DTYPES[:-1], LAYOUTS[:1]) if "fused" in options else (DTYPES, LAYOUTS)
         dtype = self.choose(self.dtypes)
-        self.dtypes = [dtype.to_real() if name == "torch.SparseAdam" else dtype] * 5 + [torch.float32]
+        self.dtypes = [dtype.to_real() if name == "torch.SparseAdam" else dtype] * 5
+        if name != "timm.Lamb":  # its own step raises for a scalar weight beside a wider one, where ours goes on
+            self.dtypes.append(torch.float32)
         if not options.get("relative_step", "relative_step" in inspect.signature(cls).parameters):
             options.setdefault("lr", 0.01)
         groups = [{"params": [self.new_param() for _ in range(count)]} for count in self.choose([[3], [2, 1]])]
@@ -196,7 +198,7 @@ EVENTS = {
     "numpy numbers": converted(np.float64, "lr", "weight_decay", "momentum"),
     "numpy arrays": converted(np.array, "betas", "etas"),
     "lists": converted(list, "betas", "etas", "ns_coefficients"),
-    "a tensor for a rate": converted(lambda rate: torch.tensor([rate], dtype=torch.float64), "lr"),
+    "a tensor for a rate": converted(lambda rate: torch.tensor(rate, dtype=torch.float64), "lr"),
     "a rate that requires grad": converted(lambda rate: torch.tensor(rate, requires_grad=True), "lr"),
     "an eps for each element": with_an_eps_for_each_element,
     "more state is needed": updated(amsgrad=True, centered=True, momentum=0.5),
@@ -255,7 +257,7 @@ def assert_alike_then_equal(got, want, tolerance, where):
 
 def tolerance_of(program, title):
     """Beyond that of each tensor's own dtype."""
-    if title == "clipping" or program.name == "timm.Lamb":  # the original rounds each gradient's norm to its dtype
+    if title == "clipping":  # the original rounds each gradient's norm to its dtype
         return 8 * max(torch.finfo(dtype).eps for dtype in program.dtypes) + 2e-3 * (program.name == "torch.Muon")
     return 2e-3 if program.name == "torch.Muon" else 1e-9  # it orthogonalises in bfloat16
 

@@ -391,3 +391,21 @@ def test_a_frozen_first_weight_does_not_slow_the_way_to_torchs_step():
     with goptim.patch(), mock.patch.object(guests, "groups") as stood_in:
         torch.optim.AdamW(params).step()
     assert not stood_in.called
+
+
+@pytest.mark.parametrize(
+    ("name", "grad", "on_kernels"),
+    [
+        ("Muon", torch.ones(8, 8), False),
+        ("Muon", torch.ones(64, 64), True),
+        ("SGD", torch.ones(8, 8).to_sparse(1), False),
+        ("SGD", torch.ones(8, 8), True),
+    ],
+)
+def test_a_step_that_torch_makes_sooner_is_torchs(kernels_however_small, name, grad, on_kernels):
+    kernels_however_small.undo()
+    optimizer = getattr(torch.optim, name)([parameter(torch.ones(grad.shape), grad)])
+    with goptim.patch(), counting() as count:
+        optimizer.step()
+        assert ("quicker" not in goptim.explain(optimizer)[0].reason) == on_kernels
+    assert (count.rows > 0) == on_kernels

@@ -26,16 +26,33 @@ def _gpt2(width: int, depth: int) -> Shapes:
     return (50257, width), (1024, width), *_gpt2_block(width) * depth, (width,), (width,)
 
 
-def _resnet50() -> Shapes:
-    def convolution(inputs: int, outputs: int, size: int) -> list[Shape]:
-        return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
+def _convolution(inputs: int, outputs: int, size: int) -> list[Shape]:
+    return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
 
-    shapes, channels = convolution(3, 64, 7), 64
+
+def _resnet18() -> Shapes:
+    shapes, channels = _convolution(3, 64, 7), 64
+    for width in (64, 128, 256, 512):
+        shapes += _convolution(channels, width, 3) + _convolution(width, width, 3) * 3
+        shapes += _convolution(channels, width, 1) * (width != channels)
+        channels = width
+    return *shapes, (1000, channels), (1000,)
+
+
+def _t5_small() -> Shapes:
+    attention, feed_forward = (*((512, 512),) * 4, (512,)), ((2048, 512), (512, 2048), (512,))
+    return (32128, 512), *attention * 18, *feed_forward * 12, *((32, 8), (512,)) * 2
+
+
+def _resnet50() -> Shapes:
+    shapes, channels = _convolution(3, 64, 7), 64
     for width, depth in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(depth):
-            shapes += convolution(channels, width, 1) + convolution(width, width, 3) + convolution(width, 4 * width, 1)
+            shapes += (
+                _convolution(channels, width, 1) + _convolution(width, width, 3) + _convolution(width, 4 * width, 1)
+            )
             if block == 0:
-                shapes += convolution(channels, 4 * width, 1)
+                shapes += _convolution(channels, 4 * width, 1)
             channels = 4 * width
     return *shapes, (1000, channels), (1000,)
 
@@ -49,6 +66,8 @@ GPT2_SMALL = _gpt2(768, 12)
 GPT2_MEDIUM = _gpt2(1024, 24)
 GPT2_BLOCK = _gpt2_block(768)
 GPT2_BLOCKS = GPT2_BLOCK * 2
+T5_SMALL = _t5_small()
+RESNET18 = _resnet18()
 RESNET50 = _resnet50()
 MLP: Shapes = ((512, 784), (512,), (512, 512), (512,), (10, 512), (10,))
 PINN: Shapes = ((50, 2), (50,), *((50, 50), (50,)) * 3, (1, 50), (1,))

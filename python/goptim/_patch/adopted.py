@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .._rules import lamb, lars, lion, rmsprop_tf
 from .._rules.schedule_free import AdamWScheduleFree
+from .._rules.transformers_adafactor import TransformersAdafactor
 from .._state.settings import Family, Group
 from . import cells, guests, methods, probe
 from .imports import after_import
@@ -38,6 +39,13 @@ CLASSES = (
     _Class("timm.optim.lamb", "Lamb", lamb.Lamb()),
     _Class("timm.optim.lars", "Lars", lars.Lars()),
     _Class("timm.optim.rmsprop_tf", "RMSpropTF", rmsprop_tf.RMSpropTF()),
+    _Class(
+        "transformers.optimization",
+        "Adafactor",
+        TransformersAdafactor(),
+        state_like_weight=False,
+        closure_has_grad=False,
+    ),
     _Class("lion_pytorch.lion_pytorch", "Lion", _Lion()),
     _Class("schedulefree.adamw_schedulefree", "AdamWScheduleFree", AdamWScheduleFree(), stepping={"train_mode": True}),
 )

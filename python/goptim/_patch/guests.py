@@ -25,7 +25,7 @@ from .._step.scaler import unscale
 from .._step.sort import Lot, sort
 from .._step.step import Caller
 from .._step.step import step as step_lots
-from . import findings, options, tally
+from . import findings, options, tally, worthwhile
 from .originals import Code
 
 FAMILIES = (
@@ -80,6 +80,7 @@ def obstacle(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
     host = PATCHED[base]
     return (
         _device(optimizer)  # first, since a step on a GPU is often bound by Python, and must not start Go
+        or worthwhile.obstacle(optimizer, host.family)
         or host.code.obstacle(optimizer)
         or mode_of_the_program()
         or _odd_optimizer(optimizer, host)

@@ -16,7 +16,7 @@ from ..contestants import FLOAT32, OURS, TORCH, Contestant, Step
 from ..memory import MEASURABLE
 from ..race import judge, timings
 from ..results import Result, Verdict
-from ..shapes import CARTPOLE, DISTILGPT2, GPT2_SMALL, PINN, RESNET50, Shapes
+from ..shapes import CARTPOLE, DISTILGPT2, GPT2_SMALL, PINN, RESNET18, RESNET50, T5_SMALL, Shapes
 from ..workload import Workload
 
 _KERNELS, _REUSE, _FLOOR = "goptim, kernels only", "torch, memory reused", "no optimizer, memory reused"
@@ -182,6 +182,15 @@ CASES = [
         RESNET50,
         35,
         "timm",
+    ),
+    _case(Program("lamb", 11, _PAIR), "timm's ResNet-18 with its LAMB, 8 images of 96 x 96", RESNET18, 20, "timm"),
+    _case(
+        Program("t5", 7, _PAIR),
+        "Trainer's iteration, t5-small with its Adafactor, 128 tokens",
+        T5_SMALL,
+        45,
+        "transformers",
+        "accelerate",
     ),
     _case(Program("pinn", 9, _PAIR, warm_ups=6), "20 iterations of LBFGS on a PINN, its history full", PINN, 20),
     _case(Program("sparse", 101), "The word vectors' iteration, SparseAdam", ((500_000, 64), (4000, 64)), 20),

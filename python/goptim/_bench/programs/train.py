@@ -80,6 +80,21 @@ def _train_language_model(
 
 def lora(options: argparse.Namespace, pace: Pace) -> None:
     import peft
+
+    adapters = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM")
+    _run_trainer(peft.get_peft_model(_distilgpt2(options.shrink), adapters), options, pace)
+
+
+def t5(options: argparse.Namespace, pace: Pace) -> None:
+    """The configuration's defaults are t5-small's shapes."""
+    import transformers
+
+    sizes = {"num_layers": -(-6 // options.shrink), "vocab_size": -(-32128 // options.shrink)}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    _run_trainer(model, options, pace, optim="adafactor")
+
+
+def _run_trainer(model: Any, options: argparse.Namespace, pace: Pace, **more: str) -> None:
     import transformers
 
     class Pacing(transformers.TrainerCallback):  # type: ignore[misc]
@@ -89,8 +104,6 @@ def lora(options: argparse.Namespace, pace: Pace) -> None:
         def on_step_end(self, *_: object, **__: object) -> None:
             pace.lap()
 
-    adapters = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(_distilgpt2(options.shrink), adapters)
     rows = torch.randint(model.config.vocab_size, (options.iterations, 128))
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -101,16 +114,17 @@ def lora(options: argparse.Namespace, pace: Pace) -> None:
             report_to="none",
             use_cpu=True,
             disable_tqdm=True,
+            **more,
         )
         data = [{"input_ids": row, "labels": row} for row in rows]
         transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Pacing()]).train()
 
 
-def image_model(options: argparse.Namespace, pace: Pace) -> None:
+def image_model(options: argparse.Namespace, pace: Pace, *, name: str, **recipe: Any) -> None:
     import timm.optim
 
-    model = timm.create_model("resnet50" if options.shrink == 1 else "test_resnet")
-    optimizer = timm.optim.create_optimizer_v2(model, "sgd", lr=1e-4, momentum=0.9, weight_decay=2e-5)
+    model = timm.create_model(name if options.shrink == 1 else "test_resnet")
+    optimizer = timm.optim.create_optimizer_v2(model, **recipe)
     pace.begin(model.parameters())
     for _ in range(options.iterations):
         images, labels = torch.randn(8, 3, 96, 96), torch.randint(1000, (8,))
@@ -265,7 +279,9 @@ PROGRAMS: dict[str, Program] = {
     "default": functools.partial(language_model, fused=None),
     "lengths": functools.partial(language_model, fused=True, varying=True),
     "lora": lora,
-    "timm": image_model,
+    "t5": t5,
+    "timm": functools.partial(image_model, name="resnet50", opt="sgd", lr=1e-4, momentum=0.9, weight_decay=2e-5),
+    "lamb": functools.partial(image_model, name="resnet18", opt="lamb", lr=1e-4, weight_decay=0.02),
     "smollm2": smollm2,
     "autocast": functools.partial(narrow_image_model, autocast=True),
     "vit": functools.partial(narrow_image_model, autocast=False),

@@ -100,6 +100,8 @@ def test_a_module_keeps_its_embeddings_head_and_vectors_for_adamw():
     model.pos_embed, model.cls_token = parameter(torch.ones(5, 4)), parameter(torch.ones(1, 1, 4))
     assert muons_names(model) == ["conv.weight", "attention.in_proj_weight", "attention.out_proj.weight"]
     assert muons_names(nn.ModuleDict({"head": nn.Linear(4, 2), "body": nn.Linear(4, 4)})) == ["body.weight"]
+    blocks = nn.ModuleList([nn.ModuleDict({"output": nn.Linear(4, 4)})])
+    assert muons_names(nn.ModuleDict({"output": nn.Linear(4, 9), "blocks": blocks})) == ["blocks.0.output.weight"]
 
 
 @pytest.mark.integration

@@ -83,6 +83,10 @@ class Lamb(Optimizer):
         self._groups().call()  # which checks the limit
 
     @property
+    def bias_correction(self) -> bool:
+        return bool(self.defaults["bias_correction"])
+
+    @property
     def max_grad_norm(self) -> float | None:
         limit: float | None = self.defaults["max_grad_norm"]
         return limit

@@ -14,7 +14,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _LAYERS = (nn.Linear, *_CONVOLUTIONS)
 _NO_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # Transformers' and timm's
-_HEAD_NAMES = ("head", "lm_head", "classifier")
+_HEAD_NAMES = ("head", "lm_head", "classifier", "output", "score", "fc")
 
 
 class MuonAdamW(NativeOptimizer):
@@ -108,5 +108,6 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     getters = (getattr(module, name, None) for module in model.modules() for name in _HEAD_GETTERS)
     told = [head for getter in getters if callable(getter) and isinstance(head := getter(), nn.Module)]
     layers: dict[str, nn.Module] = {name: one for name, one in model.named_modules() if isinstance(one, _LAYERS)}
-    named = [layer for name, layer in layers.items() if name.rpartition(".")[2] in _HEAD_NAMES]
+    outside_blocks = {name: layer for name, layer in layers.items() if not any(map(str.isdigit, name.split(".")))}
+    named = [layer for name, layer in outside_blocks.items() if name.rpartition(".")[2] in _HEAD_NAMES]
     return told + named or [*layers.values()][-1:]

@@ -1,5 +1,6 @@
 """The base class of optimizers whose rule is written in Python."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from types import MappingProxyType
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._program.written import Counter, Slots, Written
+from .._state.options import OF_WHOLE_OPTIMIZER
 from .._state.settings import Group
 from .base import NativeOptimizer
 
@@ -22,6 +24,8 @@ class _Described:
         family = cls._family_type()
         family.name, family.slots, family.counter = cls.__name__, source.slots, source.counter
         family.update = source.update
+        if own := getattr(optimizer, "defaults", {}).keys() & OF_WHOLE_OPTIMIZER:  # they are the rule's to read
+            family.option_keys = family.option_keys - own
         return family
 
 
@@ -103,7 +107,9 @@ class Optimizer(NativeOptimizer):
         groups = self._groups()
         options = groups.settings(group).options
         if options.lazy or options.offload:
-            groups.expected_runs()
+            # The rule may read what its constructor has yet to set. The first step records it again.
+            with contextlib.suppress(AttributeError):
+                groups.expected_runs()
 
 
 def _takes(function: Callable[..., Any], arguments: int) -> bool:

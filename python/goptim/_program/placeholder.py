@@ -46,6 +46,19 @@ class Placeholder(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a placeholder tensor of {self.value.tape.name}>"
 
+    def __hash__(self) -> int:
+        raise cannot_tell_apart(self.value.tape.name, "uses a tensor as a key")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if "value" in self.__dict__:
+            self.value.tape.missed.add(name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+
+def cannot_tell_apart(rule: str, deed: str) -> TypeError:
+    """Real tensors would be no remedy, since a rule is often given a widened copy."""
+    return TypeError(f"{rule} {deed}, but one call of it serves many parameters: tell them apart by groups")
+
 
 def standing_for(value: Value, blank: Tensor) -> Placeholder:
     placeholder = blank.as_subclass(Placeholder)
@@ -145,6 +158,11 @@ def _itself(self: Placeholder) -> Placeholder:
     return self
 
 
+def _assign(self: Placeholder, other: Tensor) -> None:
+    if other is not self:
+        self.value = self.value.tape.value(unwrapped(other, self.value.tape))
+
+
 _METHODS: dict[str, Any] = {
     "where": _giving_new("where", lambda x, condition, other: operations.where(condition, x, other)),
     "to": _to,
@@ -153,7 +171,7 @@ _METHODS: dict[str, Any] = {
     "double": functools.partialmethod(_to, torch.float64),
     "bool": functools.partialmethod(_to, torch.bool),
     "detach": _itself,
-    "data": property(_itself),
+    "data": property(_itself, _assign),
     "shape": property(_shape),
     "size": lambda self, dim=None: _shape(self) if dim is None else _shape(self)[dim],
     "numel": lambda self: _shape(self).numel(),

@@ -30,6 +30,7 @@ class Tape:
         self.sums: list[int] = []
         self.obstacle = ""
         self.asked: set[str] = set()  # the facts that the recording holds only for
+        self.missed: set[str] = set()  # the attributes that were looked for on a placeholder in vain
         self._shape, self._dtype = shape, dtype
 
     def shape(self) -> torch.Size:

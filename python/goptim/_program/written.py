@@ -17,11 +17,11 @@ from .._runtime import rules
 from .._runtime.library import Row
 from .._runtime.programs import FIRST_SLOT, GRAD, WEIGHT, Program
 from .._runtime.rules import COUNTER, Rule
-from .._runtime.tensors import as_real, refuse_tracing
+from .._runtime.tensors import NARROW_DTYPES, as_real, refuse_tracing
 from .._state.options import NAMES
 from .._state.settings import Family, Run, Settings, TorchBatch
 from .._state.slots import is_new
-from .placeholder import standing_for, unwrapped
+from .placeholder import cannot_tell_apart, standing_for, unwrapped
 from .slots import Slot, declared, start_key
 from .tape import Tape, UnrecordableError
 
@@ -51,7 +51,11 @@ class Written(Family):
 
     def progress(self, group: Mapping[str, Any]) -> dict[str, Any]:
         count = group.get(COUNTER)
-        return {COUNTER: torch.ones((), device="cpu") if count is None else count + 1}
+        if count is None:
+            count = torch.zeros((), device="cpu")
+        if isinstance(count, Tensor) and count.dtype in NARROW_DTYPES:  # it would stop at 256 or 2,048
+            count = count.float()
+        return {COUNTER: count + 1}
 
     def slots_of(self, group: Mapping[str, Any]) -> Mapping[str, Slot]:
         return self.slots(MappingProxyType(group)) if callable(self.slots) else self.slots
@@ -155,12 +159,18 @@ class _Recordings:
     def __init__(self, family: Written, settings: Settings, moment: _Moment) -> None:
         self._family, self._settings, self._moment = family, settings, moment
         self._asked: list[str] = []
+        self._missed: set[str] = set()
         self._found: dict[Hashable, Settings] = {}
 
     def runs(self, rows: list[Row]) -> list[Run]:
         first = self._for(rows[0])
-        if not self._asked:
-            return [Run(first, rows)]
+        runs = self._by_facts(rows) if self._asked else [Run(first, rows)]
+        for name in self._missed:
+            if any(hasattr(row.weight, name) for row in rows):
+                raise cannot_tell_apart(f"{self._family.name}.update", f"reads a parameter's attribute {name!r}")
+        return runs
+
+    def _by_facts(self, rows: list[Row]) -> list[Run]:
         runs: list[Run] = []
         for row in rows:
             settings = self._for(row)
@@ -173,6 +183,7 @@ class _Recordings:
         if (found := self._found.get(self._key(row))) is None:
             tape = Tape(f"{self._family.name}.update", _shape(row), self._dtype(row))
             found = self._recorded(tape)
+            self._missed |= tape.missed
             if not tape.asked.issubset(self._asked):
                 self._asked = sorted({*self._asked, *tape.asked})  # the keys so far are shorter, and so match no more
             self._found[self._key(row)] = found

@@ -207,6 +207,12 @@ CASES = [
         ((1_000_000, 64),),
         12,
     ),
+    _case(
+        Program("recommender", 15, memory_bars=_USUAL),
+        "A recommender's iteration, dense embeddings, 256 ratings, torch's default Adam",
+        ((400_000, 64), (100_000, 64)),
+        35,
+    ),
     _case(Program("tensor", 20, _PAIR, memory_bars=_LOOSE), "One tensor made and freed in a loop", ((37_500_000,),), 8),
     _case(
         Program("flat", 1000, (OURS,), memory_bars=(_stays_flat,)),

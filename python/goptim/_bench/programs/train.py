@@ -231,6 +231,20 @@ def dense_table(options: argparse.Namespace, pace: Pace) -> None:
         optimizer.zero_grad()
 
 
+def recommender(options: argparse.Namespace, pace: Pace) -> None:
+    """Matrix factorisation as a first draft has it: plain embeddings, small batches and torch's default Adam."""
+    users, items = (nn.Embedding(rows // options.shrink + 1, 64) for rows in (400_000, 100_000))
+    optimizer = torch.optim.Adam([users.weight, items.weight])
+    pace.begin([users.weight, items.weight])
+    for _ in range(options.iterations):
+        user, item = (table(torch.randint(table.num_embeddings, (256,))) for table in (users, items))
+        nn.functional.mse_loss((user * item).sum(dim=1), torch.rand(256) * 5).backward()
+        if not options.floor:
+            optimizer.step()
+        optimizer.zero_grad()
+        pace.lap()
+
+
 def large_tensor(options: argparse.Namespace, pace: Pace) -> None:
     pace.begin()
     for _ in range(options.iterations):
@@ -289,6 +303,7 @@ PROGRAMS: dict[str, Program] = {
     "pinn": pinn,
     "sparse": word_vectors,
     "workers": dense_table,
+    "recommender": recommender,
     "tensor": large_tensor,
     "flat": small_model,
 }

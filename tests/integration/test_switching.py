@@ -16,7 +16,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "switching.md").read_text("utf-8")
 
 
 def recipe(word):
-    (code,) = (block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if word in block)
+    (code,) = (block for block in re.findall(r"```(?:python|text)\n(.*?)```", PAGE, re.DOTALL) if word in block)
     return code
 
 

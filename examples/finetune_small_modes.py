@@ -19,12 +19,12 @@ from goptim._cli.process import in_new_process
 LEARNING_RATE = 1e-4
 BATCH_SIZE = 2
 _MEMORY_STEPS = 2  # the state exists from the second on
-_STOCHASTIC = {"state_dtype": int8, "rounding": "stochastic"}
+_INT8 = {"state_dtype": int8}
 MODES = {
     BASELINE: Mode("fp32"),
-    "stochastic": Mode("bf16, int8 moments, stochastic", bfloat16, _STOCHASTIC),
-    "compensated": Mode("bf16, int8 moments, compensated", bfloat16, _STOCHASTIC | {"rounding": "compensated"}),
-    "in-backward": Mode("bf16, int8 moments, stochastic, step_in_backward", bfloat16, _STOCHASTIC, in_backward=True),
+    "stochastic": Mode("bf16, int8 moments, stochastic", bfloat16, _INT8),
+    "compensated": Mode("bf16, int8 moments, compensated", bfloat16, _INT8 | {"rounding": "compensated"}),
+    "in-backward": Mode("bf16, int8 moments, stochastic, step_in_backward", bfloat16, _INT8, in_backward=True),
 }
 
 Loss = Callable[[torch.nn.Module, Tensor], Tensor]

@@ -32,11 +32,7 @@ BASELINE = "fp32"
 MODES = {
     BASELINE: Mode("fp32"),
     "clip": Mode("fp32, max_grad_norm=1", options={"max_grad_norm": 1.0}),
-    "stochastic": Mode(
-        "bf16 weights and moments, stochastic",
-        torch.bfloat16,
-        {"state_dtype": torch.bfloat16, "rounding": "stochastic"},
-    ),
+    "stochastic": Mode("bf16 weights and moments, stochastic", torch.bfloat16, {"state_dtype": torch.bfloat16}),
     "compensated": Mode("bf16 weights, compensated", torch.bfloat16, {"rounding": "compensated"}),
     "int8": Mode("fp32 weights, int8 moments", options={"state_dtype": torch.int8}),
     "in-backward": Mode("fp32, step_in_backward", in_backward=True),

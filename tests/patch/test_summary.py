@@ -246,7 +246,7 @@ def half_stuck():
     ("make", "cure"),
     [
         (lambda params: torch.optim.SGD(params, lr=1e-3), "Use --rounding stochastic"),
-        (lambda params: goptim.SGD(params, lr=1e-3, rounding="nearest"), 'Pass it rounding="stochastic"'),
+        (lambda params: goptim.SGD(params, lr=1e-3, rounding="nearest"), 'Its default, rounding="auto"'),
         (foreign(lr=1e-3), "Unless it compensates"),
     ],
 )

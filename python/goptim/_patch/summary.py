@@ -104,7 +104,7 @@ def _advice() -> Iterator[str]:
 
 def _cure(name: str, found: findings.Findings) -> str:
     if found.is_goptims:
-        return 'Those updates are lost to rounding. Pass it rounding="stochastic".'
+        return 'Those updates are lost to rounding. Its default, rounding="auto", keeps them.'
     if any(entry.what == name and entry.kernel for entry in dict(tally.counts)) and options.rounding() == "nearest":
         return 'Those updates are lost to rounding. Use --rounding stochastic, or patch(rounding="stochastic").'
     return "Unless it compensates, those updates are lost to rounding. goptim's own classes keep them."

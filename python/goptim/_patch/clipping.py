@@ -28,6 +28,8 @@ _CPU = torch.device("cpu")
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 Tensors = Tensor | Iterable[Tensor]
 
+_torch_clip: Callable[..., Tensor]
+_torch_total_norm: Callable[..., Tensor]
 _torch_clip, _torch_total_norm, _torch_clip_with_norm = map(inspect.unwrap, CLIPPING_FUNCTIONS)
 _CODE = Code("torch.nn.utils", _torch_clip)
 
@@ -76,12 +78,10 @@ def _clip(
     foreach: bool | None = None,
     **newer: Any,
 ) -> Tensor:
-    norm: Tensor
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if newer or not params or is_under_dynamo() or _CODE.obstacle():
         # It warns of an empty generator.
-        norm = _torch_clip(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach, **newer)
-        return norm
+        return _torch_clip(params or parameters, max_norm, norm_type, error_if_nonfinite, foreach, **newer)
     grads = [param.grad for param in params if param.grad is not None]
     if len(grads) < len(params):
         clip.refuse_late_clipping(params, float(max_norm))
@@ -105,11 +105,9 @@ def _total_norm(
     **newer: Any,
 ) -> Tensor:
     global _last_place
-    norm: Tensor
     listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not listed or is_under_dynamo():
-        norm = _torch_total_norm(listed, norm_type, error_if_nonfinite, foreach, *more, **newer)
-        return norm
+        return _torch_total_norm(listed, norm_type, error_if_nonfinite, foreach, *more, **newer)
     started = tally.clock()
     has_more = any(option is not None for option in (*more, *newer.values()))
     outcome = "it was given a dtype" if has_more else _native_norm(listed, float(norm_type))

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+from .._runtime import forks
 from . import adopted, bystanders, clipping, deepspeed, dropout, lbfgs, optimizers, options, products
 
 _INSTALLERS = (
@@ -63,6 +64,7 @@ def patch(rounding: str = "nearest") -> PatchHandle:
     if rounding not in options.ROUNDINGS:
         raise ValueError(f"Invalid rounding: {rounding!r}. Use {' or '.join(map(repr, options.ROUNDINGS))}")
     handle = PatchHandle()
+    forks.end_team_before_forks()
     with _lock:
         if not _handles:
             with contextlib.ExitStack() as undo:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import IMPORTING_PID, limits
+from . import forks, limits
 from .errors import refusal
 from .torch_private import EXTENSION_PATH, HAS_OPENMP, probe_layout
 
@@ -112,7 +112,7 @@ def _load(pid: int) -> Runtime | _Failure:
         advice = "install the package with `pip install .` or `pip install -e .`"
         return _Failure(ImportError, f"{_NAME} is not built: {advice}")
     # A fork keeps only the calling thread, so neither an inherited Go runtime nor an OpenMP team can run.
-    forked = pid != IMPORTING_PID or _forked_before_import()
+    forked = forks.is_forked()
     try:
         with _signals_blocked():
             native = _load_copy(spec.origin) if forked else importlib.import_module(_NAME)
@@ -140,6 +140,7 @@ def _load(pid: int) -> Runtime | _Failure:
     has_team = not forked and HAS_OPENMP
     team = _team_of(library, spec.origin) if has_team else 0
     if team:
+        forks.end_team_before_forks()
         openmp = ctypes.CDLL("libiomp5md.dll") if sys.platform == "win32" else library
         native.bind_thread_number(ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p).value)
     return Runtime(pid, native, forked, team, reads_tensors)
@@ -154,15 +155,6 @@ def _team_of(torch_library: ctypes.CDLL, origin: str) -> int:
     if not hasattr(torch_library, "GOMP_parallel"):
         return 0
     return ctypes.cast(torch_library.GOMP_parallel, ctypes.c_void_p).value or 0
-
-
-def _forked_before_import() -> bool:
-    stat = Path("/proc/self/stat")
-    if sys.platform != "linux" or not stat.exists():
-        return False
-    forked_without_exec = 0x40  # Linux's PF_FORKNOEXEC
-    flags = int(stat.read_bytes().rpartition(b")")[2].split()[6])
-    return bool(flags & forked_without_exec)
 
 
 def _load_copy(origin: str) -> ModuleType:

@@ -4,6 +4,8 @@ Its moments are `state1` and `state2`. An 8-bit one is a code for each element, 
 factor for each block of elements in row-major order (`absmax1`).
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -55,10 +57,23 @@ def translated(saved: State, param: Tensor, settings: Settings) -> State:
     return state
 
 
+def _in_the_weights_order(strided: Tensor) -> Tensor:
+    """Its CPU code follows a moment's strides. Its GPU kernels ignore them, and walk the memory as row-major."""
+    if not strided.is_cpu:
+        return strided.as_strided(strided.shape, torch.empty(strided.shape, device="meta").stride())
+    warnings.warn(
+        "bitsandbytes' moments of a weight that was not contiguous, as with channels_last, are read as its CPU code "
+        "keeps them. If the run was on a GPU, where it keeps another order, load the checkpoint onto a GPU instead",
+        stacklevel=2,
+    )
+    return strided
+
+
 def _moment(tensors: State, number: str) -> Values:
     codes, table, factors = (tensors.get(name + number) for name in ("state", "qmap", "absmax"))
     if not isinstance(codes, Tensor):
         raise StateError(f"bitsandbytes' state{number} is a {type(codes).__name__}, not a tensor")
+    codes = codes if codes.is_contiguous() else _in_the_weights_order(codes)
     if codes.is_floating_point() and table is None:
         return Values.of(codes)
     if not (codes.dtype == torch.uint8 and isinstance(table, Tensor) and isinstance(factors, Tensor)):

@@ -1,5 +1,7 @@
 """`patch(rounding="stochastic")` makes an unedited 16-bit program learn, and adds nothing to it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from patched import class_named, made, steps_taken
@@ -73,3 +75,11 @@ def test_deepspeeds_copy_of_float32_weights_is_the_nearest():
         numbers = (0, 1, RATE, 0.9, 0.999, 1e-8, 0, True)
         op.adam_update_scaled_copy(*numbers, weight, torch.ones(SIZE), *torch.zeros(2, SIZE), 1.0, copy)
     assert_same(copy, weight.bfloat16())
+
+
+def test_a_number_that_the_kernels_refuse_goes_to_deepspeeds_own_op():
+    real, tensors = mock.Mock(**{"lion_update.return_value": 0}), torch.ones(3, 4).unbind()
+    op = deepspeed_ops.CPULion(build=lambda: real)
+    with native(rows=0):
+        assert op.lion_update(0, 1, RATE, 1.5, 0.99, 0, *tensors) == 0
+    real.lion_update.assert_called_once_with(0, 1, RATE, 1.5, 0.99, 0, *tensors)

@@ -45,6 +45,7 @@ class Program(NamedTuple):
     bar: float | None = None
     memory_bars: Sequence[Judge] = ()
     warm_ups: int = _WARM_UPS
+    most_drift: float = _MOST_DRIFT
 
 
 def _fewer_faults(runs: Mapping[str, paced.Paced]) -> Verdict:
@@ -92,7 +93,7 @@ def _measure(program: Program, result: Result, effort: Effort) -> None:
     if moves and TORCH in endings:
         drift = math.dist(moves, endings[TORCH][0]) / math.hypot(*moves)
         measured = f"apart by {drift:.1e} of the distance moved"
-        result.verdicts.append(Verdict("ends on torch's weights", measured, drift < _MOST_DRIFT))
+        result.verdicts.append(Verdict("ends on torch's weights", measured, drift < program.most_drift))
         result.notes.append(f"goptim's weights and torch's end {measured}")
     result.notes += [line.removeprefix("goptim: ") for line in errors.splitlines() if line.startswith("goptim: ")]
     if MEASURABLE:
@@ -185,7 +186,7 @@ CASES = [
     ),
     _case(Program("lamb", 11, _PAIR), "timm's ResNet-18 with its LAMB, 8 images of 96 x 96", RESNET18, 20, "timm"),
     _case(
-        Program("t5", 7, _PAIR),
+        Program("t5", 7, _PAIR, most_drift=0.03),  # torch itself ends 0.014 apart on one thread and on two
         "Trainer's iteration, t5-small with its Adafactor, 128 tokens",
         T5_SMALL,
         45,

@@ -11,7 +11,7 @@ from goptim._cli.optimizers import OPTIMIZERS
 from goptim._state.options import DEFAULTS
 from support import parameter, refused
 
-CLASSES = pytest.mark.parametrize("cls", [*OPTIMIZERS.values(), goptim.CPUAdam], ids=lambda cls: cls.__name__)
+CLASSES = pytest.mark.parametrize("cls", OPTIMIZERS.values(), ids=lambda cls: cls.__name__)
 
 
 def weights():
@@ -35,6 +35,12 @@ def test_a_class_takes_the_options_that_it_shows(cls):
 def test_a_misspelt_option_is_a_type_error(cls):
     with pytest.raises(TypeError, match="unexpected keyword argument 'roundnig'"):
         cls(weights(), roundnig="nearest")
+
+
+def test_cpu_adam_hands_its_options_to_adam():
+    assert goptim.CPUAdam(weights(), seed=3).seed == 3
+    with pytest.raises(TypeError, match="unexpected keyword argument 'sede'"):
+        goptim.CPUAdam(weights(), sede=3)
 
 
 def test_help_shows_them():

@@ -112,7 +112,7 @@ class CPUAdam(Adam):
     Args:
         adamw_mode: whether weight decay is decoupled.
         fp32_optimizer_states: if False, moments take the weight's dtype.
-        options: `state_dtype`, `max_grad_norm`, `rounding`, `seed`, `offload` and `lazy`, as on `AdamW`.
+        adam_options: goptim's options, as on `AdamW`.
     """
 
     def __init__(
@@ -126,11 +126,11 @@ class CPUAdam(Adam):
         amsgrad: bool = False,
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
-        **options: Any,
+        **adam_options: Any,
     ) -> None:
         self._moments_like_weight = not fp32_optimizer_states
         mode: dict[str, Any] = dict(decoupled_weight_decay=adamw_mode, bias_correction=bias_correction)
-        super().__init__(model_params, lr, betas, eps, weight_decay, amsgrad, **mode, **options)
+        super().__init__(model_params, lr, betas, eps, weight_decay, amsgrad, **mode, **adam_options)
         # DeepSpeed keeps this option in the groups.
         self.defaults["bias_correction"] = bias_correction
         for group in self.param_groups:

@@ -86,5 +86,5 @@ def _spell_out_options(constructor: Any, family: Family) -> None:
         for name, default in DEFAULTS._asdict().items()
         if name not in family.lacks and name not in signature.parameters
     ]
-    if len(named) < len(signature.parameters):
+    if "options" in signature.parameters:
         constructor.__signature__ = signature.replace(parameters=named + offered)

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import goptim
+from support import require_module
 
 RUN = ["-m", "goptim", "run"]
 NO_TORCH = "goptim: this process did not import torch\n"
@@ -156,6 +157,31 @@ def test_a_16_bit_program_learns_with_the_flag_and_saves_the_same_keys(python):
     _, output, errors = python(source, *RUN, "--rounding", "stochastic", "program.py")
     assert output == "0.90 momentum_buffer\n"
     assert "16-bit" not in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("lion_pytorch", "Lion"),
+        ("schedulefree", "AdamWScheduleFree"),
+        ("timm.optim", "Lamb"),
+        ("transformers.optimization", "Adafactor"),
+    ],
+)
+def test_a_class_is_adopted_though_its_package_brings_torch_in(python, module, name):
+    require_module(module.partition(".")[0])
+    source = f"""
+        from {module} import {name}
+        import torch
+        weight = torch.ones(4, 4, requires_grad=True)
+        weight.sum().backward()
+        optimizer = {name}([weight])
+        getattr(optimizer, "train", int)()
+        optimizer.step()
+    """
+    _, _, errors = python(source, *RUN, "program.py")
+    assert re.search(rf"\.{name} +1 .* {goptim.info().isa}$", errors, re.MULTILINE), errors
 
 
 def test_the_patch_waits_for_a_deepspeed_that_imports_torch(python, tmp_path):

@@ -63,10 +63,11 @@ def test_a_shell_script_reaches_its_pythons_and_keeps_its_status(python, tmp_pat
     assert python(ARGUMENTS, *RUN, name, "a b", PATH=path) == (7, "['a b'] True\ny\n", "")
 
 
-@pytest.mark.parametrize("name", ["plain", "marked", "folder", "archive"])
+@pytest.mark.parametrize("name", ["plain", "marked.py", "unmarked", "folder", "archive"])
 def test_whatever_python_runs_is_still_a_script(python, tmp_path, name):
     (tmp_path / "plain").write_text(ARGUMENTS)
-    executable(tmp_path / "marked", f"#!/nowhere/python3\n{ARGUMENTS}")
+    executable(tmp_path / "marked.py", f"#!/nowhere/python3\n{ARGUMENTS}")
+    (tmp_path / "unmarked").write_text(f"#!/nowhere/python3\n{ARGUMENTS}")
     executable(tmp_path / "folder" / "__main__.py", ARGUMENTS)
     zipapp.create_archive(tmp_path / "folder", tmp_path / "archive")
     assert python("", *RUN, name, "x") == (0, "['x'] True\n", NO_TORCH)
@@ -113,3 +114,11 @@ def test_the_python_of_another_environment_runs_and_says_that_it_was_not_reached
 def test_the_rounding_travels_to_every_process(python, options):
     _, output, _ = python("import os; print(os.environ['GOPTIM_RUN'])", *RUN, *options, "program.py")
     assert json.loads(output)["rounding"] == "stochastic"
+
+
+@posix
+@pytest.mark.parametrize("name", ["other/bin/tool", "test"])
+def test_an_executable_script_runs_with_the_python_that_it_names(python, tmp_path, name):
+    venv.create(tmp_path / "other", symlinks=True)
+    executable(tmp_path / name, f"#!{tmp_path}/other/bin/python\nimport sys; print(sys.prefix, *sys.argv)")
+    assert python("", *RUN, name, "x")[:2] == (0, f"{tmp_path / 'other'} {name} x\n")

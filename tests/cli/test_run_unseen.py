@@ -127,3 +127,38 @@ torch.ones(64, 64).half() @ torch.ones(64, 64).half()
     for what in ("torch.optim.SGD", "clipping"):
         (row,) = (line for line in errors.splitlines() if line.startswith(f"goptim: {what} "))
         assert row.endswith("raise `ulimit -v`")
+
+
+def test_the_start_up_file_hides_no_module_of_the_programs(python, tmp_path):
+    (tmp_path / "own").mkdir()
+    for name in ("select", "signal", "json"):
+        (tmp_path / "own" / f"{name}.py").write_text("OWN = True")
+    source = "import sys, select, signal, json; assert select.OWN and signal.OWN and json.OWN; print(*sys.modules)"
+    (tmp_path / "own" / "main.py").write_text(source)
+    plain, ours = (python("", *options, "own/main.py") for options in ([], RUN))
+    assert (ours[0], ours[2]) == (0, "goptim: this process did not import torch\n")
+    extra = {name.partition(".")[0] for name in ours[1].split()} - {*plain[1].split(), *sys.builtin_module_names}
+    assert extra - {"sitecustomize"} == {"_goptim_imports", "_goptim_stderr"}
+
+
+@pytest.mark.slow
+@posix
+def test_a_worker_without_an_optimizer_prints_no_summary(python):
+    source = """
+        import multiprocessing, torch
+        torch.set_num_threads(1)
+        def draw():
+            torch.nn.functional.dropout(torch.ones(10_000))
+        for target in (draw, lambda: torch.optim.Rprop([torch.ones(1)]), draw):
+            worker = multiprocessing.get_context("fork").Process(target=target)
+            worker.start()
+            worker.join()
+        draw()
+    """
+    status, _, errors = python(source, *RUN, "program.py")
+    rows = [line.partition(": ") for line in errors.splitlines() if "dropout" in line or "Rprop" in line]
+    assert status == 0, errors
+    assert [("process" in speaker, row.split()[0]) for speaker, _, row in rows] == [
+        (True, "torch.optim.Rprop"),
+        (False, "dropout"),
+    ]

@@ -153,3 +153,14 @@ def test_explain_notes_what_the_manual_advises_against(dtype, options, note):
     notes = [line for line in str(goptim.explain(optimizer)).splitlines() if line.startswith("Note")]
     assert len(notes) == (note is not None)
     assert all(line.startswith(f"Note on parameter 0 and 2 more: {note}") for line in notes)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.SGD, goptim.AdamW, goptim.Lamb, goptim.Adafactor])
+def test_explain_takes_a_lazy_module(cls):
+    module = torch.nn.LazyLinear(3)
+    with goptim.patch():
+        optimizer = cls(module.parameters())
+        before = goptim.explain(optimizer)
+        assert module.has_uninitialized_params()
+        module(torch.ones(2))
+        assert before == goptim.explain(optimizer) == [(name, goptim.info().isa, "") for name in "01"]

@@ -293,3 +293,15 @@ def test_a_step_on_mps_is_torchs_with_its_counters_where_torch_put_them(place):
     assert (torchs.call_count, go.call_count) == (1, 0)
     assert [entry.reason for entry in tally.counts] == ["the weight is on mps"]
     assert all(state["step"] is counter for state, counter in zip(optimizer.state.values(), counters, strict=True))
+
+
+@pytest.mark.parametrize("options", [{}, dict(weight_decay=0.1), dict(maximize=True), dict(foreach=False)], ids=str)
+def test_a_nesterov_step_leaves_the_gradients_as_torch_does(options):
+    params = random_params()
+    set_grads(params, 0)
+    twins, settings = clones(params), dict(lr=0.1, momentum=0.9, nesterov=True, foreach=True) | options
+    torch.optim.SGD(twins, **settings).step()
+    with goptim.patch(), steps_taken() as taken:
+        torch.optim.SGD(params, **settings).step()
+    assert taken.on_kernels == bool(options)
+    assert_same([param.grad for param in params], [twin.grad for twin in twins])

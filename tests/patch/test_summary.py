@@ -1,21 +1,25 @@
 """What `goptim.summary()` says, on a clock that moves only when a test moves it."""
 
+import copy
 import dataclasses
 import doctest
 import functools
+import inspect
 import itertools
+import pickle
 import re
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import goptim
-from goptim._patch import handle, summary, tally
+from goptim._patch import guests, handle, summary, tally
 from goptim._runtime import sizes
-from support import Subclass, native, parameter, require_module
+from support import Subclass, clones, native, parameter, random_params, require_module, train
 
 COLUMNS = ("calls", "time", "share", "state")
 
@@ -215,14 +219,26 @@ def test_a_compiled_step_of_another_package_stays_one_graph():
         ),
         ("optimi", "Adam", dict(beta1=0.9, beta2=0.99), "Adam(params, lr=0.0001, betas=(0.9, 0.99))"),
         ("mine", "Lion", dict(eps=1), "Lion(params, lr=0.0001)"),
-        ("transformers", "Adafactor", {}, None),
+        ("bitsandbytes.optim", "SGD8bit", dict(betas=(0.9, 0)), "SGD(params, lr=0.0001, momentum=0.9, dampening=0)"),
+        (
+            "optimi",
+            "Adam",
+            dict(weight_decay=np.float64(0.1), decouple_wd=True),
+            "AdamW(params, lr=0.0001, weight_decay=0.1)",
+        ),
+        ("optimi", "SGD", dict(weight_decay=0.1, decouple_wd=True), None),
+        ("timm.optim", "Lion", dict(maximize=True), None),
+        ("timm.optim", "AdamWLegacy", dict(caution=True), None),
+        ("timm.optim", "Adafactor", {}, None),
+        ("mine", "Lamb", {}, None),
+        ("mine", "Adam", dict(weight_decay=np.array([0.1, 0.2])), None),
         ("mine", "Shampoo", {}, None),
     ],
 )
 def test_the_line_that_would_replace_it(module, name, defaults, line):
     fit(foreign(name, module, **defaults)(weights()))
     assert re.findall(r"goptim\.(\w+\(params.*)", goptim.summary()) == ([line] if line else [])
-    assert ("If it is the usual" in goptim.summary()) == (name == "Lion")
+    assert ("If it is the usual" in goptim.summary()) == ((module, name) == ("mine", "Lion"))
     if line:
         assert eval(f"goptim.{line}", {"goptim": goptim, "torch": torch, "params": weights()}).defaults["lr"] == 1e-4
 
@@ -234,6 +250,120 @@ def test_the_line_for_lion_takes_the_same_steps():
     (line,) = re.findall(r"lion_pytorch.Lion was left alone. Its replacement is (.*)", goptim.summary())
     ours = fit(eval(line, {"goptim": goptim, "params": weights()}))
     torch.testing.assert_close(*(one.param_groups[0]["params"] for one in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "options"),
+    [
+        ("timm.optim", "RAdamLegacy", dict(weight_decay=0.5)),
+        ("timm.optim", "AdamWLegacy", dict(maximize=True)),
+        ("timm.optim", "Lamb", dict(bias_correction=False, max_grad_norm=None, caution=True, decoupled_decay=True)),
+        ("timm.optim", "Lars", dict(momentum=0.9, weight_decay=0.1, trust_coeff=0.1, trust_clip=True)),
+        ("timm.optim", "RMSpropTF", dict(momentum=0.9, lr_in_momentum=False, weight_decay=0.1, decoupled_decay=True)),
+        ("transformers.optimization", "Adafactor", dict(relative_step=False, scale_parameter=False, beta1=0.5)),
+        ("lion_pytorch", "Lion", dict(weight_decay=0.1, decoupled_weight_decay=True)),
+    ],
+)
+def test_the_line_keeps_the_rule(module, name, options):
+    for one in list(handle._handles):
+        one.remove()
+    params = random_params()
+    twins = clones(params)
+    theirs = getattr(require_module(module), name)(params, lr=0.01, **options)
+    (line,) = re.findall("Its replacement is (.*)", str(goptim.explain(theirs)))
+    for optimizer in (theirs, eval(line, {"goptim": goptim, "params": twins})):
+        train(optimizer, 8)
+    torch.testing.assert_close(twins, params)
+
+
+def test_no_line_replaces_a_formula_that_the_probe_found_to_differ(monkeypatch):
+    optimizer = require_module("lion_pytorch").Lion(weights())
+    monkeypatch.setitem(
+        guests.PATCHED, type(optimizer), guests.PATCHED[type(optimizer)]._replace(doubt=lambda *_: "it differs")
+    )
+    fit(optimizer)
+    monkeypatch.undo()
+    assert row("lion_pytorch.Lion")["where"] == "left alone: it differs"
+    assert "replacement" not in goptim.summary()
+
+
+@pytest.mark.parametrize("make", [foreign(), torch.optim.SGD])
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_params_in_an_iterator_are_left_for_the_step(make, rounding):
+    optimizer, params = make(weights()), weights()
+    optimizer.param_groups[0]["params"] = iter(params)
+    with goptim.patch(rounding):
+        optimizer.step()
+    assert params[0].max() < 1
+
+
+def jagged():
+    values = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    return parameter(values, values.clone())
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda optimizer: optimizer.param_groups[0]["params"].append(jagged()),
+        lambda optimizer: optimizer.param_groups[0]["params"].append("no tensor"),
+        lambda optimizer: optimizer.param_groups[0]["params"].append(weights(dtype=torch.bfloat16)[0] * 1),
+        lambda optimizer: optimizer.param_groups.append({}),
+        lambda optimizer: optimizer.param_groups.append(None),
+        lambda optimizer: delattr(optimizer, "param_groups"),
+        lambda optimizer: optimizer.state.update(lazy=torch.nn.UninitializedBuffer(), jagged=jagged()),
+        lambda optimizer: optimizer.defaults.update(caution=np.ones(2), lr=torch.ones((), requires_grad=True)),
+        lambda optimizer: setattr(optimizer, "defaults", None),
+    ],
+)
+def test_no_sample_fails_a_step(spoil):
+    optimizer = type("Adam", (torch.optim.Optimizer,), {"step": lambda self: None, "__module__": "other"})(
+        weights(), {}
+    )
+    spoil(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fit(optimizer)
+    assert row("other.Adam")["calls"] == "4"
+
+
+class Batches(list):
+    def __call__(self, scale=1):
+        return scale
+
+
+@pytest.mark.parametrize("closure", [functools.partial(int, "1"), Batches([1, 2]), weights], ids=type)
+def test_a_closure_behaves_as_the_programs_own(closure):
+    def look(given):
+        traits = given.__class__, isinstance(given, functools.partial), repr(given), given == closure, closure == given
+        size = len(given) if isinstance(given, list) else hash(given)
+        copies = type(pickle.loads(pickle.dumps(given))), type(copy.deepcopy(given))
+        return traits, size, copies, inspect.isfunction(given) and inspect.signature(given)
+
+    def step(self, closure):
+        closure.seen = True
+        return look(closure)
+
+    assert type("Looking", (torch.optim.Optimizer,), {"step": step})(weights(), {}).step(closure) == look(closure)
+    assert vars(closure).pop("seen")
+
+
+@pytest.mark.parametrize("closure", [lambda: torch.ones(1), functools.partial(torch.ones, 1), Batches()], ids=type)
+def test_a_step_may_compile_a_call_of_its_closure(closure):
+    def step(self, closure):
+        return torch.compile(lambda call: call() + torch.ones(1), backend="eager", fullgraph=True)(closure)
+
+    assert type("Compiling", (torch.optim.Optimizer,), {"step": step})(weights(), {}).step(closure) == 2
+
+
+def test_a_closure_is_timed_through_an_optimizer_that_passes_it_on(clock):
+    def closure():
+        clock.seconds += 4
+
+    inner = foreign(clock=clock)(weights())
+    outer = type("Outer", (torch.optim.Optimizer,), {"step": lambda self, closure: inner.step(closure)})
+    outer(weights(), {}).step(closure)
+    assert row("other.Plain")["time"] == "1.0 s"
 
 
 def half_stuck():

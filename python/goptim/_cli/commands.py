@@ -15,12 +15,14 @@ _FIRST_BYTES = 256
 def command_line(program: list[str], rank: list[str]) -> list[str] | None:
     """It starts with the path of an executable. None if nothing has that name. `rank` goes to the program."""
     name = program[0]
-    if not name.startswith(("-m", "-c")) and not _is_script(Path(name)):
-        command = _find(name)
-        if command:
-            return [command, *program[1:], *rank]
-        if not name.endswith(_PYTHON_SUFFIXES):  # Python has its own words for a missing script
-            return None
+    if not name.startswith(("-m", "-c")):
+        if not _is_script(Path(name)):
+            if command := _find(name):
+                return [command, *program[1:], *rank]
+            if not name.endswith(_PYTHON_SUFFIXES):  # Python has its own words for a missing script
+                return None
+        elif _names_its_python(Path(name)):
+            return [*program, *rank]
     length = 2 if name in ("-m", "-c") else 1
     return [sys.executable, *_interpreter_options(), *program[:length], *rank, *program[length:]]
 
@@ -45,7 +47,7 @@ def is_isolated(line: list[str]) -> bool:
 
 
 def _is_script(path: Path) -> bool:
-    """Whether `python path` is meant. These tests of os.path take a name of any length."""
+    """Whether Python can run it. These tests of os.path take a name of any length."""
     if os.path.isdir(path):  # noqa: PTH112
         return (path / "__main__.py").exists()
     if path.suffix in _PYTHON_SUFFIXES or not os.path.isfile(path):  # noqa: PTH113
@@ -57,6 +59,14 @@ def _is_script(path: Path) -> bool:
     if start.startswith(b"#!"):
         return b"python" in start
     return b"\0" not in start or zipfile.is_zipfile(path)
+
+
+def _names_its_python(script: Path) -> bool:
+    """Whether it is a command like those that pip installs, whose Python may be another environment's."""
+    if sys.platform == "win32" or script.suffix in _PYTHON_SUFFIXES or not script.is_file():
+        return False
+    with script.open("rb") as file:
+        return file.read(2) == b"#!" and os.access(script, os.X_OK)
 
 
 def _find(name: str) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._lbfgs import iteration as lbfgs
-from .._patch import deepspeed_ops, findings, guests, replacements
+from .._patch import deepspeed_ops, findings, guests
 from .._patch import lbfgs as patched_lbfgs
 from .._runtime import library, loader, sizes
 from .._runtime.library import Row
@@ -149,7 +149,7 @@ def _add_other(optimizer: Optimizer, routes: Routes) -> None:
     else:
         reason = f"goptim does not patch {findings.name_of(type(optimizer))}"
     _add_whole(optimizer, "torch", reason, routes)
-    if (replacement := replacements.advice(optimizer)) and names(optimizer):
+    if (replacement := findings.replacement_for(optimizer)) and names(optimizer):
         routes._notes.setdefault(f"the optimizer is left alone. {replacement}", []).extend(names(optimizer))
 
 

@@ -1,6 +1,7 @@
 """Makes other packages' optimizers step on our kernels, once a program imports them and a probe has agreed."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from .._rules import lamb, lars, lion, rmsprop_tf
 from .._rules.schedule_free import AdamWScheduleFree
 from .._rules.transformers_adafactor import TransformersAdafactor
+from .._runtime.torch_private import WRAPS_STEP, is_under_dynamo
 from .._state.settings import Family, Group
 from . import cells, guests, methods, probe
 from .imports import after_import
@@ -53,18 +55,33 @@ CLASSES = (
 
 def install() -> Callable[[], None]:
     """Returns a function that undoes it."""
-    undo, waiting = contextlib.ExitStack(), list(CLASSES)
+    undo, waiting = contextlib.ExitStack(), {entry.module: entry for entry in CLASSES}
 
     def adopt_the_imported() -> bool:
-        for entry in list(waiting):
+        for entry in list(waiting.values()):
             cls = getattr(sys.modules.get(entry.module), entry.name, None)
-            if isinstance(cls, type) and issubclass(cls, Optimizer):  # a program may have put a stub there
-                waiting.remove(entry)
+            # A program may have put a stub there, and another thread may have come first.
+            if isinstance(cls, type) and issubclass(cls, Optimizer) and waiting.pop(entry.module, None):
                 _adopt(cls, entry, undo)
         return not waiting
 
     undo.callback(after_import({entry.module.partition(".")[0] for entry in CLASSES}, adopt_the_imported))
+    _when_one_is_made(adopt_the_imported, undo)
     return undo.close
+
+
+def _when_one_is_made(attempt: Callable[[], bool], undo: contextlib.ExitStack) -> None:
+    """The module that brought torch in was half imported when `run` began, and no other import need follow."""
+    original = getattr(Optimizer, WRAPS_STEP)
+
+    @functools.wraps(original)
+    def wrap_step(self: Optimizer) -> None:
+        if not is_under_dynamo():
+            attempt()
+        original(self)
+
+    undo.callback(setattr, Optimizer, WRAPS_STEP, original)
+    setattr(Optimizer, WRAPS_STEP, wrap_step)
 
 
 def _adopt(cls: type[Optimizer], entry: _Class, undo: contextlib.ExitStack) -> None:

@@ -19,6 +19,7 @@ from .._runtime import loader
 from .._runtime.torch_private import WRAPS_STEP, is_under_dynamo
 from .._step.lean import lean
 from . import findings, guests, tally
+from .closures import Stopwatch
 from .optimizers import own_steps
 
 Step = Callable[..., Any]
@@ -92,12 +93,11 @@ class _TimedStep:
         if is_under_dynamo():
             tally.warn_if_rounding_is_idle(optimizer)
             return self._step(optimizer, *args, **kwargs)
-        closure = None
+        closures = Stopwatch()
         if callable(kwargs.get("closure")):
-            closure = kwargs["closure"] = _TimedClosure(kwargs["closure"])
+            kwargs["closure"] = closures.timed(kwargs["closure"])
         elif self._closure_is_first and args and callable(args[0]):
-            closure = _TimedClosure(args[0])
-            args = (closure, *args[1:])
+            args = (closures.timed(args[0]), *args[1:])
 
         thread, parts = tally.thread, list[tally.Entry]()
         steps_before, outer_parts = thread.steps, thread.parts
@@ -111,25 +111,7 @@ class _TimedStep:
         if self._steps_others:  # or its parent's step, and those are counted
             tally.idle.pop(started.subject.name, None)
         else:
-            tally.end_step(started, *_place(optimizer, parts), less=closure.seconds if closure else 0)
-        return result
-
-
-class _TimedClosure:
-    """The forward and backward passes are no part of the step that calls them."""
-
-    def __init__(self, closure: Callable[..., Any]) -> None:
-        self.__wrapped__, self.seconds = closure, 0.0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_under_dynamo():
-            return self.__wrapped__(*args, **kwargs)
-        start = tally.clock()
-        result = self.__wrapped__(*args, **kwargs)
-        self.seconds += tally.clock() - start
+            tally.end_step(started, *_place(optimizer, parts), less=closures.seconds)
         return result
 
 

@@ -1,10 +1,12 @@
 """What the summary knows of each class of optimizer beyond its counts, from samples at steps 1, 2, 4, 8 and so on."""
 
+import contextlib
 import dataclasses
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +14,12 @@ from torch.optim import Optimizer
 from .._runtime import sizes
 from .._runtime.torch_dispatch import without_torch_function
 from . import options, replacements, samples
+
+# A program's optimizer may hold anything, and a look at it that fails must not fail its step. This is not all of
+# Exception, so that what a signal's handler raises, such as TimeoutError, gets through.
+_if_possible = contextlib.suppress(
+    ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
+)
 
 
 @dataclasses.dataclass
@@ -35,6 +43,7 @@ class Subject:
         self.optimizer = weakref.ref(optimizer, lambda _: subjects.pop(key, None))
         self.name = name_of(type(optimizer))
         self.kernels = ""  # those of its last patched step, if kernels took that
+        self.has_our_formula = True  # unless a probe has found otherwise
         self.steps = self.last_sampled = self.state_bytes = 0
 
     def is_due(self) -> bool:
@@ -64,20 +73,34 @@ def is_goptims(cls: type) -> bool:
 
 
 def params_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"] if isinstance(param, Tensor))
+    return _params_in(_groups_of(optimizer))
+
+
+def _groups_of(optimizer: Optimizer) -> Iterable[dict[str, Any]]:
+    groups = getattr(optimizer, "param_groups", ())
+    return groups if hasattr(groups, "__len__") else ()
+
+
+def _params_in(groups: Iterable[dict[str, Any]]) -> Iterator[Tensor]:
+    """It skips an iterator, which a look would use up."""
+    for group in groups:
+        params = group.get("params", ())
+        if hasattr(params, "__len__"):
+            yield from (param for param in params if isinstance(param, Tensor))
 
 
 def before_step(optimizer: Optimizer) -> list[samples.Weights]:
     """A weight that stays put has lost its update only if it was to move, and is rounded to nearest."""
     own = is_goptims(type(optimizer))
-    groups = [
-        group
-        for group in optimizer.param_groups
-        if not (isinstance(group.get("lr"), int | float) and group["lr"] == 0)
-        and (not own or group.get("rounding", getattr(optimizer, "rounding", "nearest")) == "nearest")
-    ]
-    with without_torch_function():
-        return samples.narrow_weights(param for group in groups for param in group["params"])
+    with _if_possible, without_torch_function():
+        groups = [
+            group
+            for group in _groups_of(optimizer)
+            if not (isinstance(group.get("lr"), int | float) and group["lr"] == 0)
+            and (not own or group.get("rounding", getattr(optimizer, "rounding", "nearest")) == "nearest")
+        ]
+        return samples.narrow_weights(_params_in(groups))
+    return []
 
 
 def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Weights], on_kernels: bool) -> None:
@@ -85,22 +108,29 @@ def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Wei
     subject.last_sampled = subject.steps
     findings.is_goptims = is_goptims(type(optimizer))
     cured = on_kernels and options.rounding() == "stochastic" and not findings.is_goptims
-    with without_torch_function():
+    with _if_possible, without_torch_function():
         unmoved = samples.share_unmoved(weights)
+        if unmoved is not None and not cured:
+            findings.steps_sampled += steps
+            findings.steps_unmoved += steps * unmoved
         findings.tables = samples.idle_tables(params_of(optimizer))
-    if unmoved is not None and not cured:
-        findings.steps_sampled += steps
-        findings.steps_unmoved += steps * unmoved
     if not on_kernels and findings.replacement is None:
-        findings.replacement = replacements.advice(optimizer)
+        findings.replacement = replacement_for(optimizer) if subject.has_our_formula else ""
     measure_states([subject])
+
+
+def replacement_for(optimizer: Optimizer) -> str:
+    with _if_possible:
+        return replacements.advice(optimizer, _groups_of(optimizer))
+    return ""
 
 
 def measure_states(subjects: list[Subject] | None = None) -> None:
     """Of these optimizers, or of all that live and have stepped."""
     living = [subject for subject in list(_subjects.values()) if subject.steps]
     for subject in subjects or living:
-        subject.state_bytes = sizes.bytes_of(getattr(subject.optimizer(), "state", None))
+        with _if_possible:
+            subject.state_bytes = sizes.bytes_of(getattr(subject.optimizer(), "state", None))
     for name in {subject.name for subject in subjects or living}:
         held = sum(subject.state_bytes for subject in living if subject.name == name)
         by_name[name].state_bytes = max(by_name[name].state_bytes, held)

@@ -85,8 +85,16 @@ def obstacle(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
         or mode_of_the_program()
         or _odd_optimizer(optimizer, host)
         or loader.obstacle()
-        or (host.doubt(optimizer, host) if host.doubt else None)
+        or _doubt(optimizer, host)
     )
+
+
+def _doubt(optimizer: Optimizer, host: Host) -> str | None:
+    if host.doubt is None:
+        return None
+    reason = host.doubt(optimizer, host)
+    findings.subject_of(optimizer).has_our_formula = reason is None
+    return reason
 
 
 def _device(optimizer: Optimizer) -> str | None:
@@ -122,10 +130,17 @@ def _odd_optimizer(optimizer: Optimizer, host: Host) -> str | None:
         # Only torch's plain loop is known to step such a weight once after the other, as the kernels do.
         if (group.get("foreach") or host.doubt) and len(set(map(id, params))) < len(params):
             return "a weight is listed twice"
+        if group.get("foreach") and isinstance(host.family, torchs.SGD) and _overwrites_gradients(group):
+            return "with foreach=True, its Nesterov step adds the momentum to the gradients"
         needs_float32 = host.state_like_weight and _has_wide_slots(host.family.rule(group))
         if needs_float32 and any(param.dtype.to_real() in NARROW_DTYPES and may_step(param) for param in params):
             return "it keeps 16-bit state for 16-bit weights, where the kernel needs float32"
     return None
+
+
+def _overwrites_gradients(group: Group) -> bool:
+    """Torch's batched SGD works in the gradients themselves, unless decay or `maximize` has made it a copy."""
+    return bool(group["nesterov"] and group["momentum"] and not (group["weight_decay"] or group["maximize"]))
 
 
 def _is_plain(value: Any) -> bool:

@@ -14,7 +14,7 @@ _extension = contextlib.ExitStack()
 
 
 def begin(*, reuse_memory: bool, rounding: str, first: bool, stderr: str) -> None:
-    """`first` is true in the program's own process, which prints a summary even if it has stepped nothing."""
+    """`first` is true in the program's own process, which prints a summary even if it has no optimizer."""
     patch(rounding)
     if reuse_memory:
         allocator.install()
@@ -37,7 +37,7 @@ class _Farewell:
 
     def print(self) -> None:
         pid = os.getpid()
-        if self._printed_by == pid or (summary.is_empty() and pid != self._first_pid):
+        if self._printed_by == pid or not (pid == self._first_pid or tally.has_seen_an_optimizer()):
             return
         self._printed_by = pid
         write(summary.text("goptim" if pid == self._first_pid else f"goptim (process {pid})") + "\n", self._stderr)

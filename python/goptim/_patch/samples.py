@@ -32,7 +32,7 @@ class Tables(NamedTuple):
 
 def narrow_weights(params: Iterable[Tensor]) -> list[Weights]:
     """Some elements of some 16-bit weights, before a step."""
-    narrow = [param for param in params if param.dtype in NARROW_DTYPES and param.requires_grad and _is_readable(param)]
+    narrow = [param for param in params if param.dtype in NARROW_DTYPES and _is_trained(param) and _is_readable(param)]
     sample = []
     for param in _some(narrow, _MOST_TENSORS):
         positions = torch.linspace(0, param.numel() - 1, _ELEMENTS, dtype=torch.float64, device="cpu").long()
@@ -53,9 +53,10 @@ def share_unmoved(sample: Iterable[Weights]) -> float | None:
 
 
 def idle_tables(params: Iterable[Tensor]) -> Tables | None:
-    grads = [param.grad for param in params if param.requires_grad and param.is_leaf and param.grad is not None]
-    tall = [grad for grad in grads if grad.dim() == 2 and len(grad) >= max(_FEWEST_ROWS, 2 * grad.shape[1])]
-    largest = sorted(filter(_is_readable, tall), key=Tensor.numel, reverse=True)[:_MOST_TENSORS]
+    grads = [param.grad for param in params if _is_trained(param) and param.grad is not None]
+    matrices = [grad for grad in grads if _is_readable(grad) and grad.dim() == 2]
+    tall = [grad for grad in matrices if len(grad) >= max(_FEWEST_ROWS, 2 * grad.shape[1])]
+    largest = sorted(tall, key=Tensor.numel, reverse=True)[:_MOST_TENSORS]
     idle = [(grad, used) for grad in largest if (used := _rows_used(grad)) <= _MOST_ROWS_USED]
     if not idle:
         return None
@@ -74,6 +75,10 @@ def _some(tensors: Sequence[Tensor], most: int) -> Sequence[Tensor]:
     if len(tensors) <= most:
         return tensors
     return [tensors[number * len(tensors) // most] for number in range(most)]
+
+
+def _is_trained(param: Tensor) -> bool:
+    return param.requires_grad and param.is_leaf  # torch warns if another is asked for its gradient
 
 
 def _is_readable(tensor: Tensor) -> bool:

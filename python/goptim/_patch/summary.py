@@ -41,10 +41,6 @@ def text(speaker: str) -> str:
     return "\n".join(f"{speaker}: {line}" for line in (*_table(), _memory(), *_advice()))
 
 
-def is_empty() -> bool:
-    return not (any(dict(tally.counts).values()) or tally.idle)
-
-
 def _table() -> Iterator[str]:
     rows = list(_rows())
     if not rows:

@@ -122,6 +122,11 @@ def end_step(started: Started, kernel: str = "", reason: str = "", less: float =
         warn_if_rounding_is_idle(optimizer, reason)
 
 
+def has_seen_an_optimizer() -> bool:
+    """Whether this process has made or stepped one."""
+    return bool(idle) or any(entry.what not in (CLIPPING, PRODUCTS, DROPOUT) for entry in dict(counts))
+
+
 def _can_sample(name: str) -> bool:
     affordable = loop.sampling < _SAMPLING_ALLOWANCE + _SAMPLING_SHARE * loop.seconds()
     return (affordable or name not in findings.by_name) and not are_operators_watched()

@@ -32,11 +32,15 @@ _RULE_KEYS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def key_of_another_rule(group: Group, known: Collection[str]) -> str | None:
+    """The first such key that the group sets, other than those `known` to our optimizer."""
+    unknown = (key for key in _RULE_KEYS if key in group and key not in known)
+    return next((key for key in unknown if group[key] not in _RULE_KEYS[key]), None)
+
+
 def refuse_other_rules(group: Group, known: Collection[str], name: str) -> None:
-    """Raises if the group sets such a key, unless it is among those `known` to the optimizer of that name."""
-    for key, harmless in _RULE_KEYS.items():
-        if key in group and key not in known and group[key] not in harmless:
-            raise ValueError(
-                f"the checkpoint's run had {key}={group[key]!r}, which {name} lacks, so it would go on under another "
-                f"rule. If you want that, delete {key!r} from the checkpoint's param_groups"
-            )
+    if key := key_of_another_rule(group, known):
+        raise ValueError(
+            f"the checkpoint's run had {key}={group[key]!r}, which {name} lacks, so it would go on under another "
+            f"rule. If you want that, delete {key!r} from the checkpoint's param_groups"
+        )

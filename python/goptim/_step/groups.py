@@ -61,8 +61,9 @@ class Groups(NamedTuple):
         """Of every parameter. A weight stands in for a gradient that is yet to come."""
         runs, states = [], self.optimizer.state
         for group, first, params in self.everything():
-            grads = (param if param.grad is None else param.grad for param in params)
-            pairs = enumerate(zip(params, grads, strict=True), first)
+            weights = list(map(_foreseen, params))
+            grads = (weight if weight.grad is None else weight.grad for weight in weights)
+            pairs = enumerate(zip(weights, grads, strict=True), first)
             rows = [Row(position, param, grad, states.get(param)) for position, (param, grad) in pairs]
             settings = self.settings(group)
             runs += settings.family.split(settings, rows)
@@ -85,6 +86,13 @@ class Groups(NamedTuple):
 
     def name_of(self, position: int) -> str:
         return f"parameter {names(self.optimizer)[position]}"
+
+
+def _foreseen(param: Tensor) -> Tensor:
+    """An empty weight stands in for that of a lazy module, which has no shape until its first forward pass."""
+    if isinstance(param, torch.nn.UninitializedParameter):
+        return torch.empty(0, dtype=param.dtype, device=param.device, requires_grad=param.requires_grad)
+    return param
 
 
 def names(optimizer: torch.optim.Optimizer) -> list[str]:

@@ -4,12 +4,16 @@ It imports neither torch nor goptim: a program may set OMP_NUM_THREADS first, an
 A command may start any version of Python 3, so the syntax here is old.
 """
 
+# ruff: noqa: E402
+import sys
+
+_IMPORTED_BEFORE = frozenset(sys.modules)
+
 import atexit
 import importlib
 import importlib.util
 import json
 import os
-import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -66,6 +70,14 @@ class _Start:
             self._stderr.write(f"goptim: {self._why_off}\n", self._settings["stderr"])
 
 
+def _forget_imports() -> None:
+    """The program's folder is not on sys.path yet, and may have a select.py or a json.py that ours would hide."""
+    for name in list(sys.modules):
+        package = name.partition(".")[0]
+        if not (package in _IMPORTED_BEFORE or package in sys.builtin_module_names or package.startswith("_goptim_")):
+            del sys.modules[name]
+
+
 def _step_aside() -> None:
     """Leaves sys.path as it would have been, and runs the sitecustomize that this one hid."""
     sys.path[:] = [entry for entry in sys.path if Path(entry) != _FOLDER]
@@ -79,4 +91,5 @@ def _step_aside() -> None:
 
 if os.environ.get("GOPTIM_RUN"):
     _Start(os.environ["GOPTIM_RUN"])
+_forget_imports()
 _step_aside()

@@ -44,6 +44,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report their frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)

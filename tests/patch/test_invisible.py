@@ -95,7 +95,7 @@ HELPERS = [
     ("AdamW", module("adam"), "adam"),
     ("AdamW", module("adam"), "_single_tensor_adam"),
     ("AdamW", module("adam"), "_get_value"),
-    ("AdamW", torch.optim.Adam, "_init_group"),
+    ("Adam", torch.optim.Adam, "_init_group"),  # once torch.compile has run, AdamW has a copy of its own
     ("AdamW", torch.optim.Optimizer, "_optimizer_step_code"),
     ("AdamW", torch.Tensor, "addcdiv_"),
     ("AdamW", torch, "is_complex"),

@@ -409,3 +409,18 @@ def test_a_step_that_torch_makes_sooner_is_torchs(kernels_however_small, name, g
         optimizer.step()
         assert ("quicker" not in goptim.explain(optimizer)[0].reason) == on_kernels
     assert (count.rows > 0) == on_kernels
+
+
+def test_steps_that_are_quicker_alone_stay_torchs_and_are_all_counted(kernels_however_small):
+    kernels_however_small.undo()
+    patched, plain = (torch.optim.SGD([parameter(torch.ones(512, 1024)[:, ::2])], momentum=0.5) for _ in range(2))
+    tally.counts.clear()
+    with goptim.patch():
+        with native(rows=0):
+            train(patched, 40)
+        assert [("gaps" in entry.reason, count) for entry, count in tally.counts.items()] == [(True, 40)]
+        got = snapshot(patched)
+        with goptim.patch(rounding="stochastic"), native(rows=1):
+            patched.step()
+    train(plain, 40)
+    assert_same(got, snapshot(plain))

@@ -8,6 +8,7 @@ from tables import as_tensors, lookups, sparse, table, train
 from torch import nn
 
 import goptim
+from goptim._patch import worthwhile
 from support import assert_close, assert_same, counting, native, params_of, refused, through_disk
 
 ROW_WISE = [
@@ -223,7 +224,8 @@ def test_sparse_adam_counts_past_float32_and_counts_a_repeated_weight_twice():
 
 
 @pytest.mark.parametrize(("name", "options"), ROW_WISE + MOMENTUM)
-def test_the_patch_steps_torchs_own_classes_and_leaves_their_state(name, options):
+def test_the_patch_steps_torchs_own_classes_and_leaves_their_state(name, options, monkeypatch):
+    monkeypatch.setattr(worthwhile, "_JUDGES", {})  # or so few lookups would stay with SGD
     patched, plain = (getattr(torch.optim, name)([table()], lr=0.1, **options) for _ in range(2))
     with goptim.patch(), counting() as count:
         train(patched, 2)

@@ -11,15 +11,19 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._runtime import sizes
+from .._runtime import signals, sizes
 from .._runtime.torch_dispatch import without_torch_function
 from . import options, replacements, samples
 
-# A program's optimizer may hold anything, and a look at it that fails must not fail its step. This is not all of
-# Exception, so that what a signal's handler raises, such as TimeoutError, gets through.
-_if_possible = contextlib.suppress(
-    ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
-)
+
+@contextlib.contextmanager
+def _if_possible() -> Iterator[None]:
+    """A program's optimizer may hold anything, and a look at it that fails must not fail its step.
+
+    Signal handlers wait for its end, so that their errors get through.
+    """
+    with signals.held(), contextlib.suppress(Exception):
+        yield
 
 
 @dataclasses.dataclass
@@ -43,6 +47,7 @@ class Subject:
         self.optimizer = weakref.ref(optimizer, lambda _: subjects.pop(key, None))
         self.name = name_of(type(optimizer))
         self.kernels = ""  # those of its last patched step, if kernels took that
+        self.quicker_alone = ""  # why its last step was left to its own code, if that was for speed
         self.has_our_formula = True  # unless a probe has found otherwise
         self.steps = self.last_sampled = self.state_bytes = 0
 
@@ -92,7 +97,7 @@ def _params_in(groups: Iterable[dict[str, Any]]) -> Iterator[Tensor]:
 def before_step(optimizer: Optimizer) -> list[samples.Weights]:
     """A weight that stays put has lost its update only if it was to move, and is rounded to nearest."""
     own = is_goptims(type(optimizer))
-    with _if_possible, without_torch_function():
+    with _if_possible(), without_torch_function():
         groups = [
             group
             for group in _groups_of(optimizer)
@@ -108,7 +113,7 @@ def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Wei
     subject.last_sampled = subject.steps
     findings.is_goptims = is_goptims(type(optimizer))
     cured = on_kernels and options.rounding() == "stochastic" and not findings.is_goptims
-    with _if_possible, without_torch_function():
+    with _if_possible(), without_torch_function():
         unmoved = samples.share_unmoved(weights)
         if unmoved is not None and not cured:
             findings.steps_sampled += steps
@@ -120,7 +125,7 @@ def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Wei
 
 
 def replacement_for(optimizer: Optimizer) -> str:
-    with _if_possible:
+    with _if_possible():
         return replacements.advice(optimizer, _groups_of(optimizer))
     return ""
 
@@ -129,7 +134,7 @@ def measure_states(subjects: list[Subject] | None = None) -> None:
     """Of these optimizers, or of all that live and have stepped."""
     living = [subject for subject in list(_subjects.values()) if subject.steps]
     for subject in subjects or living:
-        with _if_possible:
+        with _if_possible():
             subject.state_bytes = sizes.bytes_of(getattr(subject.optimizer(), "state", None))
     for name in {subject.name for subject in subjects or living}:
         held = sum(subject.state_bytes for subject in living if subject.name == name)

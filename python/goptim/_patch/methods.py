@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._runtime.torch_private import is_observed, is_under_dynamo
-from . import findings, guests, tally
+from . import findings, guests, tally, worthwhile
 
 Step = Callable[..., Any]
 
@@ -59,12 +59,26 @@ def with_shortcut(hooked: Step) -> Step:
 def _steps_unobserved(optimizer: Optimizer, original: Step) -> bool:
     """False means that nothing has changed."""
     base = _base(optimizer, original)
-    if base is None or not (kernels := findings.subject_of(optimizer).kernels) or is_observed(optimizer):
+    if base is None or is_observed(optimizer):
         return False
+    subject = findings.subject_of(optimizer)
+    if not (kernels := subject.kernels):
+        return _steps_alone(optimizer, original, worthwhile.standing_reason(subject))
     started = tally.begin_step(optimizer)
     if guests.obstacle(optimizer, base) or guests.step(optimizer, guests.PATCHED[base], started.subject.steps + 1):
         return False
     tally.end_step(started, kernels)
+    return True
+
+
+def _steps_alone(optimizer: Optimizer, original: Step, reason: str) -> bool:
+    """Torch's own step, whose wrappers take as long as our counting. Without them, the patch costs it nothing."""
+    if not reason or optimizer.defaults.get("differentiable"):
+        return False
+    started = tally.begin_step(optimizer)
+    with torch.set_grad_enabled(False):
+        original(optimizer)
+    tally.end_step(started, reason=reason)
     return True
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,9 +16,10 @@ _CACHED = type(functools.cache(print))
 class _Seen(NamedTuple):
     """What one namespace held."""
 
-    get: Callable[[str], Any]
-    names: tuple[str, ...]
-    values: tuple[Any, ...]
+    entries: ItemsView[str, Any]
+    absent: frozenset[str]
+    entries_now: ItemsView[str, Any]  # views, so that comparing takes no Python
+    names_now: KeysView[str]
 
 
 class _Reading:
@@ -69,7 +70,9 @@ class _Reading:
 
     def _note(self, title: str, namespace: Mapping[str, Any], names: list[str]) -> None:
         if names:
-            self.seen.append(_Seen(namespace.get, tuple(names), tuple(map(namespace.get, names))))
+            held = {name: namespace[name] for name in names if name in namespace}
+            absent = frozenset(names).difference(held)
+            self.seen.append(_Seen(held.items(), absent, namespace.items(), namespace.keys()))
         for name in sorted(names):
             if name in namespace and not self._code.is_own(namespace[name]):
                 self.replaced = self.replaced or f"the program has replaced {title}.{name}"
@@ -86,8 +89,8 @@ class Code:
     def _current(self) -> _Reading:
         reading = self._reading
         if reading is not None:
-            for get, names, values in reading.seen:
-                if tuple(map(get, names)) != values:
+            for entries, absent, entries_now, names_now in reading.seen:
+                if not entries <= entries_now or (absent and not names_now.isdisjoint(absent)):
                     break
             else:
                 return reading

@@ -82,6 +82,7 @@ class StandIn:
         }
         with pytest.MonkeyPatch.context() as patch, shim.rebound(**queries):
             patch.setattr(torch.Tensor, "is_mps", property(lambda t: t.ndim > 0 and t.numel() > 0), raising=False)
+            patch.setattr(torch.Tensor, "is_cpu", property(lambda t: not t.is_mps), raising=False)
             patch.setattr(torch.backends.mps, "is_available", lambda: True)
             patch.setattr(torch.mps, "synchronize", lambda: setattr(self, "_synchronized", True))
             patch.setattr(_metal, "_DEVICE", "cpu")

@@ -195,3 +195,16 @@ def test_what_it_cannot_honour_is_an_error():
     optimizer = goptim.Adafactor([*random_params(), *random_params(torch.complex64)])
     with refused(optimizer, RuntimeError, "does not support complex"):
         train(optimizer, 1)
+
+
+def test_a_vector_after_a_transposed_matrix_on_one_thread(set_threads, kernel):
+    """The two step together, and the thread that has gathered the matrix in bands goes straight on to the vector."""
+    set_threads(1)
+    matrix, memory = torch.randn(301, 300), torch.ones(200_000)
+    together = [parameter(matrix.t(), 1), parameter(memory[150_000:150_100], 1)]
+    apart = [parameter(param.detach().clone(), 1) for param in together]
+    goptim.Adafactor(together).step()
+    for param in apart:
+        goptim.Adafactor([param]).step()
+    assert_same(together, apart)
+    assert (memory[:150_000] == 1).all()

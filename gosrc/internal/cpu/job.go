@@ -38,7 +38,7 @@ func (j *job) prepare(u *batch.Update, kernels *kernel.Set) {
 	for role, t := range j.operands {
 		v := &j.views[role]
 		if order == nil && t.RowMajor { // in place, since copying a view would cost more than a small tensor's step
-			v.data, v.size, v.dims = t.Data(), t.Type.Size(), nil
+			v.data, v.size, v.dims, v.first = t.Data(), t.Type.Size(), nil, 0
 			continue
 		}
 		*v = newView(t, order)

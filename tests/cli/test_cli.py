@@ -40,7 +40,8 @@ def command(*arguments, **environment):
 def no_slow_peers(monkeypatch):
     """DeepSpeed and torchao compile on first use."""
     monkeypatch.setattr(contestants, "_deepspeed_class", lambda: RuntimeError("it failed to build\nand a long log"))
-    for module in ("torchao.optim", "bitsandbytes.optim"):
+    # Whole packages, since one whose import fails halfway stays broken for later tests.
+    for module in ("torchao", "torchao.optim", "bitsandbytes", "bitsandbytes.optim"):
         monkeypatch.setitem(sys.modules, module, None)
 
 
@@ -230,7 +231,8 @@ def test_scaling_steps_on_each_number_of_threads(bench, monkeypatch):
     assert [scaling.thread_counts(most) for most in (1, 2, 8, 12)] == [[1], [2, 1], [8, 4, 2, 1], [12, 8, 4, 2, 1]]
 
 
-def test_the_sweeps_time_every_rule_of_torchs_with_and_without_the_patch():
+def test_the_sweeps_time_every_rule_of_torchs_with_and_without_the_patch(monkeypatch):
+    monkeypatch.setattr(sweep.worthwhile, "_JUDGES", {})  # or such small steps would stay torch's
     entries = [entry for case in sweep.CASES for entry in case.measure.args[0]]
     assert {entry.rule for entry in entries} >= {name for name in OPTIMIZERS if hasattr(torch.optim, name)}
     for entry in {entry.trial: entry for entry in entries}.values():

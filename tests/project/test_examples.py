@@ -10,6 +10,7 @@ import torch
 
 import goptim
 from goptim.__main__ import main
+from goptim._cli.optimizers import OPTIMIZERS
 from goptim._runtime import library as _library
 from support import VARIANTS, declaration, require_module
 
@@ -59,7 +60,9 @@ def test_each_mode_keeps_the_bytes_that_it_should(example):
 
 
 def test_the_8_bit_comparison_has_a_recipe_for_each_rule_that_offers_it(example):
-    compared = {declaration(*recipe) for recipe in example("compare_int8_state").RECIPES.values()}
+    recipes = example("compare_int8_state").RECIPES.values()
+    compared = {declaration(*recipe) for recipe in recipes if recipe[0] in OPTIMIZERS}
+    assert {name for name, _ in recipes} - OPTIMIZERS.keys() == {"Lamb", "Lars", "RMSpropTF"}  # written in Python
     offered = {declaration(*variant) for variant in VARIANTS}
     assert compared == {rule for rule in offered if rule.int8 and rule.slots}
 

@@ -39,7 +39,7 @@ def int8_meaning():
 
 def test_int8_version_1_converts_to_these_moments():
     weight = parameter(torch.zeros(4096))
-    optimizer = goptim.Adam([weight])
+    optimizer = goptim.Adam([weight], state_dtype=torch.float32)
     optimizer.load_state_dict(int8_checkpoint())
     assert_same(optimizer.state[weight], int8_meaning())
 

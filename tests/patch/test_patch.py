@@ -411,6 +411,18 @@ def test_a_step_that_torch_makes_sooner_is_torchs(kernels_however_small, name, g
     assert (count.rows > 0) == on_kernels
 
 
+@pytest.mark.parametrize(("tensors", "settles"), [(2, True), (9, False)])
+def test_a_long_run_of_sgd_on_few_tensors_goes_back_to_torch(kernels_however_small, tensors, settles):
+    kernels_however_small.undo()
+    patched, plain = (torch.optim.SGD([parameter(torch.ones(3), 1) for _ in range(tensors)], 2**-10) for _ in range(2))
+    with goptim.patch(), native(rows=tensors * (256 if settles else 300)):
+        for _ in range(300):
+            patched.step()
+    for _ in range(300):
+        plain.step()
+    assert_same(snapshot(patched), snapshot(plain))
+
+
 def test_steps_that_are_quicker_alone_stay_torchs_and_are_all_counted(kernels_however_small):
     kernels_however_small.undo()
     patched, plain = (torch.optim.SGD([parameter(torch.ones(512, 1024)[:, ::2])], momentum=0.5) for _ in range(2))

@@ -90,15 +90,26 @@ def _first_index(sharding: Any) -> int:
 
 def local_row(row: Row, settings: Settings) -> Row | None:
     """The row of this rank's shards, if all of a DTensor's tensors are sharded alike."""
-    param, state = row.weight, row.state or {}
-    keys = [key for key in (*settings.rule.slot_names, COMPENSATION) if key in state]
-    if not settings.rule.element_wise or mismatch(param, [row.grad, *map(state.__getitem__, keys)]):
+    position, param, grad, stored = row[:4]
+    rule, state = settings.rule, dict(stored or ())
+    if rule.partial or rule.reduces or (settings.program and settings.program.knows_size and not param.is_cpu):
+        return None  # on torch's path a program would take the shard's size for the weight's
+    # It runs for every DTensor in every step, so it asks each tensor as little as it can.
+    sharding, shard, others, whole_size = sharding_of(param), shard_of(param), [grad], None
+    narrow = shard.itemsize < _FLOAT32_SIZE
+    for key in rule.slot_names:
+        if type(state.get(key)) is not type(param):
+            return None
+        others.append(state[key])
+        state[key] = shard_of(state[key])
+        narrow |= state[key].itemsize < _FLOAT32_SIZE
+    if stored and len(stored) > len(rule.keys):  # a format has added keys of its own
+        others += [stored[COMPENSATION]] if COMPENSATION in stored else []
+        state = formats.shards(stored, settings)
+    if mismatch(param, others):
         return None
-    if settings.program and settings.program.knows_size and not param.is_cpu:
-        return None  # on torch's path the rule would take the shard's size for the weight's
-    shard, held, chosen = shard_of(param), formats.shards(state, settings), formats.chosen(settings)
-    # Looking it up takes longer than the rest, and only noise needs it.
-    narrow = shard.itemsize < _FLOAT32_SIZE or any(held[key].itemsize < _FLOAT32_SIZE for key in keys)
-    first = first_index(param) if narrow else 0
-    whole_size = chosen.smallest * chosen.takes(param)
-    return Row(row.position, shard, shard_of(row.grad), held, first, 0, None, whole_size)
+    if settings.options.state_dtype is not None:
+        chosen = formats.chosen(settings)
+        whole_size = chosen.smallest * chosen.takes(param)
+    first = _first_index(sharding) if narrow else 0  # looking it up takes longer than the rest, and only noise needs it
+    return Row(position, shard, shard_of(grad), state, first, 0, None, whole_size)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import random
 from ..._cli.optimizers import OPTIMIZERS, rule_of
-from ..._patch import guests, worthwhile
+from ..._patch import findings, guests, worthwhile
 from ..._patch.handle import patch
 from .. import timing
 from ..case import Case, Effort
@@ -130,6 +130,7 @@ def _race(entry: Entry, effort: Effort) -> dict[str, timing.Rounds]:
     optimizer = getattr(torch.optim, entry.rule)(entry.trial.params(effort.shrink), lr=1e-4, **entry.keywords)
     clock = timing.Clock("cpu")
     with patch():
+        findings.subject_of(optimizer).steps = worthwhile.STEPS_BEFORE_SETTLING  # as in a long run
         if not worthwhile.obstacle(optimizer, guests.PATCHED[type(optimizer)].family):
             require_kernel(optimizer)
         length = min(math.ceil(_BURST_SECONDS / clock.warm_up(optimizer.step)), _LONGEST_BURST)

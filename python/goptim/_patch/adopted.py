@@ -61,7 +61,7 @@ def install() -> Callable[[], None]:
         for entry in list(waiting.values()):
             cls = getattr(sys.modules.get(entry.module), entry.name, None)
             # A program may have put a stub there, and another thread may have come first.
-            if isinstance(cls, type) and issubclass(cls, Optimizer) and waiting.pop(entry.module, None):
+            if isinstance(cls, type) and issubclass(cls, Optimizer) and waiting.pop(entry.module, None) is not None:
                 _adopt(cls, entry, undo)
         return not waiting
 

@@ -2,9 +2,8 @@
 
 import ctypes
 import dataclasses
-import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -132,11 +131,6 @@ def mode_of_the_program() -> str | None:
         if not isinstance(torch._C._get_function_stack_at(level), DeviceContext):
             return "a TorchFunctionMode is active"
     return None
-
-
-def version_sum(tensors: Iterable[Tensor]) -> int:
-    """It rises whenever one of the tensors is written."""
-    return sum(map(operator.attrgetter("_version"), tensors))
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

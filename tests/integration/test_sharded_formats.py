@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from ranks import mesh, move_through_checkpoint, two_ranks
 from regression import assert_same_on_all_ranks, fit, network, whole
-from test_distributed import mesh, move_through_checkpoint, two_ranks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor

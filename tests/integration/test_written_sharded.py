@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 import torch
+from ranks import mesh, move_through_checkpoint, two_ranks
 from regression import whole
-from test_distributed import mesh, move_through_checkpoint, two_ranks
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 

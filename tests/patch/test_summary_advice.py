@@ -118,6 +118,14 @@ def test_lost_updates_are_measured(make, cure):
     assert cure in note
 
 
+@pytest.mark.filterwarnings("ignore:goptim steps LBFGS")
+@pytest.mark.parametrize("rule", [goptim.LBFGS, torch.optim.LBFGS])
+def test_lbfgs_is_advised_no_rounding_since_it_has_none(rule):
+    rule(half_stuck(), lr=1e-3, max_iter=1).step(lambda: torch.ones(()))
+    (note,) = (line for line in goptim.summary().splitlines() if "16-bit" in line)
+    assert note.endswith("Those updates are lost to rounding. Keep the weights of LBFGS in float32.")
+
+
 def test_nothing_is_said_where_no_update_is_lost():
     fit(torch.optim.SGD(half_stuck(), lr=0))
     fit(torch.optim.Adam(half_stuck(), lr=0.1))

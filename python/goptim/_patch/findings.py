@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from .._runtime import signals, sizes
 from .._runtime.torch_dispatch import without_torch_function
@@ -34,6 +34,7 @@ class Findings:
     tables: samples.Tables | None = None
     replacement: str | None = None
     is_goptims: bool = False
+    is_lbfgs: bool = False
 
     def share_unmoved(self) -> float:
         return self.steps_unmoved / self.steps_sampled if self.steps_sampled else 0
@@ -111,7 +112,7 @@ def before_step(optimizer: Optimizer) -> list[samples.Weights]:
 def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Weights], on_kernels: bool) -> None:
     findings, steps = by_name[subject.name], subject.steps - subject.last_sampled
     subject.last_sampled = subject.steps
-    findings.is_goptims = is_goptims(type(optimizer))
+    findings.is_goptims, findings.is_lbfgs = is_goptims(type(optimizer)), isinstance(optimizer, LBFGS)
     cured = on_kernels and options.rounding() == "stochastic" and not findings.is_goptims
     with _if_possible(), without_torch_function():
         unmoved = samples.share_unmoved(weights)

@@ -99,6 +99,8 @@ def _advice() -> Iterator[str]:
 
 
 def _cure(name: str, found: findings.Findings) -> str:
+    if found.is_lbfgs:  # neither goptim's class nor the patch has any rounding for it
+        return "Those updates are lost to rounding. Keep the weights of LBFGS in float32."
     if found.is_goptims:
         return 'Those updates are lost to rounding. Its default, rounding="auto", keeps them.'
     if any(entry.what == name and entry.kernel for entry in dict(tally.counts)) and options.rounding() == "nearest":

@@ -1,16 +1,19 @@
 """`step_in_backward` under frameworks that accumulate, clip or average gradients."""
 
+import contextlib
 import warnings
 
 import pytest
 import test_lightning
+import torch
 from regression import OPTIONS, batch, loss_of, network, weights
 from test_hugging_face import accelerate, trained, trainer_of  # noqa: F401
 
 import goptim
-from support import assert_same, native, require_module
+from support import assert_close, assert_same, native, parameter, require_module
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("error:step_in_backward")]
+LATE_CLIPPING = "clipping cannot work with step_in_backward"
 
 
 def in_backward(*arguments, **options):
@@ -35,9 +38,21 @@ def test_trainer_accumulates(tmp_path):
     assert left == [None] * 4 * 5
 
 
-def test_trainers_clipping_warns(tmp_path):
-    with pytest.warns(UserWarning, match="Trainer's max_grad_norm=1.0 clips nothing"), native(rows=4 * 5):
+def test_trainers_clipping_raises(tmp_path):
+    with pytest.raises(RuntimeError, match=f"{LATE_CLIPPING}.*max_grad_norm=0"), native(rows=4):
         trained(accumulating_trainer(tmp_path, in_backward, 1.0))
+
+
+@pytest.mark.parametrize("patch", [contextlib.nullcontext, goptim.patch], ids=["alone", "under patch"])
+def test_accelerates_clipping_raises(accelerate, patch):  # noqa: F811
+    accelerator, model, other = accelerate.Accelerator(cpu=True), network(), parameter(torch.zeros(4), 1)
+    model, _ = accelerator.prepare(model, in_backward(model.parameters()))
+    with patch():
+        accelerator.backward(loss_of(model, batch(0)))
+        with pytest.raises(RuntimeError, match=LATE_CLIPPING):
+            accelerator.clip_grad_norm_(max_norm=1, parameters=model.parameters())
+        assert accelerator.clip_grad_norm_(iter([other]), 1, norm_type=1) == 4
+    assert_close(other.grad, torch.full((4,), 0.25))
 
 
 @pytest.mark.parametrize("attached", ["before prepare", "after prepare"])

@@ -136,7 +136,11 @@ def test_it_widens_with_a_warning_where_8_bits_cannot_work():
         ("AdEMAMix8bit", {}, "AdamW"),
         ("LAMB", {}, "AdamW"),
         ("SGD8bit", {"momentum": 0.9}, "Lion"),
+        ("SGD", {"momentum": 0.9, "dampening": 0.1}, "Lion"),
+        ("SGD8bit", {"momentum": 0.9, "dampening": 0.9}, "Lion"),
+        ("SGD", {"momentum": 0.5, "dampening": 0.6}, "Lion"),
         ("SGD8bit", {"momentum": 0.9}, "SGD"),
+        ("RMSprop", {"alpha": 0.9, "momentum": 0.99}, "Lion"),
         ("RMSprop8bit", {}, "Lion"),
     ],
 )
@@ -146,6 +150,22 @@ def test_another_rules_state_is_refused(name, options, rule):
     with refused(ours, RuntimeError, "parameter 0: .*bitsandbytes"):
         ours.load_state_dict(source.state_dict())
     assert ours.state_dtype is None
+
+
+def test_a_lion_whose_betas_could_be_sgds_loads_where_the_constructor_has_them_too(tmp_path):
+    source = theirs("Lion32bit", betas=(0.9, 0.9))
+    with pytest.raises(RuntimeError, match=r"pass betas=\(0.9, 0.9\)"):
+        loaded(source, "Lion", tmp_path)
+    assert_close(*movements(loaded(source, "Lion", tmp_path, betas=(0.9, 0.9)), source, steps=3))
+
+
+def test_state_that_is_filled_in_after_the_first_step_is_refused():
+    source = theirs("Lion32bit")
+    ours = goptim.Lion(params_of(source))
+    ours.step()
+    ours.state.update(source.state)
+    with refused(ours, RuntimeError, "parameter 0: .*bitsandbytes"):
+        ours.step()
 
 
 @pytest.mark.parametrize(

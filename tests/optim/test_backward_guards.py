@@ -49,6 +49,17 @@ def test_clipping_after_the_step_raises(clipper):
     assert weight.grad.norm().item() == pytest.approx(1)
 
 
+def test_clipping_by_value_after_the_step_raises_under_patch():
+    (weight,), _, _ = stepping_early()
+    other = parameter(torch.zeros(3), 5)
+    with goptim.patch():
+        weight.sum().backward()
+        with pytest.raises(RuntimeError, match="clipping cannot work with step_in_backward"):
+            torch.nn.utils.clip_grad_value_([other, weight], 1)
+        torch.nn.utils.clip_grad_value_(iter([other]), clip_value=2)
+    assert other.grad.tolist() == [2] * 3
+
+
 class Elsewhere(torch.autograd.Function):
     """A reentrant pass whose hooks run on another thread, as those of another GPU do."""
 

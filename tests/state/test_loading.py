@@ -28,7 +28,6 @@ def twin_of(optimizer, **options):
 def test_no_option_adds_a_key_to_a_checkpoint(name):
     params = random_params(shapes=[(3, 2)])
     plain, seeded = OPTIMIZERS[name](params).state_dict(), OPTIMIZERS[name](params, seed=1).state_dict()
-    assert type(plain) is dict
     assert plain.keys() == {"state", "param_groups"}
     assert seeded.keys() == plain.keys()
     assert seeded["param_groups"] == plain["param_groups"]

@@ -115,7 +115,7 @@ def test_16_bit_momentum_of_float32_weights_keeps_its_count():
 
 @pytest.mark.parametrize("rule", ["SGD", "Lion", "AdamW"])
 def test_a_run_without_noise_notes_no_count(rule):
-    assert type(trained(rule, torch.float32).state_dict()) is dict
+    assert vars(trained(rule, torch.float32).state_dict()) == {"goptim_options": {}}
     assert vars(trained(rule, torch.float32, seed=3).state_dict()) == {"goptim_options": {"seed": "3"}}
     assert vars(trained(rule, rounding="nearest").state_dict()) == {"goptim_options": {"rounding": "'nearest'"}}
 
@@ -155,6 +155,24 @@ def test_a_later_note_replaces_what_an_earlier_one_restored():
     assert options_of(optimizer) == DEFAULTS | {"seed": 4}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_default_runs_checkpoint_undoes_what_an_earlier_one_restored(dtype):
+    saved, optimizer = trained(dtype=dtype), resumed(trained(dtype=dtype, **EVERYTHING))
+    optimizer.load_state_dict(through_disk(saved.state_dict()))
+    assert options_of(optimizer) == DEFAULTS
+    for param, source in zip(params_of(optimizer), params_of(saved), strict=True):
+        param.detach().copy_(source)
+    assert_go_on_alike(saved, optimizer)
+
+
+def test_an_option_that_was_just_turned_off_stays_off_though_the_state_still_shows_it():
+    saved = trained(**SMALLEST)
+    saved.rounding, saved.state_dtype = "auto", None
+    plain = resumed(saved)
+    assert options_of(plain) == DEFAULTS
+    assert_go_on_alike(saved, plain)
+
+
 @pytest.mark.parametrize("carry", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one)), resumed])
 def test_restored_options_travel_on_and_stay_restored(carry):
     optimizer = carry(resumed(trained(**EVERYTHING)))
@@ -175,6 +193,16 @@ def test_the_state_shows_its_formats_when_the_note_is_lost():
     saved = trained(**SMALLEST)
     plain = resumed(saved, without_note)
     assert options_of(plain) == DEFAULTS | SMALLEST
+    assert_go_on_alike(saved, plain)
+
+
+@pytest.mark.parametrize("given", [{}, {"seed": 4}], ids=str)
+def test_state_that_is_put_into_the_optimizers_own_checkpoint_shows_its_formats_too(given):
+    saved = trained(**SMALLEST, **given)
+    plain = goptim.AdamW(clones(params_of(saved)), **given)
+    checkpoint = plain.state_dict()
+    checkpoint["state"] = saved.state_dict()["state"]
+    plain.load_state_dict(checkpoint)
     assert_go_on_alike(saved, plain)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._patch import late_clipping
 from .._runtime.torch_private import forget_accumulate_hooks, mark_as_stepped, outside_graph, set_scales_itself
 from .._state.settings import Group
 from .._step import clip
@@ -137,11 +138,10 @@ class BackwardSteps:
             )
         if not self._looked_for_clipping:
             self._looked_for_clipping = True
-            setting = frameworks.clipping_setting()
-            if setting:
+            if limit := frameworks.lightnings_clipping():
                 warnings.warn(
-                    f"step_in_backward frees each gradient as it steps, so {setting} clips nothing and any gradient "
-                    "norm that is logged is wrong: set it to 0, or do without step_in_backward",
+                    f"step_in_backward frees each gradient as it steps, so Lightning's gradient_clip_val={limit} "
+                    "clips nothing: set it to 0, or do without step_in_backward",
                     stacklevel=2,
                 )
 
@@ -183,6 +183,7 @@ class BackwardSteps:
         # Between passes a load replaces the groups, users move parameters between them, and models get wrapped.
         places = _places(self._optimizer)
         frameworks.refuse_averaging(self._optimizer, places, local=self._local)
+        late_clipping.guard_accelerate()
         # A nested pass whose hooks run on another thread looks like a new one, but is of the same iteration.
         if not any(other.backward.is_open() or other.backward.may_be_nested for other in self._rounds):
             self._iteration.clear()

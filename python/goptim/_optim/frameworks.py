@@ -47,6 +47,12 @@ def is_called_by_deepspeed() -> bool:
     return any(any(_callers("deepspeed.runtime.engine", function)) for function in ("step", "load_checkpoint"))
 
 
+def consolidating(optimizer: torch.optim.Optimizer) -> Iterator[torch.optim.Optimizer]:
+    """The ZeroRedundancyOptimizer, if any, that is gathering this optimizer's state."""
+    frames = _callers("torch.distributed.optim.zero_redundancy_optimizer", "consolidate_state_dict")
+    return (frame.f_locals["self"] for frame in frames if frame.f_locals["self"].optim is optimizer)
+
+
 def is_accumulating(*, prepared: bool) -> bool:
     """Whether Accelerate, and so Trainer, will add another batch's gradients to those of this backward pass."""
     accelerate = sys.modules.get("accelerate.state")
@@ -56,18 +62,11 @@ def is_accumulating(*, prepared: bool) -> bool:
     return prepared or any(_callers("accelerate.accelerator", "backward"))
 
 
-def clipping_setting() -> str | None:
-    """The setting, if any, with which the trainer that is running clips gradients."""
-    for frame in _callers("transformers.trainer", "train"):
-        limit = frame.f_locals["self"].args.max_grad_norm
-        if limit and limit > 0:
-            return f"Trainer's max_grad_norm={limit}"
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        for frame in _callers(f"{package}.trainer.trainer", "fit"):
-            limit = frame.f_locals["self"].gradient_clip_val
-            if limit and limit > 0:
-                return f"Lightning's gradient_clip_val={limit}"
-    return None
+def lightnings_clipping() -> float:
+    """The limit to which a running Lightning trainer clips gradients, or 0."""
+    modules = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+    trainers = (frame.f_locals["self"] for module in modules for frame in _callers(module, "fit"))
+    return max([0, *(trainer.gradient_clip_val or 0 for trainer in trainers)])
 
 
 def _callers(module: str, function: str) -> Iterator[FrameType]:

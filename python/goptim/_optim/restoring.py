@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.library import Row
 from .._runtime.torch_private import is_tracing
-from .._state import compensation, note
+from .._state import checkpoints, compensation, note
 from .._state.options import DEFAULTS, OF_WHOLE_OPTIMIZER, Options, overridden
 from .._state.settings import Group
 from .._step import clip
@@ -51,10 +51,12 @@ class Restoring(WithOptions):
 
     def _review_restored(self) -> None:
         """Runs before every step, so it must usually be quick."""
-        if self._pristine:  # ZeroRedundancyOptimizer loads by filling in the state
-            self._pristine = False
-            if evident := note.evident_options({"state": self.state, "param_groups": self.param_groups}):
-                self._restore({**self._restored, **evident}, self.param_groups)
+        if self._pristine and self.state:  # ZeroRedundancyOptimizer loads by filling in the state
+            filled = checkpoints.held_by(self)
+            groups = checkpoints.merged_groups(filled, self)
+            self._restore(note.evident_options(filled), groups)
+            checkpoints.translate_in_place(self, groups, self._groups().settings)
+        self._pristine = False
         if "max_grad_norm" in self._restored and self._obstacle_to_clipping():
             self._leave_out_unusable()
 

@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from .._runtime.torch_private import set_scales_itself
-from .._state import checkpoints, foreign, slots
+from .._state import checkpoints, slots
 from .._state.note import Checkpoint, Note, evident_options, note_of, with_note
 from .._state.options import NAMES
 from .._state.settings import Settings
 from .._step.route import Work
-from . import hazards
+from . import frameworks, hazards
 from .restoring import Restoring
 
 _PICKLED = (*NAMES, "_restored", "skipped_steps", "_moments_like_weight")
@@ -24,8 +24,11 @@ class Saving(Restoring):
         """Torch's keys. goptim's options, and the count that keys its noise, are noted in attributes beside them."""
         with self.register_state_dict_post_hook(lambda _, saved: checkpoints.unfuse_8_bit_groups(saved), prepend=True):
             checkpoint = super().state_dict()
+        for wrapper in frameworks.consolidating(self):
+            checkpoints.unfuse_groups_of_wrapper(wrapper, self._groups().settings)
         counts = any(_noise_takes_the_count(param, settings, self.state) for param, settings in self._groups().each())
-        return with_note(checkpoint, Note(self._changed_options(), self._clock["count"] if counts else None))
+        evident = evident_options(checkpoints.held_by(self))
+        return with_note(checkpoint, self._options(), evident, self._clock["count"] if counts else None)
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         """Loads a copy of a checkpoint, and restores each of goptim's options that was not given, except `offload`.
@@ -44,20 +47,16 @@ class Saving(Restoring):
         except BaseException:
             self.state, self.param_groups, self._restored, self._clock["count"] = before
             raise
-        self._pristine = False
 
     def _adopt(self, checkpoint: Checkpoint, note: Note | None) -> Checkpoint:
         """Takes on the note, and returns what torch's loader is to load."""
         if not checkpoints.fits(checkpoint, self.param_groups):
             return checkpoint  # for torch to refuse
-        for saved in checkpoint["param_groups"]:
-            foreign.refuse_other_rules(saved, self.defaults, type(self).__name__)
-        groups = checkpoints.merged_groups(checkpoint, self.param_groups)
-        note = note or Note({**self._restored, **evident_options(checkpoint)})
-        self._restore(note.options, groups)
-        if note.iterations is not None:
+        groups, evident = checkpoints.merged_groups(checkpoint, self), evident_options(checkpoint)
+        self._restore({**evident, **note.options} if note else {**self._restored, **evident}, groups)
+        if note and note.iterations is not None:
             self._clock["count"] = note.iterations
-        return checkpoints.sealed(checkpoint, groups, self._groups().settings)
+        return checkpoints.sealed(checkpoint, groups, self._groups().settings, self.defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name in _PICKLED}
@@ -66,7 +65,7 @@ class Saving(Restoring):
     def __setstate__(self, state: dict[str, Any]) -> None:
         checkpoints.unseal(state["state"])
         super().__setstate__(state)
-        self._clock["before"] = None
+        self._clock["before"], self._pristine = None, False
         if self.defaults.get("fused"):
             set_scales_itself(self, True)
 

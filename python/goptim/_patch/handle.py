@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 from .._runtime import forks
-from . import adopted, bystanders, clipping, deepspeed, dropout, lbfgs, optimizers, options, products
+from . import adopted, bystanders, clipping, deepspeed, dropout, late_clipping, lbfgs, optimizers, options, products
 
 _INSTALLERS = (
     optimizers.install,
@@ -12,6 +12,7 @@ _INSTALLERS = (
     lbfgs.install,
     bystanders.install,
     clipping.install,
+    late_clipping.install,
     deepspeed.install,
     products.install,
     dropout.install,

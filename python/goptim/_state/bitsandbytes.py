@@ -19,6 +19,7 @@ _NESTED = "__bnb_optimizer_quant_state__"  # where newer releases put the tensor
 _RULES = {"adam": ("1", "2"), "lion": ("1",)}  # the numbers of each rule's moments
 _BLOCKS = (256, 2048)  # older releases had the larger
 _CODES = 256
+_MOST_DAMPENING = 0.9  # that a run is likely to have, unless its momentum is higher. Lion's second beta is near 0.99
 
 
 def _tensors(state: State) -> State:
@@ -39,17 +40,25 @@ def followed(group: Group) -> Group:
     return group | {"decoupled_weight_decay": True} if "decoupled_weight_decay" in group else group
 
 
-def translated(saved: State, param: Tensor, settings: Settings) -> State:
+def translated(saved: State, param: Tensor, settings: Settings, defaults: Group) -> State:
     """The same moments under our keys, in new tensors of the format that the options ask for."""
     tensors, rule = _tensors(saved), settings.rule
     numbers = tuple(number for number in "12" if f"state{number}" in tensors)
     betas = settings.group.get("betas", ())
-    # LAMB and LARS keep a norm, AdEMAMix has three betas, and the other rules with one moment have no second beta.
-    is_other = "unorm_vec" in tensors or len(betas) != 2 or (len(numbers) == 1 and betas[1] == 0)
+    # LAMB and LARS keep a norm, and AdEMAMix has three betas. With one moment, Adagrad and RMSprop have an eps, and
+    # SGD without dampening has no second beta.
+    is_other = "unorm_vec" in tensors or len(betas) != 2
+    is_other = is_other or (len(numbers) == 1 and (betas[1] == 0 or settings.group.get("eps", 0) != 0))
     if is_other or numbers != _RULES.get(rule.name):
         raise StateError(
             f"its state is from a rule of bitsandbytes that is not this {settings.family.name}'s. Only checkpoints of "
             "its Adam, AdamW and Lion load, each into the same rule, and without amsgrad"
+        )
+    # Its SGD saves the momentum and the dampening as betas, and nothing else that Lion does not.
+    if len(numbers) == 1 and betas[1] <= max(betas[0], _MOST_DAMPENING) and betas[1] != defaults["betas"][1]:
+        raise StateError(
+            f"its state may be from bitsandbytes' SGD, with a dampening of {betas[1]}. If it is Lion's, pass "
+            f"betas={tuple(betas)} to this optimizer's constructor"
         )
     state: State = {COUNTER: int(saved[COUNTER])} if rule.counter else {}
     for slot, number in zip(rule.slots, numbers, strict=True):

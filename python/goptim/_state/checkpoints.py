@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._runtime.rules import COMPENSATION, COUNTER
-from . import bitsandbytes, int8, slots
+from . import bitsandbytes, foreign, int8, slots
 from .floats import State, StateError
 from .note import Checkpoint
 from .settings import Group, Settings
@@ -29,9 +30,21 @@ def _states(checkpoint: Checkpoint, group: Group) -> Iterator[State]:
     return (checkpoint["state"].get(key) or {} for key in group["params"])
 
 
+def held_by(optimizer: Optimizer) -> Checkpoint:
+    """Its own state and groups, in the form of a checkpoint whose keys are the parameters."""
+    return {"state": optimizer.state, "param_groups": optimizer.param_groups}
+
+
 def unfuse_8_bit_groups(checkpoint: Checkpoint) -> None:
     for group in checkpoint["param_groups"]:
         if group.get("fused") and any(map(int8.is_held, _states(checkpoint, group))):
+            group["fused"] = _FUSED_IN_GOPTIM_ONLY
+
+
+def unfuse_groups_of_wrapper(wrapper: Optimizer, settings_of: Callable[[Group], Settings]) -> None:
+    """For one that saves groups of its own with every rank's state. This rank may hold none that is 8-bit."""
+    for group in wrapper.param_groups:
+        if group.get("fused") and settings_of(group).options.state_dtype == torch.int8:
             group["fused"] = _FUSED_IN_GOPTIM_ONLY
 
 
@@ -39,10 +52,11 @@ def fits(checkpoint: Checkpoint, groups: list[Group]) -> bool:
     return [len(group["params"]) for group in checkpoint["param_groups"]] == [len(group["params"]) for group in groups]
 
 
-def merged_groups(checkpoint: Checkpoint, groups: list[Group]) -> list[Group]:
-    """The groups as the load will leave them, with the optimizer's own parameters."""
+def merged_groups(checkpoint: Checkpoint, optimizer: Optimizer) -> list[Group]:
+    """The groups as the load will leave them, with the optimizer's own parameters. Another rule's are refused."""
     merged = []
-    for saved, own in zip(checkpoint["param_groups"], groups, strict=True):
+    for saved, own in zip(checkpoint["param_groups"], optimizer.param_groups, strict=True):
+        foreign.refuse_other_rules(saved, optimizer.defaults, type(optimizer).__name__)
         # What a checkpoint from another optimizer does not mention stays as it is, but a count goes with its state.
         group = {key: value for key, value in own.items() if key != COUNTER} | saved | {"params": own["params"]}
         if type(saved.get("fused")) is int and any(map(int8.is_held, _states(checkpoint, saved))):
@@ -53,21 +67,31 @@ def merged_groups(checkpoint: Checkpoint, groups: list[Group]) -> list[Group]:
     return merged
 
 
-def sealed(checkpoint: Checkpoint, merged: list[Group], settings_of: Callable[[Group], Settings]) -> Checkpoint:
+def sealed(
+    checkpoint: Checkpoint, merged: list[Group], settings_of: Callable[[Group], Settings], defaults: Group
+) -> Checkpoint:
     """The checkpoint with those groups, and each parameter's state converted and hidden from torch's loader."""
     states, groups = dict(checkpoint["state"]), []
     for saved, group in zip(checkpoint["param_groups"], merged, strict=True):
         settings = settings_of(group)
         groups.append(group | {"params": saved["params"]})
         for key, param in zip(saved["params"], group["params"], strict=True):
-            state = checkpoint["state"].get(key)
-            if not state:
-                continue
-            try:
-                states[key] = _Sealed(_loaded(state, param, settings.family.for_param(settings, param)))
-            except StateError as error:
-                raise RuntimeError(f"parameter {key}: {error}") from None
+            if state := checkpoint["state"].get(key):
+                states[key] = _Sealed(_loaded(key, state, param, settings, defaults))
     return checkpoint | {"state": states, "param_groups": groups}
+
+
+def translate_in_place(optimizer: Optimizer, merged: list[Group], settings_of: Callable[[Group], Settings]) -> None:
+    """Ends a load that filled in the state directly. Any state but bitsandbytes' is for the step to check."""
+    members = [(param, group) for group in merged for param in group["params"]]
+    states = {
+        param: _loaded(position, optimizer.state[param], param, settings_of(group), optimizer.defaults)
+        for position, (param, group) in enumerate(members)
+        if bitsandbytes.is_theirs(optimizer.state.get(param) or {})
+    }
+    optimizer.state.update(states)
+    for own, group in zip(optimizer.param_groups, merged, strict=True):
+        own.update(group)
 
 
 def unseal(states: dict[Any, Any]) -> None:
@@ -76,10 +100,14 @@ def unseal(states: dict[Any, Any]) -> None:
             states[param] = value.state
 
 
-def _loaded(saved: State, param: Tensor, settings: Settings) -> State:
+def _loaded(name: int | str, saved: State, param: Tensor, settings: Settings, defaults: Group) -> State:
     """A checkpoint's state for one parameter, on its device, and sharing no memory with the checkpoint."""
-    state = bitsandbytes.translated(saved, param, settings) if bitsandbytes.is_theirs(saved) else saved
-    state = slots.conformed(state, param, settings, loading=True)
+    settings = settings.family.for_param(settings, param)
+    try:
+        state = bitsandbytes.translated(saved, param, settings, defaults) if bitsandbytes.is_theirs(saved) else saved
+        state = slots.conformed(state, param, settings, loading=True)
+    except StateError as error:
+        raise RuntimeError(f"parameter {name}: {error}") from None
     placed = {COUNTER, int8.VERSION_KEY, *(scalar.name for scalar in settings.rule.scalars)}
     for key, value in state.items():
         if isinstance(value, Tensor):

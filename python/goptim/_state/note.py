@@ -8,13 +8,13 @@ import ast
 import contextlib
 import operator
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from . import bitsandbytes, compensation, int8
-from .options import NAMES, checked
+from .options import DEFAULTS, NAMES, Options, checked
 
 Checkpoint = dict[str, Any]
 
@@ -22,22 +22,25 @@ _OPTIONS, _COUNT = "goptim_options", "goptim_count"
 
 
 class Note(NamedTuple):
-    options: Mapping[str, Any]  # those that were not at their defaults
+    options: Mapping[str, Any]  # any other was at its default
     iterations: int | None = None  # their count, if that keyed the rounding noise
 
 
-def with_note(checkpoint: Checkpoint, note: Note) -> Checkpoint:
-    if not note.options and note.iterations is None:
-        return checkpoint
+def with_note(checkpoint: Checkpoint, options: Options, evident: Collection[str], iterations: int | None) -> Checkpoint:
+    """Every run gets one, so that a run with default options can be told from one whose note was lost.
+
+    An option at its default is named only if it is `evident`: the state still shows the value that it had before.
+    """
+    named = [name for name in Options._fields if name in evident or getattr(options, name) != getattr(DEFAULTS, name)]
     noted = OrderedDict(checkpoint)
-    setattr(noted, _OPTIONS, {name: described(value) for name, value in note.options.items()})
-    if note.iterations is not None:
-        setattr(noted, _COUNT, note.iterations)
+    setattr(noted, _OPTIONS, {name: described(getattr(options, name)) for name in named})
+    if iterations is not None:
+        setattr(noted, _COUNT, iterations)
     return noted
 
 
 def note_of(checkpoint: Checkpoint) -> Note | None:
-    """None if the note was lost, or the run had nothing to note. Its options are not checked."""
+    """None if the note was lost, or the checkpoint is another library's. Its options are not checked."""
     if not hasattr(checkpoint, _OPTIONS):
         return None
     count = getattr(checkpoint, _COUNT, None)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._runtime.rules import COUNTER, Slot
 from .._runtime.tensors import NARROW_DTYPES, Clear, as_real, local, outgrows_storage, zeroed
 from .._runtime.torch_private import is_tracing, preserves_dtypes_on_load
-from . import compensation, formats, int8
+from . import bitsandbytes, compensation, formats, int8
 from .floats import State, StateError, real_view
 from .pieces import Values
 from .settings import Settings
@@ -31,6 +31,8 @@ def conformed(
         state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
         param = _on_the_cpu(param, settings, new=not loading and is_new(state, settings))
     if not loading and is_new(state, settings):
+        if bitsandbytes.is_theirs(state) and not settings.guest:
+            raise StateError("its state is bitsandbytes', which only load_state_dict or the first step can translate")
         state |= _new(param, settings, clear)
     for key in rule.keys:
         if key not in state and not loading:

@@ -22,9 +22,10 @@ from ._runtime.torch_private import increment_versions, outside_graph
 from ._state.compensation import is_compensated
 from ._state.floats import FLOAT16_MOMENTS
 from ._state.options import DEFAULTS, overridden, unscaling_factor
-from ._state.settings import Family, Run, Settings, TorchBatch
+from ._state.settings import Family, Settings, TorchBatch
 from ._step import clip
-from ._step.step import Call, Caller, advance, torch_path_warning
+from ._step.step import advance, torch_path_warning
+from ._step.stepper import Call
 
 __all__ = ["adam_step", "adamax_step", "adamax_update"]
 
@@ -179,11 +180,12 @@ def _step_lists(
         raise refusal.raised()
     if settings.group["lr"] < 0:
         raise ValueError(f"Invalid learning rate: lr is {settings.group['lr']}")
-    call = Call(unscaling_factor(div_scale), settings.options.seed, settings.options.max_grad_norm)
+    options = settings.options
+    call = Call(unscaling_factor(div_scale), options.seed, options.max_grad_norm, on_torch_path=_warn_of_torch_path)
     rows = _rows(settings, params, grads, state)
     owned = [tensor for row in rows for tensor in (row.state or {}).values()]
     counters = [(row, (row.state or {})[COUNTER]) for row in rows]
-    norm = advance([Run(settings, rows)], Caller(None, _name_of, on_torch_path=_warn_of_torch_path), call)
+    norm = advance([(settings, rows)], call)
     if norm is None or math.isfinite(norm.value):
         increment_versions(owned)  # the caller's moments may be in an autograd graph
         for row, counter in counters:

@@ -123,7 +123,7 @@ def test_check_and_bench_cover_every_optimizer():
 def test_check_fails_when_an_instruction_set_differs_within_rounding(only_adamw, monkeypatch):
     isa, step = goptim.info().isa, _library.step
     known = _check.verify_device("cpu", isa, {}).passed
-    monkeypatch.setattr(_library, "step", lambda sections, scale=1, seed=0, **rest: step(sections, scale, 1, **rest))
+    monkeypatch.setattr(_library, "step", lambda sections, scale=1, seed=0, *rest: step(sections, scale, 1, *rest))
     failures = _check.verify_device("cpu", isa, known).failures
     assert failures
     assert all(failure.endswith(f"its bits differ from those on {isa}") for failure in failures)
@@ -155,7 +155,7 @@ def forgetting_residuals(step):
 
 
 def scaling_too_much(step):
-    return lambda sections, scale=1, seed=0, **options: step(sections, scale * 1.001, seed, **options)
+    return lambda sections, scale=1, *rest: step(sections, scale * 1.001, *rest)
 
 
 def overstating_the_norm(step):

@@ -1,5 +1,6 @@
 """The advice below the summary's table, and the rounding that it may name."""
 
+import dataclasses
 import functools
 import re
 import warnings
@@ -94,9 +95,8 @@ def test_the_line_keeps_the_rule(module, name, options):
 
 def test_no_line_replaces_a_formula_that_the_probe_found_to_differ(monkeypatch):
     optimizer = require_module("lion_pytorch").Lion(weights())
-    monkeypatch.setitem(
-        guests.PATCHED, type(optimizer), guests.PATCHED[type(optimizer)]._replace(doubt=lambda *_: "it differs")
-    )
+    doubted = dataclasses.replace(guests.PATCHED[type(optimizer)], doubt=lambda *_: "it differs")
+    monkeypatch.setitem(guests.PATCHED, type(optimizer), doubted)
     fit(optimizer)
     monkeypatch.undo()
     assert row("lion_pytorch.Lion")["where"] == "left alone: it differs"

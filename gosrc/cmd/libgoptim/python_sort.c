@@ -97,7 +97,7 @@ static int is_state_ready(PyObject *state, const expected *all, long unmet, cons
     Py_ssize_t left = state == Py_None ? 0 : PyDict_Size(state);
     for (const entry *e = all->entries; e < all->entries + all->count; e++) {
         if (e->flags & unmet) continue;
-        PyObject *object = left ? PyDict_GetItem(state, e->key) : NULL;
+        PyObject *object = left ? PyDict_GetItemWithError(state, e->key) : NULL;
         if (object ? !is_right(object, e, all, beside, kind) : !(e->flags & OPTIONAL)) return 0;
         left -= object != NULL;
     }
@@ -138,39 +138,60 @@ static void prefetch_rows(PyObject *rows, Py_ssize_t start, const expected *all)
         tensors[found++] = grads[grad_count++] = PyTuple_GetItem(row, GRAD);
         PyObject *state = PyTuple_GetItem(row, STATE);
         for (const entry *e = all->entries; e < all->entries + all->count && PyDict_CheckExact(state); e++) {
-            PyObject *tensor = e->flags & OPTIONAL ? NULL : PyDict_GetItem(state, e->key);
+            PyObject *tensor = e->flags & OPTIONAL ? NULL : PyDict_GetItemWithError(state, e->key);
             if (tensor) tensors[found++] = tensor;
         }
     }
-    prefetch_tensors(tensors, found);
+    prefetch_kinds(tensors, found);
     prefetch_storages(grads, grad_count);
 }
 
-/* Appends (index, kind, row) to the list, with the row as `describe` gives it if that makes it ready. */
-static int note(PyObject *notes, Py_ssize_t index, PyObject *row, unsigned long long kind, const expected *all, PyObject *describe) {
-    PyObject *plain = kind == ODD ? PyObject_CallFunctionObjArgs(describe, row, NULL) : Py_NewRef(row);
-    if (!plain) return PYTHON_ERROR;
-    if (kind == ODD && is_row(plain) && (kind = kind_of(plain, all)) != ODD) kind |= DESCRIBED;
-    PyObject *noted = PyErr_Occurred() ? NULL : Py_BuildValue("(nKO)", index, kind, plain);
-    int status = noted && !PyList_Append(notes, noted) ? GOPTIM_OK : PYTHON_ERROR;
-    Py_XDECREF(noted);
-    Py_DECREF(plain);
+/* The answer of `sort` so far. */
+typedef struct spans {
+    PyObject *list; /* of (kind, rows). NULL while every row has been ready here */
+    PyObject *rows; /* of the last span, which the list owns */
+    unsigned long long kind;
+} spans;
+
+/* Takes over the reference to the rows. */
+static int begin_span(spans *s, unsigned long long kind, PyObject *rows) {
+    if (!s->list) s->list = PyList_New(0);
+    PyObject *span = rows && s->list ? Py_BuildValue("(KO)", kind, rows) : NULL;
+    int status = span && !PyList_Append(s->list, span) ? GOPTIM_OK : PYTHON_ERROR;
+    Py_XDECREF(span);
+    Py_XDECREF(rows);
+    s->rows = rows;
+    s->kind = kind;
     return status;
 }
 
-/* sort(rows, expected, describe) -> (index, kind, row) for each row that is not ready here as it stands */
+static int add_to_span(spans *s, unsigned long long kind, PyObject *plain, PyObject *rows, Py_ssize_t index) {
+    if (!s->list && kind == HERE) return GOPTIM_OK;
+    if (!s->list && index && begin_span(s, HERE, PyList_GetSlice(rows, 0, index))) return PYTHON_ERROR;
+    if ((!s->list || kind != s->kind) && begin_span(s, kind, PyList_New(0))) return PYTHON_ERROR;
+    return PyList_Append(s->rows, plain) ? PYTHON_ERROR : GOPTIM_OK;
+}
+
+/* sort(rows, expected, describe, context) -> a list of (kind, plain rows), or None if all are ready here as they stand */
 PyObject *sort_rows(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *rows, *describe;
+    PyObject *rows, *describe, *context;
     expected all;
-    if (!PyArg_ParseTuple(args, "O!O&O", &PyList_Type, &rows, read_expected, &all, &describe)) return NULL;
-    PyObject *notes = PyList_New(0);
-    for (Py_ssize_t i = 0; notes && i < PyList_Size(rows); i++) {
+    if (!PyArg_ParseTuple(args, "O!O&OO", &PyList_Type, &rows, read_expected, &all, &describe, &context)) return NULL;
+    spans s = {0};
+    for (Py_ssize_t i = 0; i < PyList_Size(rows); i++) {
         if (i % BLOCK == 0) prefetch_rows(rows, i, &all);
         PyObject *row = PyList_GetItem(rows, i);
         unsigned long long kind = is_row(row) ? kind_of(row, &all) : ODD;
-        if (kind != HERE && note(notes, i, row, kind, &all, describe)) Py_CLEAR(notes);
+        PyObject *plain = kind == ODD ? PyObject_CallFunctionObjArgs(describe, row, context, NULL) : Py_NewRef(row);
+        if (kind == ODD && plain && is_row(plain) && (kind = kind_of(plain, &all)) != ODD) kind |= DESCRIBED;
+        int failed = PyErr_Occurred() || add_to_span(&s, kind, plain, rows, i);
+        Py_XDECREF(plain);
+        if (failed) {
+            Py_XDECREF(s.list);
+            return NULL;
+        }
     }
-    return notes;
+    return s.list ? s.list : Py_NewRef(Py_None);
 }
 
 /* are_plain(list of tensors) -> whether all are floats that the CPU's kernels can read as they stand */

@@ -155,15 +155,19 @@ int outline_of(PyObject *object, outline *tensor) {
     return 1;
 }
 
-void prefetch_tensors(PyObject **objects, Py_ssize_t count) {
+static void prefetch_objects(PyObject **objects, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++) {
         __builtin_prefetch(objects[i]);
         __builtin_prefetch((char *)objects[i] + torch.impl_offset);
     }
     __asm__ volatile(""); /* or GCC takes the function for pure, and drops the calls to it in this file */
+}
+
+void prefetch_kinds(PyObject **objects, Py_ssize_t count) {
+    prefetch_objects(objects, count);
     for (Py_ssize_t i = 0; i < count; i++) {
         char *impl = impl_of(objects[i]);
-        for (int line = 0; impl && line < IMPL_LINES; line++) __builtin_prefetch(impl + line * LINE);
+        if (impl) __builtin_prefetch(impl + torch.negative_offset); /* the dtype and the device lie beside it */
     }
 }
 
@@ -175,7 +179,11 @@ void prefetch_storages(PyObject **objects, Py_ssize_t count) {
 }
 
 void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count) {
-    prefetch_tensors(objects, count);
+    prefetch_objects(objects, count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *impl = impl_of(objects[i]);
+        for (int line = 0; impl && line < IMPL_LINES; line++) __builtin_prefetch(impl + line * LINE);
+    }
     for (Py_ssize_t i = 0; i < count; i++) {
         char **words = impl_of(objects[i]);
         if (!words) continue;
@@ -246,7 +254,6 @@ static int read_torch(source *from, goptim_tensor *tensor, int with_metal) {
     /* On mps, `data` is the id<MTLBuffer> plus the offset, so the same subtraction gives the buffer. */
     tensor->storage = data ? (void *)((uintptr_t)data - tensor->offset * dtypes[tensor->dtype].size) : NULL;
     tensor->device = device == torch.cpu ? GOPTIM_CPU : GOPTIM_METAL;
-    if (rank == 0) __builtin_prefetch(data); /* a step counter, which the checks read next */
     return GOPTIM_OK;
 }
 

@@ -28,8 +28,8 @@ enum { NOT_PLAIN = -1 };
 /* The goptim_dtype of a strided CPU tensor of torch's own classes, or NOT_PLAIN. */
 int plain_dtype(PyObject *object);
 
-/* Request the memory that describes these tensors; then that of their storages; or theirs, their gradients' and versions'. */
-void prefetch_tensors(PyObject **objects, Py_ssize_t count);
+/* Request what says these tensors' dtypes and devices; their storages; or all that describes them, their gradients and versions. */
+void prefetch_kinds(PyObject **objects, Py_ssize_t count);
 void prefetch_storages(PyObject **objects, Py_ssize_t count);
 void prefetch_bookkeeping(PyObject **objects, Py_ssize_t count);
 

@@ -7,6 +7,7 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/kernel"
 )
 
 // A float32 that has reached this stays there when 1 is added.
@@ -34,6 +35,14 @@ func checkScalar(t *batch.Tensor, output bool) error {
 		return fmt.Errorf("is %v, but must be finite", value)
 	}
 	return nil
+}
+
+// prefetchCounter asks for a counter that a later check will read. Each lies in another cache line, and often page.
+func prefetchCounter(unchecked []batch.Param) {
+	const ahead = 4
+	if len(unchecked) > ahead && unchecked[ahead].Tensors[batch.Counter] != nil {
+		kernel.Prefetch(unchecked[ahead].Tensors[batch.Counter].Base, 1)
+	}
 }
 
 func checkCounter(t *batch.Tensor) error {

@@ -66,6 +66,7 @@ func (e Engine) validate(b *batch.Batch, p *plan) error {
 	}
 	var checked *rule.Hyper
 	for i := range b.Params {
+		prefetchCounter(b.Params[i:])
 		param := &b.Params[i]
 		if param.Hyper == nil {
 			return &batch.Error{Index: i, Cause: errors.New("its hyperparameters are missing")}

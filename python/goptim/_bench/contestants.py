@@ -1,5 +1,6 @@
 """What is timed: goptim, its peers, and a loop that only moves the bytes."""
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -95,7 +96,7 @@ def bytes_only() -> Contestant:
         optimizer = AdamW(workload.params(FLOAT32), **HYPER)
         resume(optimizer, workload.moments(torch.float32))
         (group,) = optimizer.param_groups
-        settings = optimizer._groups().settings(group)._replace(rule=RULES["touch"])
+        settings = dataclasses.replace(optimizer._groups().settings(group), rule=RULES["touch"])
         rows = _library.collect(group["params"], optimizer.state, 0)
         return functools.partial(_library.step, [settings.section(rows)])
 

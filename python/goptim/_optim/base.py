@@ -19,7 +19,7 @@ from .._step.groups import Groups, Selection
 from .._step.lean import Arguments, Loss, lean
 from .._step.scaler import Scaler, unscale
 from .._step.sort import sort
-from .._step.step import Caller, step, torch_path_warning
+from .._step.step import step, torch_path_warning
 from . import slow_passes
 from .saving import Saving
 
@@ -135,17 +135,17 @@ class NativeOptimizer(Saving):
         self._review_restored()
         before = self._clock["before"]
         groups = self._groups(self._clock["count"] + (before is None))
-        selection, call = selection or groups.everything(), groups.call(grad_scale, scaler)
+        selection, call = selection or groups.everything(), groups.call(grad_scale)
+        call.scaler, call.name_of = scaler, groups.name_of
+        call.on_torch_path, call.on_conform = self._on_torch_path, self._warn_of_hazards
         if before is None:
-            commits = self._counting(groups)
+            call.commits = self._counting(groups)
         else:
-            commits = []
             selection = [(group | before.get(id(group), {}), first, params) for group, first, params in selection]
         if call.max_norm is not None:
             refuse_tracing("max_grad_norm")
             clip.refuse_partitions(self._params())
-        caller = Caller(self.state, groups.name_of, commits, self._on_torch_path, self._warn_of_hazards)
-        outcome = step(sort(groups.runs(selection)), caller, call)
+        outcome = step(sort(groups.runs(selection)), call)
         if not isinstance(outcome, Refusal):
             return outcome
         if self._leave_out_unusable():  # a refusal has written nothing
@@ -154,6 +154,8 @@ class NativeOptimizer(Saving):
 
     def _counting(self, groups: Groups) -> list[Commit]:
         commits, before = groups.progress(), None
+        if isinstance(commits, Refusal):
+            raise commits.raised()
         if self._in_backward:
             before = {id(group): {key: group.get(key) for key in items} for group, items, _ in commits}
         commits.append(Commit(self._clock, {"count": groups.iteration, "before": before}))

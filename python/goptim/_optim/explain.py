@@ -114,11 +114,11 @@ def _add_own(optimizer: NativeOptimizer, routes: Routes) -> None:
 
 
 def _add_patched(optimizer: Optimizer, base: type[Optimizer], routes: Routes) -> None:
-    named = names(optimizer)
-    if reason := guests.obstacle(optimizer, base) or loader.obstacle():
+    named, host = names(optimizer), guests.PATCHED[base]
+    if reason := guests.obstacle(optimizer, host, findings.subject_of(optimizer)) or loader.obstacle():
         _add_whole(optimizer, "torch", reason, routes)
         return
-    lots = sort(guests.groups(optimizer, base).expected_runs())
+    lots = sort(guests.groups(optimizer, host).expected_runs())
     left = guests.left_to_torch([lot for lot in lots if any(map(_is_trained, lot.rows))])
     for lot in lots:
         for row in lot.rows:

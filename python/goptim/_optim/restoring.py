@@ -100,7 +100,8 @@ class Restoring(WithOptions):
         self, restored: Mapping[str, Any], groups: list[Group], gradient: Gradient
     ) -> dict[tuple[int, int], str]:
         """Why a step with these options restored would fail, by the index of the group and of the parameter in it."""
-        reader = self._groups()._replace(options=overridden(overridden(DEFAULTS, restored), vars(self)))
+        reader = self._groups()
+        reader.options = overridden(overridden(DEFAULTS, restored), vars(self))
         refusals = {}
         for number, group in enumerate(groups):
             pairs = ((param, gradient(param)) for param in group["params"])

@@ -11,9 +11,10 @@ from .._runtime import library
 from .._runtime.rules import COMPENSATION
 from .._runtime.torch_private import outside_graph
 from .._state.settings import Group, Settings
-from .._step import step
 from .._step.groups import Selection
 from .._step.scaler import Scaler
+from .._step.step import advance
+from .._step.stepper import Call
 from . import restoring
 from .base import NativeOptimizer
 
@@ -109,7 +110,7 @@ class AdamWScheduleFree(NativeOptimizer):
             if "z" in self.state.get(param, ())
         ]
         commits = [library.Commit(group, {"train_mode": train}) for group, _, _ in changing]
-        step.advance(runs, step.Caller(None, groups.name_of, commits, self._on_torch_path), step.Call())
+        advance(runs, Call(commits=commits, name_of=groups.name_of, on_torch_path=self._on_torch_path))
 
     def _bring_back(self, params: Sequence[Tensor], settings: Settings) -> None:
         """A framework may have moved offloaded state. The switch must write the state itself, and not a copy of it."""

@@ -14,13 +14,18 @@ from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER, RULES
 from .._runtime.tensors import NARROW_DTYPES, PLAIN_TYPES
 from .._state.options import Options
-from .._state.settings import Family, Run, Settings
+from .._state.settings import Family, Settings
 from .._step.sort import sort
-from .._step.step import Call, Caller
 from .._step.step import step as step_lots
+from .._step.stepper import Call
 from . import guests, options, tally
 
-_FAMILY = Family()
+
+class _DeepSpeeds(Family):
+    name = "DeepSpeed's CPU op"
+
+
+_FAMILY = _DeepSpeeds()
 
 
 class Op:
@@ -84,10 +89,10 @@ class Op:
         operands[COUNTER] = torch.tensor(int(step) - 1, dtype=torch.int64, device="cpu")
         row = Row(0, _operand("params", weight, weight), _operand("grads", grad, weight), operands)
         settings = Settings(_FAMILY, rule, numbers, chosen, int(step), guest=True)
-        lots = sort([Run(settings, [row])])
+        lots = sort([(settings, [row])])
         if left := guests.left_to_torch(lots):
             raise RuntimeError(f"DeepSpeed's CPU optimizers cannot step these tensors: {left[1]}")
-        if isinstance(outcome := step_lots(lots, Caller(None, "tensor {}".format), Call(float(grad_scale))), Refusal):
+        if isinstance(outcome := step_lots(lots, Call(float(grad_scale), name_of="tensor {}".format)), Refusal):
             if settings.bad_number():
                 return outcome.reason  # the real ops take any number
             raise outcome.raised()

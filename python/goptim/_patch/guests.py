@@ -1,19 +1,19 @@
 """Steps an optimizer of another package's. Our step is a guest in it, takes only what is usual, and leaves no trace."""
 
+import dataclasses
 import functools
 import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._rules import adafactor, muon, sparse_adam, torchs
 from .._runtime import loader
-from .._runtime.library import Commit, Refusal, Row
+from .._runtime.library import Refusal, Row
 from .._runtime.rules import COUNTER, Rule
 from .._runtime.tensors import NARROW_DTYPES, PLAIN_TYPES
 from .._runtime.torch_private import mode_of_the_program
@@ -23,7 +23,6 @@ from .._step.groups import Groups
 from .._step.route import Way
 from .._step.scaler import unscale
 from .._step.sort import Lot, sort
-from .._step.step import Caller
 from .._step.step import step as step_lots
 from . import findings, options, tally, worthwhile
 from .originals import Code
@@ -36,12 +35,14 @@ FAMILIES = (
 """Each has the name of a class of torch.optim."""
 
 
-class Host(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Host:
     """A class that is patched."""
 
     family: Family
     code: Code  # of its own step, which comes first among the functions
-    stepping: Mapping[str, Any] = MappingProxyType({})  # what its first group must hold, or its step raises at once
+    # What its first group must hold, or its step raises at once.
+    stepping: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     state_like_weight: bool = True  # whether a 16-bit weight has 16-bit state
     closure_has_grad: bool = True  # whether its step enables gradients for the closure
     doubt: Callable[[Optimizer, "Host"], str | None] | None = None  # why its formula may not be ours
@@ -51,7 +52,6 @@ PATCHED: dict[type[Optimizer], Host] = {}
 
 _AS_HOST = {rounding: Options(rounding=rounding) for rounding in options.ROUNDINGS}
 _SIMPLE = frozenset((float, int, bool, str, type(None)))
-_name_of = "parameter {}".format
 
 
 def is_goptims(cls: type) -> bool:
@@ -75,35 +75,31 @@ def counts_itself(step: Callable[..., Any]) -> bool:
     return any(host.code.functions[0] is original for host in PATCHED.values())
 
 
-def obstacle(optimizer: Optimizer, base: type[Optimizer]) -> str | None:
+def obstacle(optimizer: Optimizer, host: Host, subject: findings.Subject) -> str | None:
     """Why the optimizer's next step is its own, whatever its gradients and its state are."""
-    host = PATCHED[base]
     return (
-        _device(optimizer)  # first, since a step on a GPU is often bound by Python, and must not start Go
+        _device(optimizer, subject)  # first, since a step on a GPU is often bound by Python, and must not start Go
         or worthwhile.obstacle(optimizer, host.family)
         or host.code.obstacle(optimizer)
         or mode_of_the_program()
         or _odd_optimizer(optimizer, host)
         or loader.obstacle()
-        or _doubt(optimizer, host)
+        or _doubt(optimizer, host, subject)
     )
 
 
-def _doubt(optimizer: Optimizer, host: Host) -> str | None:
-    if host.doubt is None:
-        return None
-    reason = host.doubt(optimizer, host)
-    findings.subject_of(optimizer).has_our_formula = reason is None
+def _doubt(optimizer: Optimizer, host: Host, subject: findings.Subject) -> str | None:
+    reason = host.doubt and host.doubt(optimizer, host)
+    subject.has_our_formula = reason is None
     return reason
 
 
-def _device(optimizer: Optimizer) -> str | None:
+def _device(optimizer: Optimizer, subject: findings.Subject) -> str | None:
     """That includes mps, since Metal has not run on a Mac yet."""
-    was_on_kernels = findings.subject_of(optimizer).kernels
     for group in optimizer.param_groups:
         if type(group["params"]) not in (list, tuple):
             return f"a group's params are a {type(group['params']).__name__}, not a list"
-        for param in () if was_on_kernels else group["params"]:  # if one has moved since, the sort finds it
+        for param in () if subject.kernels else group["params"]:  # if one has moved since, the sort finds it
             if not param.is_cpu and may_step(param):
                 return f"the weight is on {param.device.type}"
     return None
@@ -163,29 +159,10 @@ def _has_wide_slots(rule: Rule) -> bool:
     return any(slot.wide for slot in rule.slots)
 
 
-def as_read(group: Group, host: Host) -> Group:
-    """Without the keys that the host's step ignores, to which our rule might give a meaning."""
-    keys = host.code.strings
-    return group if keys.issuperset(group) else {key: value for key, value in group.items() if key in keys}
-
-
-class _HostsGroups(Groups):
-    host: Host
-
-    def settings(self, group: Group) -> Settings:
-        return super().settings(as_read(group, self.host))
-
-
-def groups(optimizer: Optimizer, base: type[Optimizer]) -> Groups:
-    """The tally's count of steps keys the noise, so that the state needs none."""
-    return _groups(optimizer, PATCHED[base], findings.subject_of(optimizer).steps + 1)
-
-
-def _groups(optimizer: Optimizer, host: Host, iteration: int) -> Groups:
+def groups(optimizer: Optimizer, host: Host, iteration: int = 1) -> Groups:
+    """The tally's count of steps is the `iteration` that keys the noise, so that the state needs none."""
     chosen = _AS_HOST[options.rounding()]
-    made = _HostsGroups(optimizer, host.family, chosen, iteration, host.state_like_weight, guest=True)
-    made.host = host
-    return made
+    return Groups(optimizer, host.family, chosen, iteration, host.state_like_weight, host.code.strings)
 
 
 def step(optimizer: Optimizer, host: Host, iteration: int) -> str | None:
@@ -195,19 +172,17 @@ def step(optimizer: Optimizer, host: Host, iteration: int) -> str | None:
         found_inf, loss_scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
         if (found_inf is not None or loss_scale is not None) and (reason := _scaling(optimizer, found_inf, loss_scale)):
             return reason
-    read = _groups(optimizer, host, iteration)
+    read = groups(optimizer, host, iteration)
     lots = sort(read.runs(read.everything()))
     if left := left_to_torch(lots):
         return left[1]
-    commits = []
-    for group in optimizer.param_groups if host.family.progress_keys else ():
-        if refusal := read.settings(group).bad_number():
-            return refusal.reason
-        commits.append(Commit(group, host.family.progress(group)))
+    if isinstance(commits := read.progress(), Refusal):
+        return commits.reason
     call = read.call(1.0 if loss_scale is None else 1 / float(loss_scale))
-    outcome = step_lots(lots, Caller(optimizer.state, _name_of, commits), call)
+    call.commits = commits
+    outcome = step_lots(lots, call)
     if isinstance(outcome, Refusal):
-        return str(outcome.raised(_name_of))
+        return str(outcome.raised(call.name_of))
     if outcome is not None and not math.isfinite(outcome.value):
         return "the gradients' norm was not finite"
     if loss_scale is not None:

@@ -21,17 +21,16 @@ def innermost_step(original: Step) -> Step:
         if is_under_dynamo():
             tally.warn_if_rounding_is_idle(self)
             return original(self, closure)
-        base = _base(self, original)
-        if base is None:
+        host, loss = _host(self, original), None
+        if host is None:
             return original(self, closure)
-        host, loss = guests.PATCHED[base], None
         if host.stepping and any(self.param_groups[0].get(key) != value for key, value in host.stepping.items()):
             return original(self, closure)
         if closure is not None:
             with torch.set_grad_enabled(host.closure_has_grad):
                 loss = closure()
         started = tally.begin_step(self)
-        if reason := guests.obstacle(self, base) or guests.step(self, host, started.subject.steps + 1):
+        if reason := guests.obstacle(self, host, started.subject) or guests.step(self, host, started.subject.steps + 1):
             started.subject.kernels = ""
             original(self)
             tally.end_step(started, reason=reason)
@@ -58,14 +57,14 @@ def with_shortcut(hooked: Step) -> Step:
 
 def _steps_unobserved(optimizer: Optimizer, original: Step) -> bool:
     """False means that nothing has changed."""
-    base = _base(optimizer, original)
-    if base is None or is_observed(optimizer):
+    host = _host(optimizer, original)
+    if host is None or is_observed(optimizer):
         return False
     subject = findings.subject_of(optimizer)
     if not (kernels := subject.kernels):
         return _steps_alone(optimizer, original, worthwhile.standing_reason(subject))
     started = tally.begin_step(optimizer)
-    if guests.obstacle(optimizer, base) or guests.step(optimizer, guests.PATCHED[base], started.subject.steps + 1):
+    if guests.obstacle(optimizer, host, subject) or guests.step(optimizer, host, subject.steps + 1):
         return False
     tally.end_step(started, kernels)
     return True
@@ -82,10 +81,11 @@ def _steps_alone(optimizer: Optimizer, original: Step, reason: str) -> bool:
     return True
 
 
-def _base(optimizer: Optimizer, original: Step) -> type[Optimizer] | None:
+def _host(optimizer: Optimizer, original: Step) -> guests.Host | None:
     """None also if it has borrowed the step of another class than its own."""
     base = guests.patched_class(optimizer)
-    return base if base is not None and guests.PATCHED[base].code.functions[0] is original else None
+    host = None if base is None else guests.PATCHED[base]
+    return host if host is not None and host.code.functions[0] is original else None
 
 
 def _kernels_of(optimizer: Optimizer, subject: findings.Subject) -> str:

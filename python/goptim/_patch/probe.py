@@ -15,6 +15,7 @@ from .._runtime import signals
 from .._runtime.rules import COUNTER
 from .._runtime.torch_dispatch import WithoutRandomDraws
 from .._state.settings import Group
+from .._step.groups import as_read
 from . import findings, guests
 from .guests import Host
 
@@ -44,12 +45,12 @@ def doubt(optimizer: Optimizer, host: Host) -> str | None:
         return "its step draws random numbers"
     verdicts = _verdicts.setdefault(findings.subject_of(optimizer), _Verdicts())
     attributes = {name: value for name, value in vars(optimizer).items() if name in host.code.names}
-    shared = _outline(attributes, _CONTENTS), _outline(guests.as_read(optimizer.defaults, host), ())
+    shared = _outline(attributes, _CONTENTS), _outline(as_read(optimizer.defaults, host.code.strings), ())
     moving = {"params", *host.family.progress_keys, *host.stepping}
     rounds = verdicts.rounds + 1
     for group in optimizer.param_groups:
         dtypes = frozenset(param.dtype for param in group["params"] if guests.may_step(param))
-        options = shared, dtypes, _outline(guests.as_read(group, host), moving)
+        options = shared, dtypes, _outline(as_read(group, host.code.strings), moving)
         if options not in verdicts:
             if rounds > _MOST_ROUNDS:
                 return "its options keep changing, and each change needs a probe"
@@ -117,7 +118,7 @@ def _twin(optimizer: Optimizer, host: Host, group: Group, weights: list[Tensor])
     """An optimizer of the host's class that has one group with these options, and has taken no step."""
     assert host.code.cls is not None
     progress = host.family.progress_keys
-    options = {key: value for key, value in guests.as_read(group, host).items() if key not in ("params", *progress)}
+    options = as_read(group, host.code.strings - {"params", *progress})
     options |= {key: optimizer.defaults[key] for key in progress if key in optimizer.defaults}
     params = [weight.clone().requires_grad_() for weight in weights]
     twin: Optimizer = object.__new__(host.code.cls)

@@ -7,6 +7,7 @@
 Name either the kernel that did the work, or the reason why the original code did.
 """
 
+import dataclasses
 import functools
 import os
 import threading
@@ -37,7 +38,8 @@ class Entry(NamedTuple):
     reason: str  # otherwise, why nothing did
 
 
-class Started(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Started:
     optimizer: Optimizer
     subject: findings.Subject
     weights: list[samples.Weights] | None  # if this step is sampled
@@ -109,8 +111,8 @@ def begin_step(optimizer: Optimizer, *, may_sample: bool = True) -> Started:
 
 def end_step(started: Started, kernel: str = "", reason: str = "", less: float = 0) -> None:
     """`less` is the time that went to a closure."""
-    optimizer, subject, weights, start = started
-    record(subject.name, kernel, reason, start + less)
+    optimizer, subject, weights = started.optimizer, started.subject, started.weights
+    record(subject.name, kernel, reason, started.time + less)
     thread.steps += 1
     if reason == OVERFLOW:
         return

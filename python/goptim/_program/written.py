@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
 import numbers
@@ -40,10 +41,6 @@ class Written(Family):
 
     option_keys = NAMES - {"bias_correction"}
     pairs = ()
-
-    @property
-    def sparse_error(self) -> str:  # type: ignore[override]
-        return f"{self.name} does not support sparse gradients"
 
     @property
     def progress_keys(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -164,7 +161,7 @@ class _Recordings:
 
     def runs(self, rows: list[Row]) -> list[Run]:
         first = self._for(rows[0])
-        runs = self._by_facts(rows) if self._asked else [Run(first, rows)]
+        runs = self._by_facts(rows) if self._asked else [(first, rows)]
         for name in self._missed:
             if any(hasattr(row.weight, name) for row in rows):
                 raise cannot_tell_apart(f"{self._family.name}.update", f"reads a parameter's attribute {name!r}")
@@ -174,9 +171,9 @@ class _Recordings:
         runs: list[Run] = []
         for row in rows:
             settings = self._for(row)
-            if not runs or runs[-1].settings is not settings:
-                runs.append(Run(settings, []))
-            runs[-1].rows.append(row)
+            if not runs or runs[-1][0] is not settings:
+                runs.append((settings, []))
+            runs[-1][1].append(row)
         return runs
 
     def _for(self, row: Row) -> Settings:
@@ -210,12 +207,12 @@ class _Recordings:
                 tape.add(codes.STORE, value.index, number=tensor)
         program = Program(tape.instructions, tape.sums, "shape" in tape.asked, tape.obstacle)
         if not (tape.sums or tape.obstacle):
-            return settings._replace(program=program)
+            return dataclasses.replace(settings, program=program)
         for option in ("lazy", "offload"):
             if getattr(settings.options, option):
                 cause = tape.obstacle or f"{tape.name} takes a sum over the tensor"
                 raise ValueError(f"{option}=True steps a tensor in parts, so it cannot work here: {cause}")
-        return settings._replace(program=program, rule=rules.needing_wholes(settings.rule))
+        return dataclasses.replace(settings, program=program, rule=rules.needing_wholes(settings.rule))
 
 
 def _shape(row: Row) -> torch.Size:

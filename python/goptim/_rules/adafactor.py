@@ -1,5 +1,6 @@
 """Adafactor, as torch has it."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -15,7 +16,6 @@ from .._state.settings import Family, Run, Settings, TorchBatch
 class Adafactor(Family):
     name = "Adafactor"
     lacks = ("bias_correction", "offload", "lazy")
-    sparse_error = "Adafactor does not support sparse gradients"
     pairs = (("eps", "eps1", "eps2"),)
     examples: tuple[dict[str, Any], ...] = (
         {"eps": (1e-6, 1e-3)},
@@ -27,12 +27,13 @@ class Adafactor(Family):
         eps1, eps2 = group["eps"]
         if eps1 is None:
             group = {**group, "eps": (torch.finfo(param.dtype).eps if param.is_floating_point() else 0.0, eps2)}
-        return settings._replace(rule=RULES["adafactor" if param.dim() > 1 else "adafactor_vector"], group=group)
+        rule = RULES["adafactor" if param.dim() > 1 else "adafactor_vector"]
+        return dataclasses.replace(settings, rule=rule, group=group)
 
     def split(self, settings: Settings, rows: list[Row]) -> list[Run]:
-        kinds = itertools.groupby(rows, lambda row: (row.weight.dim() > 1, row.weight.dtype))
-        runs = (list(members) for _, members in kinds)
-        return [Run(self.for_param(settings, alike[0].weight), alike) for alike in runs]
+        kinds = [(kind, list(run)) for kind, run in itertools.groupby(rows, _kind)]
+        by_kind = {kind: self.for_param(settings, alike[0].weight) for kind, alike in dict(kinds).items()}
+        return [(by_kind[kind], alike) for kind, alike in kinds]
 
     def refusal(self, param: Tensor) -> str | None:
         return "Adafactor does not support complex parameters" if param.is_complex() else None
@@ -43,3 +44,7 @@ class Adafactor(Family):
         eps1, eps2 = batch.group["eps"]
         keywords = batch.keywords("lr", "beta2_decay", "d", "weight_decay") | {"eps1": eps1, "eps2": eps2}
         torch_adafactor(batch.params, batch.grads, *columns, **keywords)  # type: ignore[arg-type]
+
+
+def _kind(row: Row) -> tuple[bool, torch.dtype]:
+    return row.weight.dim() > 1, row.weight.dtype

@@ -8,7 +8,6 @@ from .._state.settings import Family, Group, TorchBatch
 
 class Lion(Family):
     name = "Lion"
-    sparse_error = "Lion does not support sparse gradients"
     complex_as_reals = False  # the sign of a complex number is its direction
     examples = ({}, {"weight_decay": 0.01, "decoupled_weight_decay": True})
 

@@ -19,7 +19,6 @@ _MOST_ITERATIONS = 100
 class Muon(Family):
     name = "Muon"
     lacks = ("bias_correction", "offload", "lazy")
-    sparse_error = "Muon does not support sparse gradients"
     examples = ({}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"})
 
     def bad_value(self, group: Mapping[str, Any]) -> str | None:

@@ -36,7 +36,6 @@ def _next_iteration(group: Mapping[str, Any]) -> tuple[Progress, float]:
 class AdamWScheduleFree(Family):
     name = "AdamWScheduleFree"
     lacks = ("bias_correction", "lazy")
-    sparse_error = "AdamWScheduleFree does not support sparse gradients"
     examples = ({}, {"weight_decay": 0.125, "warmup_steps": 3, "r": 0.5, "weight_lr_power": 1.5})
     progress_keys = Progress._fields
 
@@ -78,7 +77,7 @@ class Switch(Family):
         moved = {key: state[key] for key in ("z", COMPENSATION) if key in state}
         if not settings.offloads(param):
             moved["z"] = moved["z"].to(param.device)  # the model may have moved since its last step
-        return Run(settings, [Row(position, param, param.detach(), moved)])
+        return settings, [Row(position, param, param.detach(), moved)]
 
     def torch_step(self, batch: TorchBatch) -> None:
         for weight, z in zip(batch.params, batch.state["z"], strict=True):

@@ -54,7 +54,6 @@ class AdamW(Adam):
 class Adamax(Family):
     name = "Adamax"
     lacks: tuple[str, ...] = ()
-    sparse_error = "Adamax does not support sparse gradients"
 
     def values(self, group: Mapping[str, Any]) -> dict[str, Any]:
         # Only the C ABI decouples its decay. A group may have the key from another optimizer's checkpoint.
@@ -68,7 +67,6 @@ class Adamax(Family):
 
 class NAdam(Family):
     name = "NAdam"
-    sparse_error = "NAdam does not support sparse gradients"
     examples = (
         {},
         {"weight_decay": 0.125, "momentum_decay": 0.5, "maximize": True},
@@ -82,7 +80,6 @@ class NAdam(Family):
 
 class RAdam(Family):
     name = "RAdam"
-    sparse_error = "RAdam does not support sparse gradients"
     examples = ({}, {"weight_decay": 0.125, "maximize": True}, {"weight_decay": 0.125, "decoupled_weight_decay": True})
 
     def torch_step(self, batch: TorchBatch) -> None:
@@ -93,7 +90,6 @@ class RAdam(Family):
 class Adadelta(Family):
     name = "Adadelta"
     lacks = ("bias_correction", "lazy")
-    sparse_error = "Adadelta does not support sparse gradients"
     examples = ({}, {"rho": 0.5, "weight_decay": 0.125, "maximize": True})
 
     def torch_step(self, batch: TorchBatch) -> None:
@@ -119,7 +115,6 @@ class Adagrad(Family):
 class ASGD(Family):
     name = "ASGD"
     lacks = ("bias_correction", "lazy")
-    sparse_error = "ASGD does not support sparse gradients"
     examples = ({}, {"t0": 1, "lambd": 0.25, "weight_decay": 0.125, "maximize": True})
 
     def torch_step(self, batch: TorchBatch) -> None:
@@ -130,7 +125,6 @@ class ASGD(Family):
 
 class RMSprop(Family):
     name = "RMSprop"
-    sparse_error = "RMSprop does not support sparse gradients"
     examples = (
         {},
         {"momentum": 0.75, "weight_decay": 0.125},
@@ -158,7 +152,6 @@ class RMSprop(Family):
 class Rprop(Family):
     name = "Rprop"
     lacks = ("bias_correction", "lazy")
-    sparse_error = "Rprop does not support sparse gradients"
     pairs = (("etas", "eta_minus", "eta_plus"), ("step_sizes", "step_size_min", "step_size_max"))
     examples = ({}, {"etas": (0.25, 1.5), "step_sizes": (0.002, 0.02), "maximize": True})
 

@@ -1,5 +1,6 @@
 """Adafactor, as the transformers package has it."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +33,7 @@ class TransformersAdafactor(Adafactor):
         return values
 
     def for_param(self, settings: Settings, param: Tensor) -> Settings:
-        return settings if param.dim() > 1 else settings._replace(rule=_rule(settings.group, factored=False))
+        return dataclasses.replace(settings, rule=_rule(settings.group, factored=param.dim() > 1))
 
     def torch_step(self, batch: TorchBatch) -> None:
         group = batch.group

@@ -1,14 +1,14 @@
 """The calls of the native library."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .errors import TensorError as TensorError
 from .errors import refusal
-from .loader import Runtime, loaded, runtime
+from .loader import Runtime, loaded, module, runtime
 from .torch_private import increment_versions
 
 DTYPE_CODES = {
@@ -25,6 +25,7 @@ ROUNDINGS = ("nearest", "stochastic", "compensated", "cast", "unbiased")  # in t
 CPU, METAL = 0, 1  # goptim_device
 FRESH, HOLD = 1, 2  # the flags of goptim_update
 
+Context = TypeVar("Context")
 Operand = Tensor | tuple[Any, ...]
 """A plain CPU tensor, or what `describe` makes of a tensor."""
 
@@ -146,19 +147,21 @@ def _threads(library: Runtime) -> tuple[int, int]:
 def collect(params: Sequence[Tensor], states: Mapping[Tensor, Any], first: int) -> list[Row]:
     """A row for each parameter that has a gradient, with positions that count from `first`."""
     if type(params) is list and isinstance(states, dict):
-        rows: list[Row] = loaded().native.collect(params, states, first, _BLANK_ROW)  # a cast would cost more
+        rows: list[Row] = module().collect(params, states, first, _BLANK_ROW)  # a cast would cost more
         return rows
     rows = [Row(position, param, param.grad, states.get(param)) for position, param in enumerate(params, first)]
     return [row for row in rows if row.grad is not None]
 
 
-def sort(rows: list[Row], expected: Expected, describe: Callable[[Row], Row | None]) -> list[tuple[int, int, Row]]:
-    """The index, the kind and the plain form of each row that the CPU's kernels cannot take as it stands.
+def sort(
+    rows: list[Row], expected: Expected, describe: Callable[[Row, Context], Row | None], context: Context
+) -> list[tuple[int, list[Row]]] | None:
+    """The rows' plain forms in order, cut wherever their kind changes. None if all are ready here as they stand.
 
     `describe` is asked for the plain form of an odd row, such as the shards of its DTensors.
     """
-    others: list[tuple[int, int, Row]] = loaded().native.sort(rows, expected, describe)
-    return others
+    spans: list[tuple[int, list[Row]]] | None = module().sort(rows, expected, describe, context)
+    return spans
 
 
 def are_plain(tensors: list[Tensor]) -> bool:
@@ -170,8 +173,7 @@ def step(
     sections: list[Section],
     grad_scale: float = 1.0,
     seed: int = 0,
-    *,
-    max_norm: float = 0.0,
+    max_norm: float | None = None,
     commits: Sequence[Commit] = (),
     written: Sequence[Tensor] = (),
 ) -> Norm | Refusal | None:
@@ -181,11 +183,11 @@ def step(
     in between, and so no signal handler does.
     """
     library = runtime()
-    call = (grad_scale, seed, max_norm, False)
+    call = (grad_scale, seed, max_norm or 0.0, False)
     answer = library.native.apply(sections, call, _threads(library), commits, written, increment_versions)
     if answer is None:
         return None
-    return Norm(*answer) if len(answer) == len(Norm._fields) else _refusal(sections, *answer)
+    return Norm(*answer) if type(answer[0]) is float else _refusal(sections, *answer)
 
 
 def step_or_raise(sections: list[Section], grad_scale: float = 1.0, seed: int = 0) -> None:

@@ -77,6 +77,11 @@ def loaded() -> Runtime:
     return library
 
 
+def module() -> ModuleType:
+    """For its functions that do not enter Go, and so still work after a fork."""
+    return (_current or loaded()).native
+
+
 def _start() -> Runtime | _Failure:
     global _current
     pid = os.getpid()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import programs_gen
@@ -85,6 +85,14 @@ class Rule:
     def element_wise(self) -> bool:
         """If not, it needs whole tensors, and its kernels need them on the CPU."""
         return not (self.partial or self.reduces)
+
+    def listed(self, given: Mapping[str, Any]) -> list[Any]:
+        """The hyperparameters in the library's order. A flag that is absent is off."""
+        return [bool(given.get(name)) if is_flag else given[name] for name, is_flag in self._value_names]
+
+    @functools.cached_property
+    def _value_names(self) -> list[tuple[str, bool]]:
+        return [(value.name, value.flag) for value in self.values]
 
 
 REPORT_FIELDS = tuple((f"\0report {index}", _FIRST_SCALAR_FIELD + index) for index in range(programs_gen.MAX_REPORTS))

@@ -182,6 +182,25 @@ def shard_of(tensor: "DTensor") -> Tensor:
     return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
 
 
+def is_partial(tensor: "DTensor") -> bool:
+    """Whether its shards are terms of a sum."""
+    for placement in tensor._spec.placements:  # noqa: SIM110 (a generator would take as long as the rest)
+        if placement.is_partial():
+            return True
+    return False
+
+
+def shard_like(tensor: Any, model: "DTensor") -> Tensor | None:
+    """The tensor's shard, if that holds the same elements of a whole as the model's does."""
+    if type(tensor) is not type(model) and not isinstance(tensor, sys.modules["torch.distributed.tensor"].DTensor):
+        return None
+    spec, wanted = tensor._spec, model._spec
+    if spec.placements != wanted.placements or not (spec.mesh is wanted.mesh or spec.mesh == wanted.mesh):
+        return None
+    shard = tensor._local_tensor
+    return shard if type(shard) is Tensor else shard_of(tensor)
+
+
 def with_shard(model: "DTensor", shard: Tensor, whole: Tensor) -> Tensor:
     """A DTensor with the model's placements. `from_local` would move a shard that is offloaded to the mesh's device."""
     from torch.distributed.tensor._dtensor_spec import TensorMeta

@@ -1,5 +1,6 @@
 """A rule's description, and a parameter group as one step reads it."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Mapping
@@ -70,9 +71,8 @@ class Family:
     option_keys = NAMES
     """The keys of a group that mean goptim's options. A rule may give one of those names a meaning of its own."""
 
-    sparse_error = ""
     dense_error = ""
-    """Torch's words for a gradient that it refuses. Most classes refuse no dense one."""
+    """Torch's words for a dense gradient, if it refuses one."""
 
     counter_is_int = False
     """Whether the state's `step` is a Python int rather than a tensor."""
@@ -91,6 +91,11 @@ class Family:
 
     clips_to_the_limit = False
     """Whether clipping divides by the norm itself. Torch's adds a little to it first."""
+
+    @functools.cached_property
+    def sparse_error(self) -> str:
+        """Torch's words for a sparse gradient that it refuses."""
+        return f"{self.name} does not support sparse gradients"
 
     def options(self, optimizer: torch.optim.Optimizer, options: Options) -> Options:
         """For a class whose own arguments mean some of goptim's options."""
@@ -141,7 +146,7 @@ class Family:
 
     def split(self, settings: "Settings", rows: list[Row]) -> list["Run"]:
         """A group's rows, in order, in runs that share their settings."""
-        return [Run(settings, rows)]
+        return [(settings, rows)]
 
     def refusal(self, param: Tensor) -> str | None:
         """Why it cannot step this weight at all."""
@@ -160,7 +165,10 @@ class Family:
         raise NotImplementedError
 
 
-class Settings(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Settings:
+    """Every step makes one for each group. A NamedTuple would be slower to make and to read."""
+
     family: Family
     rule: Rule
     group: Mapping[str, Any]  # torch's hyperparameters, any of which may be a tensor
@@ -177,13 +185,10 @@ class Settings(NamedTuple):
         return values
 
     def section(self, rows: list[Row]) -> library.Section:
-        values = self._listed_values() if self.program is None else self.program.encoded(self.rule)
+        rule = self.rule
+        values = rule.listed(self.values()) if self.program is None else self.program.encoded(rule)
         code = (_GUEST_ROUNDINGS if self.guest else _ROUNDINGS)[self.options.rounding]
-        return library.Section(self.rule.code, code, values, self.fields(), rows, self.iteration)
-
-    def _listed_values(self) -> list[Any]:
-        given = self.values()
-        return [bool(given.get(value.name)) if value.flag else given[value.name] for value in self.rule.values]
+        return library.Section(rule.code, code, values, self.fields(), rows, self.iteration)
 
     def fields(self) -> tuple[tuple[str, int], ...]:
         """The keys of the state that the kernels read, each with its place."""
@@ -223,11 +228,8 @@ class Settings(NamedTuple):
         return "capturable=True" if self.group.get("capturable") else None
 
 
-class Run(NamedTuple):
-    """Parameters that share their settings, each with its gradient and its state as they stand."""
-
-    settings: Settings
-    rows: list[Row]
+Run = tuple[Settings, list[Row]]
+"""Parameters that share their settings, each with its gradient and its state as they stand."""
 
 
 def group_options(family: Family, rule: Rule, options: Options, group: Group) -> Options:

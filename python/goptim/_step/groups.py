@@ -1,23 +1,23 @@
 """Reads an optimizer's parameter groups for a step, whether its class is ours or not."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._runtime import library
-from .._runtime.library import Commit, Row
+from .._runtime.library import Commit, Refusal, Row
 from .._state.options import Options
 from .._state.settings import Family, Group, Run, Settings, group_options
-from .scaler import Scaler
 from .stepper import Call
 
 Selection = Sequence[tuple[Group, int, Sequence[Tensor]]]
 """Runs of parameters, each with its group and the position of its first parameter in the optimizer."""
 
 
-class Groups(NamedTuple):
+@dataclass(slots=True)
+class Groups:
     """It is made for one use, since an optimizer may swap its groups, its state or its options at any time."""
 
     optimizer: torch.optim.Optimizer
@@ -25,22 +25,24 @@ class Groups(NamedTuple):
     options: Options
     iteration: int = 1
     moments_like_weight: bool = False
-    guest: bool = False  # the class is not ours, so no key of a group is an option of ours
+    hosts_keys: set[str] | None = None  # if the class is not ours: the keys of a group that its own step reads
 
     def settings(self, group: Group) -> Settings:
-        optimizer, family, options, iteration, moments_like_weight, guest = self
-        family = family.of_group(group)
-        group = family.hyperparameters(optimizer, group)
+        guest = self.hosts_keys is not None
+        if self.hosts_keys is not None and not self.hosts_keys.issuperset(group):
+            group = as_read(group, self.hosts_keys)
+        family = self.family.of_group(group)
+        group = family.hyperparameters(self.optimizer, group)
         if family.progress_keys:
             group = dict(group)  # the step moves the group on before its last write
         rule = family.rule(group)
-        if not guest:
-            options = group_options(family, rule, options, group)
-        return Settings(family, rule, group, options, iteration, moments_like_weight, guest)
+        options = self.options if guest else group_options(family, rule, self.options, group)
+        return Settings(family, rule, group, options, self.iteration, self.moments_like_weight, guest)
 
-    def call(self, grad_scale: float = 1.0, scaler: Scaler | None = None) -> Call:
-        options = self.family.options(self.optimizer, self.options)
-        return Call(grad_scale, options.seed, options.max_grad_norm, scaler, self.family.clips_to_the_limit)
+    def call(self, grad_scale: float = 1.0) -> Call:
+        optimizer, family = self.optimizer, self.family
+        options = family.options(optimizer, self.options)
+        return Call(grad_scale, options.seed, options.max_grad_norm, family.clips_to_the_limit, optimizer.state)
 
     def everything(self) -> Selection:
         selection, position = [], 0
@@ -75,17 +77,22 @@ class Groups(NamedTuple):
             for param in group["params"]:
                 yield param, settings.family.for_param(settings, param)
 
-    def progress(self) -> list[Commit]:
+    def progress(self) -> list[Commit] | Refusal:
         """How an iteration moves each group on."""
         commits = []
         for group in self.optimizer.param_groups if self.family.progress_keys else ():
             if refusal := self.settings(group).bad_number():
-                raise refusal.raised()
+                return refusal
             commits.append(Commit(group, self.family.progress(group)))
         return commits
 
     def name_of(self, position: int) -> str:
         return f"parameter {names(self.optimizer)[position]}"
+
+
+def as_read(group: Group, hosts_keys: set[str]) -> Group:
+    """Without the keys that another class's step ignores, to which our rule might give a meaning."""
+    return {key: value for key, value in group.items() if key in hosts_keys}
 
 
 def _foreseen(param: Tensor) -> Tensor:

@@ -46,7 +46,4 @@ class Kernels(Stepper):
         """Checks, sums squares and writes in one call, for a step that takes no other way."""
         if self._on_metal:
             metal.synchronize()
-        max_norm = call.max_norm or 0.0
-        return library.step(
-            self._sections, call.grad_scale, call.seed, max_norm=max_norm, commits=commits, written=written
-        )
+        return library.step(self._sections, call.grad_scale, call.seed, call.max_norm, commits, written)

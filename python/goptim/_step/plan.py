@@ -1,8 +1,8 @@
 """Prepares the sorted rows of a step, checks all of them, and then writes."""
 
+import dataclasses
 import math
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -34,24 +34,14 @@ _STEPPERS: dict[Way, Callable[[], Stepper]] = {
 }
 
 
-class Caller(NamedTuple):
-    """What a step needs from an optimizer, or from `functional`."""
-
-    states: MutableMapping[Tensor, State] | None  # where new state goes. None if the rows' state cannot be replaced
-    name_of: Callable[[int], str]  # the parameter at a position, for messages
-    commits: Sequence[Commit] = ()  # what else changes if the step is taken
-    on_torch_path: Callable[[int, str], None] | None = None  # told before any write: the first such parameter, and why
-    on_conform: Callable[[Tensor, Settings], None] | None = None  # told before a state may be made or converted
-
-
 class Plan:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, call: Call) -> None:
+        self._call = call
         self._steppers: dict[Way, Stepper] = {}
         self._checked: Settings | None = None  # the last whose numbers were checked
         # Each state as the step will leave it, and whether it is new. By identity, since a weight may be listed twice.
         self._states: dict[int, tuple[State, bool]] = {}
-        self._commits = list(caller.commits)
+        self._commits = list(call.commits)
         self._first_touch = FirstTouch()
         self._stateless: list[Tensor] = []
         self._wholes: list[Tensor] = []  # the weights of which a way sees only a view or a shard
@@ -66,8 +56,8 @@ class Plan:
         if way is Way.REFUSED:
             return sparse.worded(lot.route.reason, lot.rows[0].position, settings)
         if way not in self._steppers:
-            if way is Way.TORCH and self._caller.on_torch_path:
-                self._caller.on_torch_path(lot.rows[0].position, lot.route.reason)
+            if way is Way.TORCH and self._call.on_torch_path:
+                self._call.on_torch_path(lot.rows[0].position, lot.route.reason)
             self._steppers[way] = _STEPPERS[way]()
         if plain is None:
             with torch.set_grad_enabled(bool(settings.group.get("differentiable"))):
@@ -98,11 +88,11 @@ class Plan:
         return None
 
     def _conformed(self, row: Row, settings: Settings, way: Way) -> tuple[State, bool]:
-        stored, states = row.state, self._caller.states
+        stored, states = row.state, self._call.states
         identity = id(row.weight if stored is None else stored)
         if identity not in self._states:
-            if self._caller.on_conform:
-                self._caller.on_conform(row.weight, settings)
+            if self._call.on_conform:
+                self._call.on_conform(row.weight, settings)
             clear = self._first_touch.for_row() if way is Way.KERNEL else zeroed
             state = sparse.conformed(stored or {}, row.weight, row.grad, settings, clear)
             self._states[identity] = state, slots.is_new(stored or {}, settings)
@@ -120,10 +110,10 @@ class Plan:
             self._commits.append(Commit(row.state, self._states[id(row.state)][0]))
         return row._replace(state=sparse.counted(self._states[id(row.state)][0]))
 
-    def write(self, call: Call) -> Norm | Refusal | None:
+    def write(self) -> Norm | Refusal | None:
         self._first_touch.clear()
-        kernels = self._steppers.get(Way.KERNEL) if len(self._steppers) == 1 else None
-        clips_in_python = not call.suits_the_library() or (call.max_norm and any(map(is_dtensor, self._wholes)))
+        call, kernels = self._call, self._steppers.get(Way.KERNEL) if len(self._steppers) == 1 else None
+        clips_in_python = call.max_norm and (call.clips_to_the_limit or any(map(is_dtensor, self._wholes)))
         if isinstance(kernels, Kernels) and not clips_in_python:
             return kernels.whole_step(call, self._commits, self._wholes)
 
@@ -139,7 +129,7 @@ class Plan:
             norm = squares.norm(call.grad_scale)
             if not math.isfinite(norm.value):
                 return norm
-            call = call._replace(grad_scale=call.grad_scale * _clip_factor(norm.value, call.max_norm, call))
+            call = dataclasses.replace(call, grad_scale=call.grad_scale * _clip_factor(norm.value, call.max_norm, call))
         with signals.held():
             for stepper in steppers:
                 stepper.attempt(call)
@@ -153,7 +143,7 @@ class Plan:
         return norm
 
     def drop_empty_states(self) -> None:
-        states = self._caller.states
+        states = self._call.states
         for param in self._stateless:
             if states is not None and not states.get(param):
                 states.pop(param, None)

@@ -4,6 +4,7 @@ Each rank's kernels measure its shards, and the ranks exchange their totals, unt
 the program is then element-wise, and steps the shards as any other does.
 """
 
+import dataclasses
 import math
 from collections import defaultdict
 from typing import Any
@@ -44,7 +45,7 @@ def _program_of(work: Work) -> Program:
 
 
 def _section(work: Work, program: Program, row: Row) -> Section:
-    return work.settings._replace(program=program).section([row])
+    return dataclasses.replace(work.settings, program=program).section([row])
 
 
 class _Shard:

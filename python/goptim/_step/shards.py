@@ -11,7 +11,7 @@ from torch import Tensor
 from .._runtime.library import Row
 from .._runtime.rules import COMPENSATION
 from .._runtime.tensors import is_dtensor
-from .._runtime.torch_private import shard_of, sharding_of
+from .._runtime.torch_private import is_partial, shard_like, shard_of, sharding_of
 from .._state import formats
 from .._state.settings import Settings
 
@@ -28,23 +28,16 @@ def placed_like(param: Tensor, grad: Tensor) -> Tensor:
 def will_be_placed(param: Tensor, grad: Tensor) -> bool:
     if not (is_dtensor(param) and is_dtensor(grad)) or grad.device_mesh != param.device_mesh:
         return False
-    return grad.placements != param.placements and not any(placement.is_partial() for placement in param.placements)
+    return grad.placements != param.placements and not is_partial(param)
 
 
 def mismatch(param: Tensor, others: Iterable[Tensor]) -> str | None:
     """Why the tensors' shards do not hold the same elements of the whole."""
     if not is_dtensor(param):
         return "a DTensor stands beside a plain weight" if any(map(is_dtensor, others)) else None
-    ours = sharding_of(param)
-    for placement in ours.placements:
-        if placement.is_partial():
-            return "the weight is a Partial DTensor"
-    kind, wanted = type(param), (ours.mesh, ours.placements)
-    for tensor in others:
-        theirs = sharding_of(tensor) if isinstance(tensor, kind) or is_dtensor(tensor) else None
-        if theirs is not ours and (theirs is None or (theirs.mesh, theirs.placements) != wanted):
-            return "its tensors are not sharded alike"
-    return None
+    if is_partial(param):
+        return "the weight is a Partial DTensor"
+    return "its tensors are not sharded alike" if any(shard_like(one, param) is None for one in others) else None
 
 
 def gathered(tensor: Tensor) -> Tensor:
@@ -90,26 +83,23 @@ def _first_index(sharding: Any) -> int:
 
 def local_row(row: Row, settings: Settings) -> Row | None:
     """The row of this rank's shards, if all of a DTensor's tensors are sharded alike."""
-    position, param, grad, stored = row[:4]
-    rule, state = settings.rule, dict(stored or ())
+    rule, param, stored = settings.rule, row.weight, row.state or {}
     if rule.partial or rule.reduces or (settings.program and settings.program.knows_size and not param.is_cpu):
         return None  # on torch's path a program would take the shard's size for the weight's
     # It runs for every DTensor in every step, so it asks each tensor as little as it can.
-    sharding, shard, others, whole_size = sharding_of(param), shard_of(param), [grad], None
+    shard, grad, state, whole_size = shard_of(param), shard_like(row.grad, param), dict(stored), None
     narrow = shard.itemsize < _FLOAT32_SIZE
     for key in rule.slot_names:
-        if type(state.get(key)) is not type(param):
+        state[key] = held = shard_like(state.get(key), param)
+        if held is None:
             return None
-        others.append(state[key])
-        state[key] = shard_of(state[key])
-        narrow |= state[key].itemsize < _FLOAT32_SIZE
-    if stored and len(stored) > len(rule.keys):  # a format has added keys of its own
-        others += [stored[COMPENSATION]] if COMPENSATION in stored else []
-        state = formats.shards(stored, settings)
-    if mismatch(param, others):
+        narrow |= held.itemsize < _FLOAT32_SIZE
+    if grad is None or is_partial(param) or (COMPENSATION in stored and mismatch(param, [stored[COMPENSATION]])):
         return None
+    if len(stored) > len(rule.keys):  # a format has added keys of its own
+        state = formats.shards(stored, settings)
     if settings.options.state_dtype is not None:
         chosen = formats.chosen(settings)
         whole_size = chosen.smallest * chosen.takes(param)
-    first = _first_index(sharding) if narrow else 0  # looking it up takes longer than the rest, and only noise needs it
-    return Row(position, shard, shard_of(grad), state, first, 0, None, whole_size)
+    first = _first_index(sharding_of(param)) if narrow else 0  # only noise needs it
+    return Row(row.position, shard, grad, state, first, 0, None, whole_size)

@@ -4,9 +4,8 @@ The library tells the rows that are ready as they stand, and which of them are o
 one row of each kind, and for each odd row. Nothing is changed.
 """
 
-import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .._runtime import library
 from .._runtime.library import DESCRIBED, HERE, ODD, Row
@@ -21,7 +20,8 @@ from .route import Route, Way, Work, route
 _KERNEL = Route(Way.KERNEL)
 
 
-class Lot(NamedTuple):
+@dataclass(slots=True)
+class Lot:
     """Consecutive rows that take one way."""
 
     route: Route
@@ -42,9 +42,9 @@ def sort(runs: Iterable[Run]) -> list[Lot]:
         if unreadable or by_torch or settings.rule.partial:
             lots += _odd(settings, rows)
             continue
-        others = library.sort(rows, formats.expected(settings), functools.partial(_described, settings))
-        if others or settings.family.dense_error:
-            lots += _by_kind(settings, rows, others)
+        spans = library.sort(rows, formats.expected(settings), _described, settings)
+        if spans or settings.family.dense_error:
+            lots += _by_kind(settings, rows, spans or [(HERE, rows)])
         else:
             lots.append(Lot(_KERNEL, settings, rows, rows, HERE))
     return lots
@@ -55,7 +55,7 @@ def as_odd(lots: Iterable[Lot]) -> list[Lot]:
     return [odd for lot in lots for odd in _odd(lot.settings, lot.rows)]
 
 
-def _described(settings: Settings, row: Row) -> Row | None:
+def _described(row: Row, settings: Settings) -> Row | None:
     if is_dtensor(row.weight):
         return shards.local_row(row, settings)
     return sparse.split_row(row) if row.grad.is_sparse and settings.sparse() is Sparse.ROWS else None
@@ -65,14 +65,14 @@ def _odd(settings: Settings, rows: list[Row]) -> list[Lot]:
     return [Lot(route(Work.of(row, settings)), settings, [row], None) for row in rows]
 
 
-def _by_kind(settings: Settings, rows: list[Row], others: list[tuple[int, int, Row]]) -> list[Lot]:
+def _by_kind(settings: Settings, rows: list[Row], spans: list[tuple[int, list[Row]]]) -> list[Lot]:
     routes = {}
     if not settings.needs_torch():
         routes[HERE | DESCRIBED] = _KERNEL
         if not settings.family.dense_error:
             routes[HERE] = _KERNEL
     lots, start = [], 0
-    for kind, plain in _spans(rows, others):
+    for kind, plain in spans:
         given = rows[start : start + len(plain)]
         start += len(plain)
         if kind != ODD and kind not in routes:
@@ -82,22 +82,6 @@ def _by_kind(settings: Settings, rows: list[Row], others: list[tuple[int, int, R
         else:
             lots += _odd(settings, given)
     return lots
-
-
-def _spans(rows: list[Row], others: list[tuple[int, int, Row]]) -> list[tuple[int, list[Row]]]:
-    """The plain rows in order, cut wherever the kind changes."""
-    spans: list[tuple[int, list[Row]]] = []
-    done = 0
-    for index, kind, plain in others:
-        if index > done:
-            spans.append((HERE, rows[done:index]))
-        if not spans or spans[-1][0] != kind:
-            spans.append((kind, []))
-        spans[-1][1].append(plain)
-        done = index + 1
-    if done < len(rows):
-        spans.append((HERE, rows[done:]))
-    return spans
 
 
 def _needs_no_preparing(way: Way, plain: list[Row], settings: Settings) -> bool:

@@ -4,6 +4,8 @@ The rule's own kernel advances the state and writes a matrix. The family turns t
 kernel moves the weight along it, with the usual rounding.
 """
 
+import dataclasses
+
 import torch
 
 from .._runtime import library
@@ -37,6 +39,6 @@ def _step(work: Work, call: Call) -> None:
         direction, step_size = settings.family.direction(settings.group, matrix)
 
     kept = {key: state[key] for key in (COUNTER, COMPENSATION) if key in state}
-    descent = settings._replace(rule=RULES["descent"], group={**settings.group, "step_size": step_size})
+    descent = dataclasses.replace(settings, rule=RULES["descent"], group={**settings.group, "step_size": step_size})
     last = Row(work.position, row.weight, library.cpu_operand(direction), kept)
     library.step_or_raise([descent.section([last])], 1.0, call.seed)

@@ -9,51 +9,50 @@ from .._runtime.tensors import local
 from .._state import slots
 from .._state.settings import Run
 from . import sparse
-from .plan import Caller as Caller
 from .plan import Plan
 from .route import Way, Work, route
 from .sort import Lot, as_odd, sort
-from .stepper import Call as Call
+from .stepper import Call
 
 
-def step(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | None:
+def step(lots: Sequence[Lot], call: Call) -> Norm | Refusal | None:
     """Steps every row or none. With a `max_norm` it returns the norm, and steps nothing if that is not finite.
 
     Only a `Refusal` says that nothing was written. An exception, such as a signal handler's, may come at any time.
     """
     try:
-        # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
-        sections = [lot.settings.section(lot.rows) for lot in lots if _is_as_it_stands(lot)]
-        if sections and len(sections) == len(lots) and call.suits_the_library():
-            max_norm = call.max_norm or 0.0
-            outcome = library.step(sections, call.grad_scale, call.seed, max_norm=max_norm, commits=caller.commits)
-        else:
-            outcome = _by_plan(lots, caller, call)
+        outcome = _attempt(lots, call)
+        if not isinstance(outcome, Refusal):
+            return outcome
         # Only the library may read a counter, since it survives a fault. It refuses a full one, which preparing widens.
-        if isinstance(outcome, Refusal) and _is_of_full_counter(outcome, lots):
-            outcome = _by_plan(as_odd(lots), caller, call)
+        if _is_of_full_counter(outcome, lots):
+            outcome = _attempt(as_odd(lots), call)
     except MemoryFault as fault:
-        raise RuntimeError(f"{_owner(fault.address, lots, caller)}: {fault}. The step may be partly written") from None
+        raise RuntimeError(f"{_owner(fault.address, lots, call)}: {fault}. The step may be partly written") from None
     return _in_our_words(outcome, lots) if isinstance(outcome, Refusal) else outcome
 
 
-def _is_as_it_stands(lot: Lot) -> bool:
-    return lot.plain is lot.rows and not lot.settings.family.counter_is_int
-
-
-def _by_plan(lots: Sequence[Lot], caller: Caller, call: Call) -> Norm | Refusal | None:
-    plan = Plan(caller)
+def _attempt(lots: Sequence[Lot], call: Call) -> Norm | Refusal | None:
+    # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
+    sections = []
+    for lot in lots:
+        if lot.plain is not lot.rows or lot.settings.family.counter_is_int or call.clips_to_the_limit:
+            break
+        sections.append(lot.settings.section(lot.rows))
+    if sections and len(sections) == len(lots):
+        return library.step(sections, call.grad_scale, call.seed, call.max_norm, call.commits)
+    plan = Plan(call)
     try:
-        return next(filter(None, map(plan.add, lots)), None) or plan.write(call)
+        return next(filter(None, map(plan.add, lots)), None) or plan.write()
     finally:
         plan.drop_empty_states()
 
 
-def advance(runs: Iterable[Run], caller: Caller, call: Call) -> Norm | None:
+def advance(runs: Iterable[Run], call: Call) -> Norm | None:
     """Sorts and steps, and raises a refusal."""
-    outcome = step(sort(runs), caller, call)
+    outcome = step(sort(runs), call)
     if isinstance(outcome, Refusal):
-        raise outcome.raised(caller.name_of)
+        raise outcome.raised(call.name_of)
     return outcome
 
 
@@ -73,10 +72,10 @@ def _in_our_words(refusal: Refusal, lots: Sequence[Lot]) -> Refusal:
     return refusal
 
 
-def _owner(address: int, lots: Sequence[Lot], caller: Caller) -> str:
+def _owner(address: int, lots: Sequence[Lot], call: Call) -> str:
     for row in (row for lot in lots for row in lot.rows):
         if any(memory.holds(local(tensor), address) for tensor in (row.weight, row.grad, *(row.state or {}).values())):
-            return caller.name_of(row.position)
+            return call.name_of(row.position)
     return "goptim's step"
 
 

@@ -1,28 +1,34 @@
 """What every way of stepping offers: it is given rows, and then checks them, sums their squares, and writes."""
 
 import abc
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 
-from .._runtime.library import Refusal, Row
+from torch import Tensor
+
+from .._runtime.library import Commit, Refusal, Row
+from .._state.floats import State
+from .._state.settings import Settings
 from . import clip
 from .route import Work
 from .scaler import Scaler
 from .sort import Lot
 
 
-class Call(NamedTuple):
-    """What holds for all the rows of a step."""
+@dataclass(slots=True)
+class Call:
+    """What holds for all the rows of a step, and what it needs from an optimizer or from `functional`."""
 
     grad_scale: float = 1.0
     seed: int = 0
     max_norm: float | None = None
+    clips_to_the_limit: bool = False  # as `Family` says. The library clips only as torch does
+    states: MutableMapping[Tensor, State] | None = None  # where new state goes, if the rows' state can be replaced
+    commits: Sequence[Commit] = ()  # what else changes if the step is taken
     scaler: Scaler | None = None  # only if every row takes torch's fused kernel
-    clips_to_the_limit: bool = False  # as `Family` says
-
-    def suits_the_library(self) -> bool:
-        """Whether one native call could also clip, which it does only as torch does."""
-        return not (self.max_norm and self.clips_to_the_limit)
+    name_of: Callable[[int], str] = "parameter {}".format  # by position, for messages
+    on_torch_path: Callable[[int, str], None] | None = None  # told before any write: the first such parameter, and why
+    on_conform: Callable[[Tensor, Settings], None] | None = None  # told before a state may be made or converted
 
 
 class Stepper(abc.ABC):

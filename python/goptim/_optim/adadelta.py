@@ -49,8 +49,4 @@ class Adadelta(NativeOptimizer, torch.optim.Adadelta):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.Adadelta.__init__(self, params, lr, rho, eps, weight_decay, **flags)
+        self._construct(torch.optim.Adadelta, locals())

@@ -48,7 +48,4 @@ class Adafactor(NativeOptimizer, torch.optim.Adafactor):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        torch.optim.Adafactor.__init__(
-            self, params, lr, beta2_decay, eps, d, weight_decay, foreach=foreach, maximize=maximize
-        )
+        self._construct(torch.optim.Adafactor, locals())

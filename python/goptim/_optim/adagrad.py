@@ -52,11 +52,8 @@ class Adagrad(NativeOptimizer, torch.optim.Adagrad):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         # Torch's constructor would make each sum in its weight's dtype, so it checks the options with no weights.
-        numbers = (lr, lr_decay, weight_decay, initial_accumulator_value, eps)
-        torch.optim.Adagrad.__init__(self, [{"params": []}], *numbers, **flags)
+        self._construct(torch.optim.Adagrad, locals(), params=[{"params": []}])
         torch.optim.Optimizer.__init__(self, params, self.defaults)
         for param, settings in self._groups().each():
             self._warn_of_hazards(param, settings)

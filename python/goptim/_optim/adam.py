@@ -67,11 +67,7 @@ class AdamW(NativeOptimizer, torch.optim.AdamW):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
-        torch.optim.AdamW.__init__(
-            self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, maximize=maximize, **flags
-        )
+        self._construct(torch.optim.AdamW, locals(), betas=_float_betas(betas))
 
 
 class Adam(NativeOptimizer, torch.optim.Adam):
@@ -100,10 +96,7 @@ class Adam(NativeOptimizer, torch.optim.Adam):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
-        flags |= dict(maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
-        torch.optim.Adam.__init__(self, params, lr, _float_betas(betas), eps, weight_decay, amsgrad, **flags)
+        self._construct(torch.optim.Adam, locals(), betas=_float_betas(betas))
 
 
 class CPUAdam(Adam):

@@ -39,6 +39,4 @@ class Adamax(NativeOptimizer, torch.optim.Adamax):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags = dict(maximize=maximize, differentiable=differentiable, capturable=capturable)
-        torch.optim.Adamax.__init__(self, params, lr, betas, eps, weight_decay, foreach, **flags)
+        self._construct(torch.optim.Adamax, locals())

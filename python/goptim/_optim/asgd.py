@@ -48,8 +48,4 @@ class ASGD(NativeOptimizer, torch.optim.ASGD):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.ASGD.__init__(self, params, lr, lambd, alpha, t0, weight_decay, **flags)
+        self._construct(torch.optim.ASGD, locals())

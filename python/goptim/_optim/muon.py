@@ -49,7 +49,4 @@ class Muon(NativeOptimizer, torch.optim.Muon):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        torch.optim.Muon.__init__(
-            self, params, lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-        )
+        self._construct(torch.optim.Muon, locals())

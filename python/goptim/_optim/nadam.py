@@ -50,10 +50,4 @@ class NAdam(NativeOptimizer, torch.optim.NAdam):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.NAdam.__init__(
-            self, params, lr, betas, eps, weight_decay, momentum_decay, decoupled_weight_decay, **flags
-        )
+        self._construct(torch.optim.NAdam, locals())

@@ -37,6 +37,12 @@ class WithOptions(torch.optim.Optimizer):
         if is_ours(cls) and "__init__" in vars(cls) and hasattr(cls, "_family"):
             _spell_out_options(cls.__init__, cls._family)
 
+    def _construct(self, base: type[torch.optim.Optimizer], arguments: Mapping[str, Any], **changed: Any) -> None:
+        """Takes a constructor's `locals()`, which are goptim's `options` and the arguments of torch's class."""
+        self._set_options(arguments["options"])
+        torchs = {name: value for name, value in arguments.items() if name not in ("self", "options")}
+        base.__init__(self, **torchs | changed)
+
     def _set_options(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
             if name not in NAMES or name in self._family.lacks:

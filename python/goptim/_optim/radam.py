@@ -50,8 +50,4 @@ class RAdam(NativeOptimizer, torch.optim.RAdam):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.RAdam.__init__(self, params, lr, betas, eps, weight_decay, decoupled_weight_decay, **flags)
+        self._construct(torch.optim.RAdam, locals())

@@ -51,8 +51,4 @@ class RMSprop(NativeOptimizer, torch.optim.RMSprop):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.RMSprop.__init__(self, params, lr, alpha, eps, weight_decay, momentum, centered, **flags)
+        self._construct(torch.optim.RMSprop, locals())

@@ -51,8 +51,4 @@ class Rprop(NativeOptimizer, torch.optim.Rprop):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(
-            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable
-        )
-        torch.optim.Rprop.__init__(self, params, lr, etas, step_sizes, **flags)
+        self._construct(torch.optim.Rprop, locals())

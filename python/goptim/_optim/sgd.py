@@ -50,6 +50,4 @@ class SGD(NativeOptimizer, torch.optim.SGD):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        flags: dict[str, Any] = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
-        torch.optim.SGD.__init__(self, params, lr, momentum, dampening, weight_decay, nesterov, **flags)
+        self._construct(torch.optim.SGD, locals())

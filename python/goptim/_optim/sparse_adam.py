@@ -42,5 +42,4 @@ class SparseAdam(NativeOptimizer, torch.optim.SparseAdam):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        self._set_options(options)
-        torch.optim.SparseAdam.__init__(self, params, lr, betas, eps, maximize)
+        self._construct(torch.optim.SparseAdam, locals())

@@ -119,23 +119,17 @@ def route(work: Work) -> Route:
 def torch_reason(work: Work) -> str | None:
     """Why no kernel takes the parameter, or None if one does."""
     param, settings = work.param, work.settings
-    written = work.written()
-    tensors = written | {"the gradient": sparse.parts(work.grad)[1]}
-    sharded_alike = written if shards.will_be_placed(param, work.grad) else tensors
-    reason = settings.needs_torch() or settings.unrecorded() or shards.mismatch(param, sharded_alike.values())
+    tensors = work.written() | {"the gradient": sparse.parts(work.grad)[1]}
+    reason = settings.needs_torch() or settings.unrecorded() or _mismatch(work)
     if work.grad.is_sparse:
         reason = reason or sparse.torch_reason(param, work.grad, settings)
     if reason:
         return reason
     for name, tensor in tensors.items():
-        shard = local(tensor)
-        reason = unreadable(shard)
-        if reason:
+        if reason := unreadable(local(tensor)):
             return f"{name} {reason}"
-        if name in written and (shard.is_neg() or shard.is_conj()):
-            return f"{name} is a lazily negated or conjugated view"
-    if param.dtype.to_real() not in FLOAT_DTYPES:
-        return f"the weight is {param.dtype}"
+    if reason := _unwritable(work):
+        return reason
     if param.is_complex() and not settings.family.complex_as_reals:
         return "the weight is complex, and this rule does not step its two parts separately"
     if settings.program:
@@ -150,21 +144,27 @@ def torch_reason(work: Work) -> str | None:
 
 
 def _obstacle_to_offload(work: Work) -> str | None:
-    param, written = work.param, work.written()
-    sharded_alike = [*written.values(), *[work.grad] * (not shards.will_be_placed(param, work.grad))]
-    reason = work.settings.needs_torch() or shards.mismatch(param, sharded_alike)
-    if reason:
+    if reason := work.settings.needs_torch() or _mismatch(work):
         return reason
-    weight, grad = local(param), local(work.grad)
+    weight, grad = local(work.param), local(work.grad)
     for name, tensor in {"the weight": weight, "the gradient": grad}.items():
         if not ring.shared.link.reaches(tensor):
             return f"{name} is a {type(tensor).__name__} on {tensor.device}, not a plain tensor on the accelerator"
     if grad.device != weight.device:
         return f"the gradient is on {grad.device}, but the weight is on {weight.device}"
-    for name, tensor in written.items():
+    return _unwritable(work)
+
+
+def _mismatch(work: Work) -> str | None:
+    grads = [] if shards.will_be_placed(work.param, work.grad) else [work.grad]
+    return shards.mismatch(work.param, [*work.written().values(), *grads])
+
+
+def _unwritable(work: Work) -> str | None:
+    for name, tensor in work.written().items():
         if local(tensor).is_neg() or local(tensor).is_conj():
             return f"{name} is a lazily negated or conjugated view"
-    return None if param.dtype.to_real() in FLOAT_DTYPES else f"the weight is {param.dtype}"
+    return None if work.param.dtype.to_real() in FLOAT_DTYPES else f"the weight is {work.param.dtype}"
 
 
 def unreadable(tensor: Tensor) -> str | None:

@@ -176,7 +176,6 @@ def _is_direct(work: Work, grad_scale: float) -> bool:
         wide_enough
         and not work.is_noisy()
         and grad_scale == 1
-        and work.settings.options.bias_correction
         and (work.alike or not fused or is_dtensor(work.param))
         and all(tensor.dtype == dtype for tensor in (work.grad, *work.written().values()))
         and not _is_conjugated(work)
@@ -215,14 +214,9 @@ def _step_widened_together(works: list[Work], call: Call) -> None:
     slots = {slot: Column(columns[slot.name], dtype, None) for slot in settings.rule.slots}
     state = columns | {slot.name: column.wide for slot, column in slots.items()}
     scaled = grads.wide if call.grad_scale == 1 else list(foreach.mul(grads.wide, call.grad_scale))
-    if not settings.options.bias_correction:
-        state[COUNTER] = list(_endless_counters(columns[COUNTER][0], len(works)).unbind())
 
     _call_torch(first, weights.wide, scaled, state, scaler)
 
-    if not settings.options.bias_correction:
-        taken = 1 if scaler is None else [1 - scaler.found_inf.to(first.param.device).reshape(())] * len(works)
-        foreach.add_(columns[COUNTER], taken)
     if scaler is not None and scaler.grad_scale is not None:
         grads.write_back()  # the fused kernel has unscaled them
     weights.write_back(None, words)
@@ -232,10 +226,6 @@ def _step_widened_together(works: list[Work], call: Call) -> None:
 
 def _arithmetic(written: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(tensor.dtype == torch.float64 for tensor in written) else torch.float32
-
-
-def _endless_counters(counter: Tensor, *shape: int) -> Tensor:
-    return counter.new_full(shape, _ENDLESS_STEPS, dtype=torch.float32)
 
 
 def _step_gathered(work: Work, call: Call) -> None:
@@ -263,13 +253,9 @@ def _step_widened(work: Work, call: Call) -> None:
     grad = widen(as_real(materialised(work.grad))) * call.grad_scale
     key = noise.key(work, call.seed) if work.is_noisy() else None
     state = work.state | {slot.name: widen(tensor) for slot, tensor in stored.items()}
-    if not settings.options.bias_correction:
-        state[COUNTER] = _endless_counters(work.state[COUNTER])
 
     _call_torch(work, [weight], [grad], {key: [state[key]] for key in settings.rule.keys}, None)
 
-    if not settings.options.bias_correction:
-        work.state[COUNTER].add_(1)
     if weight is not stored_weight:
         _write_back(stored_weight, weight, None, grad, key)
     if work.param.is_conj():
@@ -304,6 +290,12 @@ def _call_torch(
         params = list(map(torch.view_as_complex, params))
         grads = [torch.view_as_complex(grad.contiguous()) for grad in grads]
         state = state | {key: list(map(torch.view_as_complex, state[key])) for key in first.settings.rule.slot_names}
+    counters = None if first.settings.options.bias_correction else state[COUNTER]
+    if counters:
+        state = state | {COUNTER: list(counters[0].new_full([len(params)], _ENDLESS_STEPS, dtype=torch.float32))}
     scaling = {} if scaler is None else scaler._asdict()
     batch = TorchBatch(group, params, grads, state, first.fresh, batched, fused and _is_fused(first), scaling)
     first.settings.family.torch_step(batch)
+    if counters:
+        taken = 1 if scaler is None else [1 - scaler.found_inf.to(first.param.device).reshape(())] * len(params)
+        foreach.add_(counters, taken)

@@ -38,8 +38,8 @@ def test_trainer_accumulates(tmp_path):
     assert left == [None] * 4 * 5
 
 
-def test_trainers_clipping_raises(tmp_path):
-    with pytest.raises(RuntimeError, match=f"{LATE_CLIPPING}.*max_grad_norm=0"), native(rows=4):
+def test_trainers_clipping_warns(tmp_path):
+    with pytest.warns(UserWarning, match="Trainer's max_grad_norm=1.0 clips nothing"), native(rows=4 * 5):
         trained(accumulating_trainer(tmp_path, in_backward, 1.0))
 
 

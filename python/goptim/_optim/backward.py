@@ -138,10 +138,10 @@ class BackwardSteps:
             )
         if not self._looked_for_clipping:
             self._looked_for_clipping = True
-            if limit := frameworks.lightnings_clipping():
+            if setting := frameworks.clipping_setting():
                 warnings.warn(
-                    f"step_in_backward frees each gradient as it steps, so Lightning's gradient_clip_val={limit} "
-                    "clips nothing: set it to 0, or do without step_in_backward",
+                    f"step_in_backward frees each gradient as it steps, so {setting} clips nothing and any gradient "
+                    "norm that is logged is wrong: set it to 0, or do without step_in_backward",
                     stacklevel=2,
                 )
 

@@ -62,11 +62,16 @@ def is_accumulating(*, prepared: bool) -> bool:
     return prepared or any(_callers("accelerate.accelerator", "backward"))
 
 
-def lightnings_clipping() -> float:
-    """The limit to which a running Lightning trainer clips gradients, or 0."""
-    modules = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
-    trainers = (frame.f_locals["self"] for module in modules for frame in _callers(module, "fit"))
-    return max([0, *(trainer.gradient_clip_val or 0 for trainer in trainers)])
+def clipping_setting() -> str | None:
+    """The setting, if any, with which the trainer that is running clips gradients."""
+    for frame in _callers("transformers.trainer", "train"):
+        if ((limit := frame.f_locals["self"].args.max_grad_norm) or 0) > 0:
+            return f"Trainer's max_grad_norm={limit}"
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        for frame in _callers(f"{package}.trainer.trainer", "fit"):
+            if ((limit := frame.f_locals["self"].gradient_clip_val) or 0) > 0:
+                return f"Lightning's gradient_clip_val={limit}"
+    return None
 
 
 def _callers(module: str, function: str) -> Iterator[FrameType]:

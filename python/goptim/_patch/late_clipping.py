@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -40,7 +41,7 @@ def _guarded(original: cells.Function, limit: str) -> cells.Function:
 
     @functools.wraps(original)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
-        if is_under_dynamo() or not clip.early_steppers:
+        if is_under_dynamo() or not clip.early_steppers or _is_trainers(sys._getframe(1)):
             return original(*arguments, **keywords)
         call = inspect.signature(original).bind(*arguments, **keywords)
         if {"parameters", limit} <= call.arguments.keys():
@@ -50,3 +51,8 @@ def _guarded(original: cells.Function, limit: str) -> cells.Function:
         return original(*call.args, **call.kwargs)
 
     return guarded
+
+
+def _is_trainers(caller: FrameType) -> bool:
+    """Trainer clips without being asked to, so `step()` only warns of it."""
+    return caller.f_globals.get("__name__") == "transformers.trainer"

@@ -42,7 +42,7 @@ def refuse_late_clipping(params: list[Tensor], max_norm: float) -> None:
         if any(param.grad is None and stepper.has_stepped(param) for param in params):
             raise RuntimeError(
                 "clipping cannot work with step_in_backward: the weights have already stepped with their whole "
-                "gradients, which are freed. Leave out one of the two. In Trainer, set max_grad_norm=0"
+                "gradients, which are freed. Leave out one of the two"
             )
 
 

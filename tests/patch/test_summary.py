@@ -9,7 +9,7 @@ from summarised import fit, foreign, row, rows, weights
 
 import goptim
 from goptim._patch import handle, summary, tally
-from goptim._runtime import sizes
+from goptim._runtime import library, sizes
 from support import native
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -101,6 +101,23 @@ def test_each_step_is_counted_once(hooked):
         Calling=isa, Ignoring="its own step does not call that of its parent class", Unhashable=isa, Rprop=isa, SGD=isa
     )
     assert "Wrapping" not in goptim.summary()
+
+
+@pytest.mark.parametrize(("calls_step", "calls"), [(True, "3"), (False, "")])
+def test_steps_in_the_backward_pass_are_timed(clock, monkeypatch, calls_step, calls):
+    def slowly(*arguments, **options):
+        clock.seconds += 1
+        return kernel_step(*arguments, **options)
+
+    params, kernel_step = weights() + weights(), library.step
+    optimizer = goptim.Lion(params)
+    goptim.step_in_backward(optimizer)
+    monkeypatch.setattr(library, "step", slowly)
+    for _ in range(3):
+        sum(param.sum() for param in params).backward()
+        if calls_step:
+            optimizer.step()
+    assert [row("goptim.Lion")[column] for column in ("calls", "time", "where")] == [calls, "6.0 s", goptim.info().isa]
 
 
 def test_an_optimizer_that_never_stepped():

@@ -128,6 +128,7 @@ def test_lbfgs_is_advised_no_rounding_since_it_has_none(rule):
 
 def test_nothing_is_said_where_no_update_is_lost():
     fit(torch.optim.SGD(half_stuck(), lr=0))
+    fit(torch.optim.NAdam(half_stuck(), lr=torch.tensor(0.0)))
     fit(torch.optim.Adam(half_stuck(), lr=0.1))
     fit(torch.optim.Adamax(weights(), lr=1e-12))
     fit(goptim.SGD(half_stuck(), lr=1e-3))

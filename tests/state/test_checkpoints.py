@@ -97,6 +97,19 @@ def test_loading_copies_and_leaves_the_checkpoint_alone(saved_as, loaded_as, rou
     assert checkpoint["param_groups"] == before["param_groups"]
 
 
+def test_loading_copies_the_containers_that_a_program_keeps_in_the_state(kernel):
+    saved = goptim.AdamW(random_params(shapes=[(3,)]))
+    train(saved, 1)
+    checkpoint, kept = saved.state_dict(), {"norms": [torch.ones(2)], "window": (1, 2)}
+    checkpoint["state"][0]["history"] = kept
+    here, there = (goptim.AdamW(random_params(shapes=[(3,)], device=device)) for device in ("cpu", "meta"))
+    for optimizer in (here, there):
+        optimizer.load_state_dict(checkpoint)
+    kept["norms"].pop().zero_()
+    assert_same(here.state_dict()["state"][0]["history"], {"norms": [torch.ones(2)], "window": (1, 2)})
+    assert there.state_dict()["state"][0]["history"]["norms"][0].is_meta
+
+
 def test_loading_copies_a_sharded_runs_compensation(kernel):
     optimizer = goptim.AdamW(random_params(torch.bfloat16, shapes=[(70,)]), rounding="compensated")
     train(optimizer, 1)

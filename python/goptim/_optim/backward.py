@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._patch import late_clipping
+from .._patch import bystanders, late_clipping
 from .._runtime.torch_private import forget_accumulate_hooks, mark_as_stepped, outside_graph, set_scales_itself
 from .._state.settings import Group
 from .._step import clip
@@ -24,17 +24,14 @@ from .wrappers import inside_framework
 
 _TETHER = "_goptim_backward_steps"
 
-
-class _Place(NamedTuple):
-    group: Group
-    position: int
+_Places = dict[Tensor, tuple[Group, int]]  # each parameter's group, and its position in the optimizer
 
 
 class _Round(NamedTuple):
     """What is decided once for each backward pass."""
 
     backward: Pass
-    places: dict[Tensor, _Place]
+    places: _Places
     accumulating: bool
 
 
@@ -159,9 +156,9 @@ class BackwardSteps:
         if param in self._hooks or not (param.is_floating_point() or param.is_complex()):
             return
         if isinstance(param.__dict__.get(_TETHER), _Tether):
+            _, position = _places(self._optimizer)[param]
             raise RuntimeError(
-                f"parameter {_places(self._optimizer)[param].position} already steps in backward, "
-                "with another optimizer: remove() that handle first"
+                f"parameter {position} already steps in backward, with another optimizer: remove() that handle first"
             )
         # A frozen parameter may thaw later, and takes a hook only while it requires a gradient.
         trainable = param.requires_grad
@@ -211,7 +208,8 @@ class BackwardSteps:
         if param in self._iteration or not self._iteration:
             self._iteration.clear()
             self._optimizer._end_iteration()
-        self._optimizer._advance([(group, position, [param])])
+        with bystanders.timing_part_of_step(self._optimizer):
+            self._optimizer._advance([(group, position, [param])])
         param.grad = None
         backward.stepped.add(param)
         self._iteration.add(param)
@@ -227,11 +225,11 @@ def _call(owner: "weakref.ref[BackwardSteps]", param: Tensor) -> None:
             steps._step(param)
 
 
-def _places(optimizer: NativeOptimizer) -> dict[Tensor, _Place]:
-    places: dict[Tensor, _Place] = {}
+def _places(optimizer: NativeOptimizer) -> _Places:
+    places: _Places = {}
     members = ((group, param) for group in optimizer.param_groups for param in group["params"])
     for position, (group, param) in enumerate(members):
-        places.setdefault(param, _Place(group, position))
+        places.setdefault(param, (group, position))
     return places
 
 

@@ -48,6 +48,15 @@ def install() -> Callable[[], None]:
     return undo.close
 
 
+@contextlib.contextmanager
+def timing_part_of_step(optimizer: Optimizer) -> Iterator[None]:
+    """For one parameter's step in the backward pass. Only `step()` counts as a call."""
+    started = tally.clock()
+    yield
+    if _timers:  # which there are while the patch is on
+        tally.record(findings.name_of(type(optimizer)), *_place(optimizer, []), started, calls=0)
+
+
 def _add_timer(cls: type[Optimizer]) -> None:
     if guests.counts_itself(cls.step):
         return

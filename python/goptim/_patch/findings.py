@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import sys
 import weakref
 from collections import defaultdict
@@ -102,11 +103,16 @@ def before_step(optimizer: Optimizer) -> list[samples.Weights]:
         groups = [
             group
             for group in _groups_of(optimizer)
-            if not (isinstance(group.get("lr"), int | float) and group["lr"] == 0)
+            if not _is_zero(group.get("lr"))
             and (not own or group.get("rounding", getattr(optimizer, "rounding", "nearest")) == "nearest")
         ]
         return samples.narrow_weights(_params_in(groups))
     return []
+
+
+def _is_zero(rate: object) -> bool:
+    """A rate on a device is not read, since the host would wait."""
+    return (isinstance(rate, numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)) and float(rate) == 0
 
 
 def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Weights], on_kernels: bool) -> None:

@@ -114,4 +114,15 @@ def _loaded(name: int | str, saved: State, param: Tensor, settings: Settings, de
             device = value.device if key in placed or settings.offloads(param) else param.device
             viewed = key == COMPENSATION and getattr(saved.get(key), "dtype", None) == torch.uint8
             state[key] = value.detach().to(device, copy=viewed or value is saved.get(key))
+        else:
+            state[key] = _copied(value, param.device)
     return state
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    """A subclass may keep containers in the state, which torch's loader rebuilds on the parameter's device."""
+    if type(value) is dict:
+        return {key: _copied(member, device) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied(member, device) for member in value)
+    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("clock")
             "AdamW(params, lr=0.0001, betas=(0.9, 0.95), state_dtype=torch.int8)",
         ),
         ("bitsandbytes.optim", "Adam32bit", dict(weight_decay=0.1), "AdamW(params, lr=0.0001, weight_decay=0.1)"),
-        ("bitsandbytes.optim", "SGD", dict(betas=(0.9, 0)), "SGD(params, lr=0.0001, momentum=0.9, dampening=0)"),
+        ("bitsandbytes.optim", "SGD", dict(betas=(0.9, 0)), "SGD(params, lr=0.0001, momentum=0.9)"),
         (
             "torchao.optim",
             "_AdamW",
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("clock")
         ),
         ("optimi", "Adam", dict(beta1=0.9, beta2=0.99), "Adam(params, lr=0.0001, betas=(0.9, 0.99))"),
         ("mine", "Lion", dict(eps=1), "Lion(params, lr=0.0001)"),
-        ("bitsandbytes.optim", "SGD8bit", dict(betas=(0.9, 0)), "SGD(params, lr=0.0001, momentum=0.9, dampening=0)"),
+        ("bitsandbytes.optim", "SGD8bit", dict(betas=(0.9, 0)), "SGD(params, lr=0.0001, momentum=0.9)"),
         (
             "optimi",
             "Adam",
@@ -72,6 +72,7 @@ def test_the_line_for_lion_takes_the_same_steps():
 @pytest.mark.parametrize(
     ("module", "name", "options"),
     [
+        ("bitsandbytes.optim", "SGD", dict(momentum=0.9, dampening=0.5, weight_decay=0.1)),
         ("timm.optim", "RAdamLegacy", dict(weight_decay=0.5)),
         ("timm.optim", "AdamWLegacy", dict(maximize=True)),
         ("timm.optim", "Lamb", dict(bias_correction=False, max_grad_norm=None, caution=True, decoupled_decay=True)),

@@ -83,7 +83,7 @@ def _defaults(optimizer: Optimizer, package: str, rule: str) -> dict[str, Any]:
     if "beta1" in defaults and "beta2" in defaults:  # as optimi has them
         defaults.setdefault("betas", (defaults["beta1"], defaults["beta2"]))
     if package == "bitsandbytes" and rule == "SGD":
-        defaults["momentum"], defaults["dampening"] = defaults["betas"]
+        defaults["momentum"] = defaults["betas"][0]  # the second is the dampening, which its step ignores
     if rule == "Lion":  # lion-pytorch's option, which divides the decay by the first rate
         defaults["decoupled_weight_decay"] = getattr(optimizer, "decoupled_wd", False)
     return defaults

@@ -26,7 +26,7 @@ func PrimitiveKernels[T float32 | float64]() []*ir.Kernel {
 		ir.Store(k, ir.Stream{Index: call.Out, Size: 4}, p.Formula(program.Lanes{
 			A: x[0], B: x[1], C: x[2], Factor: k.Scalar("Factor"), RootScale: k.Scalar("RootScale"), RootShift: k.Scalar("RootShift"),
 		}))
-		for i := range call.Hints {
+		for i := range call.HintsOf(program.Primitive(code).IsSlow()) {
 			k.Hints = append(k.Hints, ir.Stream{Index: call.Hint0 + i, Size: 4, Far: true})
 		}
 		kernels = append(kernels, k)

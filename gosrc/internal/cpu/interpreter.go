@@ -18,6 +18,13 @@ import (
 // computed, and shorter ones spend their time on calls. It is also the number of lanes in which a sum is taken.
 const vectorLength = 256
 
+// A pass opens the pages of its far tensors if it has at most mostOpened. More of them keep memory busy by themselves.
+// In a run of under leastOpenedRun elements, most of those pages would lie past its end.
+const (
+	mostOpened     = 3
+	leastOpenedRun = 16 * tileLength
+)
+
 // A program numbers the tensors by their roles.
 const _ = uint(batch.Slot0-program.Slot0) + uint(program.Tensors-batch.Residual)
 
@@ -27,6 +34,7 @@ type interpreter[T float] struct {
 	numbers program.Numbers
 	steps   []boundStep[T]
 	moving  []movingStream
+	opened  []program.Place   // the tensors for kernel.OpenPages
 	vectors [][vectorLength]T // of the places from program.Ones on, and then one for a copy of the gradient
 	memory  []T               // which holds them
 	kept    [program.MaxSums][call.Multiple]T
@@ -116,17 +124,26 @@ func (in *interpreter[T]) bindSteps(primitives *kernel.Primitives[T]) {
 	for i := range pass.Steps {
 		in.bindStep(&pass.Steps[i], primitives, grad, in.bound.gradScale)
 	}
-	// Each far tensor goes to one step, and first to those that leave the most time for it.
-	far := in.bound.far
+	in.bindHints(in.steps[first:])
+}
+
+// bindHints gives each far tensor to one of the pass's steps, and first to those that leave the most time for it.
+func (in *interpreter[T]) bindHints(steps []boundStep[T]) {
+	pass, far := in.bound.pass, in.bound.far
+	in.opened = in.opened[:0]
 	for _, slow := range [...]bool{true, false} {
-		for hint := range call.Hints {
+		for hint := range call.HintsOf(slow) {
 			for i := range pass.Steps {
 				if tensor := slices.Index(far[:], true); tensor >= 0 && pass.Steps[i].Primitive.IsSlow() == slow {
 					far[tensor] = false
-					in.aim(&in.steps[first+i].streams[call.Hint0+hint], program.Place(tensor))
+					in.aim(&steps[i].streams[call.Hint0+hint], program.Place(tensor))
+					in.opened = append(in.opened, program.Place(tensor))
 				}
 			}
 		}
+	}
+	if len(in.opened) > mostOpened {
+		in.opened = in.opened[:0]
 	}
 }
 
@@ -161,10 +178,16 @@ func (in *interpreter[T]) aim(stream *unsafe.Pointer, at program.Place) {
 
 // run takes elements [from, to) of the tensors, a multiple of call.Multiple.
 func (in *interpreter[T]) run(tensors *call.Streams, from, to int) {
-	steps := in.steps
+	steps, opened, size := in.steps, in.opened, int(unsafe.Sizeof(T(0)))
+	if to-from < leastOpenedRun {
+		opened = nil
+	}
 	for ; from < to; from += vectorLength {
+		for _, tensor := range opened {
+			kernel.OpenPages(unsafe.Add(tensors[tensor], from*size), vectorLength*size)
+		}
 		for _, m := range in.moving {
-			*m.stream = unsafe.Add(tensors[m.tensor], from*int(unsafe.Sizeof(T(0))))
+			*m.stream = unsafe.Add(tensors[m.tensor], from*size)
 		}
 		for i := range steps {
 			steps[i].run(&steps[i].streams, &steps[i].args, min(to-from, vectorLength))

@@ -8,12 +8,19 @@ import (
 
 	"goptim/gosrc/internal/batch"
 	"goptim/gosrc/internal/dtype"
+	"goptim/gosrc/internal/kernel"
 	"goptim/gosrc/internal/kernel/call"
 )
 
 // sumLength is the number of elements in one partial sum. It is fixed, so the result is the same on any
 // number of threads.
 const sumLength = 64 * tileLength
+
+// A tensor of farBytes or more is seldom in a core's own cache, so its pages are opened, openedBytes at a time.
+const (
+	farBytes    = 1 << 20
+	openedBytes = 2048
+)
 
 // summand is a tensor whose partial sums start at an index.
 type summand struct {
@@ -86,6 +93,9 @@ func (w *worker) sumSquares(s *summand, from, to int64) float64 {
 		n := int(to-from) &^ (call.Multiple - 1)
 		if s.dims != nil || n == 0 {
 			n = int(min(to-from, tileLength))
+		} else if s.Len*int64(s.size) >= farBytes {
+			n = min(n, openedBytes/s.size)
+			kernel.OpenPages(s.at(from), openedBytes)
 		}
 		padded := roundUp(n, call.Multiple)
 		elements, _ := w.fetch(&s.view, batch.Grad, from, n, padded)

@@ -87,6 +87,16 @@ func TestSumSquaresHasTheSameBitsInAnyLayoutIfATensorIsFloat64(t *testing.T) {
 	})
 }
 
+func TestALongTensorsSumOfSquaresHasTheBitsOfAStridedOnes(t *testing.T) {
+	const length = 1<<19 + 45 // long enough, in every type, to have its pages opened
+	spaced := placement{layout: func(batch.Role, []int64) layout { return layout{strides: []int64{2}, length: 2 * length} }}
+	for _, of := range floatTypes {
+		contiguous, _ := gradient(t, of, placement{tight: true}, length)
+		strided, _ := gradient(t, of, spaced, length)
+		assert.Equal(t, sumSquares(t, oneThread, strided), sumSquares(t, cpu.Threads{Count: 2}, contiguous), of)
+	}
+}
+
 func TestSumSquaresNeitherOverflowsNorUnderflowsAndKeepsNonFiniteValues(t *testing.T) {
 	sumOf := func(x float64) float64 {
 		elements := make([]float32, 100)

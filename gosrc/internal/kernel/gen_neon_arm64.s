@@ -18969,6 +18969,7 @@ TEXT ·neonPrimitiveSqrt(SB), 0, $48-24
 	MOVD 8(R0), R6
 	MOVD 32(R0), R7
 	MOVD 40(R0), R8
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-48(SP), R4
@@ -19000,6 +19001,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
 	ADD $8, R0
 
 test:
@@ -19137,6 +19140,7 @@ TEXT ·neonPrimitiveDiv(SB), 0, $80-24
 	MOVD 16(R0), R7
 	MOVD 32(R0), R8
 	MOVD 40(R0), R9
+	MOVD 48(R0), R10
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-80(SP), R4
@@ -19183,6 +19187,8 @@ loop:
 	ADD $32, R8
 	PRFM 2048(R9), PLDL1KEEP
 	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
 	ADD $8, R0
 
 test:
@@ -19702,6 +19708,7 @@ TEXT ·neonPrimitiveAddQuotient(SB), 0, $128-24
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
 	MOVD 40(R0), R10
+	MOVD 48(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-128(SP), R4
@@ -19771,6 +19778,8 @@ loop:
 	ADD $32, R9
 	PRFM 2048(R10), PLDL1KEEP
 	ADD $32, R10
+	PRFM 2048(R11), PLDL1KEEP
+	ADD $32, R11
 	ADD $8, R0
 
 test:
@@ -19787,6 +19796,7 @@ TEXT ·neonPrimitiveAddOverRoot(SB), 0, $160-24
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
 	MOVD 40(R0), R10
+	MOVD 48(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	MOVD $slots-160(SP), R4
@@ -19870,6 +19880,8 @@ loop:
 	ADD $32, R9
 	PRFM 2048(R10), PLDL1KEEP
 	ADD $32, R10
+	PRFM 2048(R11), PLDL1KEEP
+	ADD $32, R11
 	ADD $8, R0
 
 test:
@@ -23488,6 +23500,7 @@ TEXT ·neonPrimitiveSqrtFloat64(SB), 0, $48-24
 	MOVD 8(R0), R6
 	MOVD 32(R0), R7
 	MOVD 40(R0), R8
+	MOVD 48(R0), R9
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSL $1, R2
@@ -23520,6 +23533,8 @@ loop:
 	ADD $32, R7
 	PRFM 2048(R8), PLDL1KEEP
 	ADD $32, R8
+	PRFM 2048(R9), PLDL1KEEP
+	ADD $32, R9
 	ADD $8, R0
 
 test:
@@ -23659,6 +23674,7 @@ TEXT ·neonPrimitiveDivFloat64(SB), 0, $80-24
 	MOVD 16(R0), R7
 	MOVD 32(R0), R8
 	MOVD 40(R0), R9
+	MOVD 48(R0), R10
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSL $1, R2
@@ -23706,6 +23722,8 @@ loop:
 	ADD $32, R8
 	PRFM 2048(R9), PLDL1KEEP
 	ADD $32, R9
+	PRFM 2048(R10), PLDL1KEEP
+	ADD $32, R10
 	ADD $8, R0
 
 test:
@@ -24232,6 +24250,7 @@ TEXT ·neonPrimitiveAddQuotientFloat64(SB), 0, $128-24
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
 	MOVD 40(R0), R10
+	MOVD 48(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSL $1, R2
@@ -24302,6 +24321,8 @@ loop:
 	ADD $32, R9
 	PRFM 2048(R10), PLDL1KEEP
 	ADD $32, R10
+	PRFM 2048(R11), PLDL1KEEP
+	ADD $32, R11
 	ADD $8, R0
 
 test:
@@ -24318,6 +24339,7 @@ TEXT ·neonPrimitiveAddOverRootFloat64(SB), 0, $160-24
 	MOVD 24(R0), R8
 	MOVD 32(R0), R9
 	MOVD 40(R0), R10
+	MOVD 48(R0), R11
 	MOVD args+8(FP), R1
 	MOVD n+16(FP), R2
 	LSL $1, R2
@@ -24402,6 +24424,8 @@ loop:
 	ADD $32, R9
 	PRFM 2048(R10), PLDL1KEEP
 	ADD $32, R10
+	PRFM 2048(R11), PLDL1KEEP
+	ADD $32, R11
 	ADD $8, R0
 
 test:

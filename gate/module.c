@@ -27,6 +27,7 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *lookup) {
         {"aoti_torch_cpu_baddbmm_out", &shim.baddbmm},
         {"torch_parallel_for", &shim.parallel_for},
         {"aoti_torch_dtype_float32", &shim.float32},
+        {"aoti_torch_dtype_float16", &shim.float16},
         {"aoti_torch_device_type_cpu", &shim.cpu},
     };
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {

@@ -4,6 +4,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef void *tensor;
@@ -22,11 +23,21 @@ extern struct shim {
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
     /* These return a code. */
     int32_t (*float32)(void);
+    int32_t (*float16)(void);
     int32_t (*cpu)(void);
 } shim;
 
 /* A converter for PyArg_ParseTuple, from an int to any pointer. */
 int read_address(PyObject *number, void *result);
+
+/* Runs of consecutive elements, whose starts lie `stride` elements apart. */
+typedef struct runs {
+    int64_t count, length, stride;
+} runs;
+
+/* Converts runs of float16 or bfloat16, and lays them end to end. On x86 the CPU must have AVX2. Returns false, having
+ * done nothing, if torch's copy is to do it. */
+bool widen_runs(float *to, const uint16_t *from, runs of, bool is_half);
 
 PyObject *set_route(PyObject *module, PyObject *args);
 PyObject *bernoulli_gate(PyObject *module, PyObject *args);

@@ -2,7 +2,6 @@
  * operands in panels that stay in its own cache, and rounds the tile once. The arithmetic is all torch's. */
 #include "module.h"
 
-#include <stdbool.h>
 #include <string.h>
 
 enum { ITEM, ROW, COLUMN, DEPTH, AXES };
@@ -18,7 +17,7 @@ typedef struct matrices {
 } matrices;
 
 typedef struct product {
-    int dtype;
+    int dtype, has_avx2;
     int64_t sizes[AXES], tile[AXES];
     int is_summed; /* over the items, into one matrix */
     matrices out, addend, left, right;
@@ -63,9 +62,11 @@ static void clear(panel *it) {
     it->wide = NULL;
 }
 
+static bool lies_by_columns(const matrices *it) { return it->strides[1] && it->strides[1] < it->strides[2]; }
+
 /* Gives a panel a shape. It lies by rows or by columns as `like` does, so that no copy transposes. */
 static bool reshape(panel *it, const int64_t *sizes, const matrices *like) {
-    bool by_columns = like->strides[1] && like->strides[1] < like->strides[2];
+    bool by_columns = lies_by_columns(like);
     int64_t strides[RANK] = {sizes[1] * sizes[2], by_columns ? 1 : sizes[2], by_columns ? sizes[1] : 1};
     clear(it);
     for (int dim = 0; dim < RANK; dim++) it->sizes[dim] = sizes[dim];
@@ -80,12 +81,24 @@ static bool transfer(const product *p, const panel *it, char *data, const matric
     return copied;
 }
 
+/* Returns false if the panel is left to torch's copy. */
+static bool widen_by_runs(const product *p, const panel *it, const char *data, const matrices *of) {
+    int along = lies_by_columns(of) ? 1 : 2, across = 3 - along;
+    runs each = {it->sizes[across], it->sizes[along], of->strides[across]};
+    bool is_done = p->has_avx2 && of->strides[along] == 1;
+    for (int64_t item = 0; is_done && item < it->sizes[0]; item++) {
+        const uint16_t *from = (const uint16_t *)data + item * of->strides[0];
+        is_done = widen_runs(it->memory + item * each.count * each.length, from, each, p->dtype == shim.float16());
+    }
+    return is_done;
+}
+
 static bool widen(const product *p, panel *into, const matrices *of, const int *axes, const box *at) {
     int64_t sizes[RANK];
     char *data = locate(p, of, axes, at, sizes);
     if (data == into->source && !memcmp(sizes, into->sizes, sizeof sizes)) return true;
     into->source = data;
-    return reshape(into, sizes, of) && transfer(p, into, data, of, true);
+    return reshape(into, sizes, of) && (widen_by_runs(p, into, data, of) || transfer(p, into, data, of, true));
 }
 
 static bool multiply_tile(const product *p, box at, panel *total, panel *left, panel *right) {
@@ -149,10 +162,10 @@ static int read_sizes(PyObject *given, void *result) {
 PyObject *multiply(PyObject *Py_UNUSED(module), PyObject *args) {
     product p = {0};
     int workers, panel_floats, status;
-    if (!PyArg_ParseTuple(args, "(iO&O&p)O&O&O&O&(dd)(O&ii)", &p.dtype, read_sizes, p.sizes, read_sizes, p.tile,
+    if (!PyArg_ParseTuple(args, "(iO&O&p)O&O&O&O&(dd)(O&ii)p", &p.dtype, read_sizes, p.sizes, read_sizes, p.tile,
                           &p.is_summed, read_matrices, &p.out, read_matrices, &p.addend, read_matrices, &p.left,
                           read_matrices, &p.right, &p.beta, &p.alpha, read_address, &p.scratch, &workers,
-                          &panel_floats))
+                          &panel_floats, &p.has_avx2))
         return NULL;
     p.panel_floats = panel_floats;
     Py_BEGIN_ALLOW_THREADS

@@ -3,8 +3,6 @@
  * arguments from a stack, so one function serves every operator. Torch's exceptions unwind through it. */
 #include "module.h"
 
-#include <stdbool.h>
-
 /* A c10::IValue. Where it holds a tensor, its address is a handle for torch's C shim. */
 typedef struct value {
     void *payload;

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from widening import assert_same_error, integers, layout, widening
 
 from goptim._patch.products.tiles import Sizes, tiling
+from goptim._runtime import torch_isa
 from support import NARROW, assert_same
 
 BF16 = torch.bfloat16
@@ -71,6 +72,19 @@ def test_every_face_of_a_tile_fits_its_panel_which_is_bounded(sizes, is_summed, 
     assert min(items, rows, columns, depth, workers) > 0
     assert workers <= threads
     assert items == 1 or not is_summed
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("side", [7, 8, 9, 31, 32, 33, 75])
+@pytest.mark.parametrize("by_torchs_copy", [False, True])
+def test_every_finite_value_is_widened_exactly_in_runs_of_any_length(monkeypatch, dtype, side, by_torchs_copy):
+    if by_torchs_copy:
+        monkeypatch.setattr(torch_isa, "uses_avx2", lambda: False)
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).nan_to_num(0)
+    matrix = values.repeat(2)[: (2**16 // side + 1) * side].view(-1, side)
+    with widening(calls=2):
+        assert_same(matrix @ torch.eye(side, dtype=dtype), matrix)
+        assert_same(torch.eye(side, dtype=dtype) @ matrix.T, matrix.T)
 
 
 @pytest.mark.parametrize("use_gelu", [False, True])

@@ -30,3 +30,9 @@ def has_instructions(dtype: torch.dtype) -> bool:
     # oneDNN also takes both dtypes where the CPU can only convert them. Every x86 CPU that multiplies either has this.
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
     return torch.cpu._is_avx512_bf16_supported() and limit.upper() not in _EMULATING_LIMITS
+
+
+@functools.cache
+def uses_avx2() -> bool:
+    """Whether torch's own kernels do, which then use F16C too."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

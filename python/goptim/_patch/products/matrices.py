@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_isa
 from ..._runtime.torch_dispatch import shim_code
 from ..operators import gate_module
 from . import panels
@@ -80,6 +81,7 @@ def add(
         (right.data_ptr(), right_strides),
         (beta, alpha),
         (scratch.data_ptr(), workers, panel),
+        torch_isa.uses_avx2(),
     )
     return out
 

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import functools
+import gc
 import importlib.util
 import inspect
 import io
 import math
 import os
 import shutil
+import signal
 import types
 from unittest import mock
 
@@ -210,6 +212,19 @@ def refused(optimizer, error, match):
         yield
     assert_same(snapshot(optimizer), before)
     assert len(optimizer.state) == keys
+
+
+@contextlib.contextmanager
+def handling(number=signal.SIGINT, handler=signal.default_int_handler):
+    """For a handler that raises. The collector is off, since Python drops an error in its callbacks and finalizers."""
+    previous, was_collecting = signal.signal(number, handler), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+        if was_collecting:
+            gc.enable()
 
 
 class Subclass(torch.Tensor):

@@ -22,7 +22,7 @@ import goptim
 from goptim._runtime import library
 from goptim._step.offload import pipeline, ring
 from goptim._step.offload import step as offload
-from support import assert_close, assert_same, native, params_of, through_disk
+from support import assert_close, assert_same, handling, native, params_of, through_disk
 
 COUNTERS = ("step", "quant_version")
 LEAN = dict(rounding="compensated", state_dtype=torch.int8)
@@ -242,9 +242,7 @@ def test_a_buffer_made_in_inference_mode_is_usable_outside_it(gpu):
         assert not ring.shared.buffer(0).view(torch.float32, 0, (1,), (1,)).is_inference()
 
 
-def test_a_signal_finds_the_whole_step_done(gpu, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_signal_finds_the_whole_step_done(gpu):
     offloaded, oracle = twins(gpu)
     upload = pipeline._upload
 
@@ -252,7 +250,7 @@ def test_a_signal_finds_the_whole_step_done(gpu, request):
         signal.raise_signal(signal.SIGINT)
         upload(*arguments)
 
-    with mock.patch.object(pipeline, "_upload", interrupted), pytest.raises(KeyboardInterrupt):
+    with handling(), mock.patch.object(pipeline, "_upload", interrupted), pytest.raises(KeyboardInterrupt):
         train_both(gpu, [offloaded], steps=1)
     train_both(gpu, [oracle], steps=1)
     assert_same_bits(offloaded, oracle)

@@ -12,7 +12,7 @@ from patched import class_named, made
 
 import goptim
 from goptim._runtime import loader
-from support import parameter, params_of
+from support import handling, parameter, params_of
 
 PACKAGE = str(Path(goptim.__file__).parent)
 
@@ -43,14 +43,14 @@ def signalled_at(line, error):
     def handler(*_):
         raise error
 
-    previous, tracer = signal.signal(signal.SIGINT, handler), sys.gettrace()
-    try:
-        with torch.enable_grad():  # which also mends the grad mode if the signal cuts short a return to it
-            sys.settrace(trace)
+    tracer = sys.gettrace()
+    # `enable_grad` also mends the grad mode if the signal cuts short a return to it.
+    with handling(handler=handler), torch.enable_grad():
+        sys.settrace(trace)
+        try:
             yield reached
-    finally:
-        sys.settrace(tracer)
-        signal.signal(signal.SIGINT, previous)
+        finally:
+            sys.settrace(tracer)
 
 
 def assert_done_once_or_not_at_all(prepare, look, error=Alarm, within=""):

@@ -21,6 +21,7 @@ from support import (
     assert_follows,
     assert_same,
     counting,
+    handling,
     native,
     parameter,
     params_of,
@@ -284,12 +285,8 @@ def give_up(number, frame):
 def test_an_error_from_a_signal_handler_reaches_the_program(handler):
     optimizer = torch.optim.AdamW([parameter(torch.ones(3), 1.0)])
     interrupted = mock.patch.object(library, "collect", lambda *_: signal.raise_signal(signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        with goptim.patch(), interrupted, pytest.raises(RuntimeError, match="out of time"):
-            optimizer.step()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with handling(handler=handler), goptim.patch(), interrupted, pytest.raises(RuntimeError, match="out of time"):
+        optimizer.step()
     assert not optimizer.state
 
 

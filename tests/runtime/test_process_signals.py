@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import goptim
-from support import Subclass, assert_same, counting, native, parameter, require_tool, snapshot
+from support import Subclass, assert_same, counting, handling, native, parameter, require_tool, snapshot
 from workers import in_children, in_worker
 
 
@@ -59,7 +59,6 @@ def step_interrupted_at(line, optimizer, number=signal.SIGINT):
 @pytest.mark.parametrize("steps", [0, 1], ids=["first", "later"])
 @in_worker
 def test_ctrl_c_at_any_line(steps, mixed):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.filterwarnings("ignore", "goptim steps")
     with counting() as count:
         outcomes = [values(optimizer_after(done, 3, mixed)) for done in (steps, steps + 1)]
@@ -68,10 +67,11 @@ def test_ctrl_c_at_any_line(steps, mixed):
     seen = set()
     for line in itertools.count():
         optimizer = optimizer_after(steps, 3, mixed)
-        if not step_interrupted_at(line, optimizer):
-            break
+        with handling():
+            if not step_interrupted_at(line, optimizer):
+                break
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert values(optimizer) in outcomes, f"split at line {line}: {values(optimizer)}"
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         seen.add(outcomes.index(values(optimizer)))
     assert seen == {0, 1}
 
@@ -80,15 +80,14 @@ def test_ctrl_c_at_any_line(steps, mixed):
 @pytest.mark.parametrize("mixed", [False, True], ids=["native", "mixed"])
 @in_worker
 def test_an_alarm_at_any_line_of_the_first_step(mixed):
-    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     warnings.filterwarnings("ignore", "goptim steps")
     outcomes, seen = [values(optimizer_after(done, 3, mixed)) for done in (0, 1)], []
     for line in itertools.count():
         optimizer = optimizer_after(0, 3, mixed)
-        if not step_interrupted_at(line, optimizer, signal.SIGALRM):
-            break
+        with handling(signal.SIGALRM):
+            if not step_interrupted_at(line, optimizer, signal.SIGALRM):
+                break
         seen.append(values(optimizer))
-    signal.signal(signal.SIGALRM, earlier)
     assert all(outcome in outcomes for outcome in seen)
     assert all(outcome in seen for outcome in outcomes)
 
@@ -109,7 +108,6 @@ def test_faulthandlers_registration_survives_a_step(mixed, tmp_path):
 @pytest.mark.parametrize("steps", [0, 1], ids=["first", "later"])
 @in_worker
 def test_ctrl_c_inside_the_kernel(steps, mixed):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.filterwarnings("ignore", "goptim steps")
     optimizer, finished = (optimizer_after(done, 1 << 22, mixed) for done in (steps, steps + 1))
     weight = optimizer.param_groups[0]["params"][0].detach()
@@ -121,7 +119,7 @@ def test_ctrl_c_inside_the_kernel(steps, mixed):
         os.kill(os.getpid(), signal.SIGINT)
 
     watcher = threading.Thread(target=interrupt_once_writing_begins, daemon=True)
-    with pytest.raises(KeyboardInterrupt):
+    with handling(), pytest.raises(KeyboardInterrupt):
         watcher.start()
         optimizer.step()
         while True:  # the signal may be late

@@ -73,3 +73,19 @@ def test_a_subclass_that_has_the_key_loads_it():
     checkpoint["param_groups"][0]["caution"] = True
     optimizer.load_state_dict(checkpoint)
     assert optimizer.param_groups[0]["caution"] is True
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "Adagrad"])  # whose constructor makes state, as a load would
+def test_a_programs_own_key_of_such_a_name_stops_no_step_and_no_resume(rule, kernel):
+    saved, resumed = (build(rule, [{"params": random_params(), "wd_ratio": 0.5}]) for _ in range(2))
+    saved.state[params_of(saved)[0]].get("step")  # a look leaves an empty state
+    train(saved, 1)
+    resumed.load_state_dict(through_disk(saved.state_dict()))
+    assert resumed.state[params_of(resumed)[0]]["step"] == 1
+
+
+def test_a_key_is_refused_though_the_groups_were_taken_from_the_optimizer_that_saved():
+    theirs = torch.optim.AdamW([{"params": random_params(), "caution": True}])
+    ours = goptim.AdamW(theirs.param_groups)
+    with refused(ours, ValueError, "caution=True"):
+        ours.load_state_dict(theirs.state_dict())

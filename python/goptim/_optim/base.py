@@ -61,6 +61,7 @@ class NativeOptimizer(Saving):
             if options.max_grad_norm and "max_grad_norm" in param_group:  # a wrapper has copied its keywords there
                 clip.refuse_partitions(())
         super().add_param_group(param_group)
+        self._given_keys = self._given_keys.union(param_group)
         if self._in_backward:
             self._in_backward.attach()
 

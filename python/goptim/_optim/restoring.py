@@ -36,6 +36,7 @@ def expected(param: Tensor) -> Tensor | None:
 class Restoring(WithOptions):
     _in_backward: Any = None
     _pristine = True  # until the first step or load
+    _given_keys: frozenset[str] = frozenset()  # of the groups, as the program added them
 
     def _leave_out_unusable(self, gradient: Gradient = _present) -> bool:
         """Drops the restored options that can no longer work, as when the model has moved. Says if there were any."""
@@ -53,7 +54,7 @@ class Restoring(WithOptions):
         """Runs before every step, so it must usually be quick."""
         if self._pristine and self.state:  # ZeroRedundancyOptimizer loads by filling in the state
             filled = checkpoints.held_by(self)
-            groups = checkpoints.merged_groups(filled, self)
+            groups = checkpoints.merged_groups(filled, self, self._given_keys)
             self._restore(note.evident_options(filled), groups)
             checkpoints.translate_in_place(self, groups, self._groups().settings)
         self._pristine = False

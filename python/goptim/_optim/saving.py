@@ -52,7 +52,9 @@ class Saving(Restoring):
         """Takes on the note, and returns what torch's loader is to load."""
         if not checkpoints.fits(checkpoint, self.param_groups):
             return checkpoint  # for torch to refuse
-        groups, evident = checkpoints.merged_groups(checkpoint, self), evident_options(checkpoint)
+        # Without a note, the program may have taken its groups from the very optimizer that saved.
+        groups = checkpoints.merged_groups(checkpoint, self, self._given_keys if note else ())
+        evident = evident_options(checkpoint)
         self._restore({**evident, **note.options} if note else {**self._restored, **evident}, groups)
         if note and note.iterations is not None:
             self._clock["count"] = note.iterations

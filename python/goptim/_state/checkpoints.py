@@ -1,6 +1,6 @@
 """Carries a checkpoint's state whole through torch's loader, and keeps torch's own optimizers from misreading it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,11 +52,14 @@ def fits(checkpoint: Checkpoint, groups: list[Group]) -> bool:
     return [len(group["params"]) for group in checkpoint["param_groups"]] == [len(group["params"]) for group in groups]
 
 
-def merged_groups(checkpoint: Checkpoint, optimizer: Optimizer) -> list[Group]:
-    """The groups as the load will leave them, with the optimizer's own parameters. Another rule's are refused."""
+def merged_groups(checkpoint: Checkpoint, optimizer: Optimizer, own_keys: Collection[str]) -> list[Group]:
+    """The groups as the load will leave them, with the optimizer's own parameters.
+
+    A key of another rule's is refused, unless it is among the program's `own_keys`.
+    """
     merged = []
     for saved, own in zip(checkpoint["param_groups"], optimizer.param_groups, strict=True):
-        foreign.refuse_other_rules(saved, optimizer.defaults, type(optimizer).__name__)
+        foreign.refuse_other_rules(saved, {*optimizer.defaults, *own_keys}, type(optimizer).__name__)
         # What a checkpoint from another optimizer does not mention stays as it is, but a count goes with its state.
         group = {key: value for key, value in own.items() if key != COUNTER} | saved | {"params": own["params"]}
         if type(saved.get("fused")) is int and any(map(int8.is_held, _states(checkpoint, saved))):

@@ -76,6 +76,17 @@ def test_no_sample_fails_a_step(spoil):
     assert row("other.Adam")["calls"] == "4"
 
 
+def test_a_rate_that_is_being_learned_is_read_without_a_warning(request):
+    request.addfinalizer(functools.partial(torch.set_warn_always, torch.is_warn_always_enabled()))
+    torch.set_warn_always(True)
+    idle = type("Idle", (torch.optim.Optimizer,), {"step": lambda self: None, "__module__": "other"})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(idle(half_stuck(), {"lr": torch.ones((), requires_grad=True)}))
+    assert not caught
+    assert "did not move" in goptim.summary()
+
+
 class Batches(list):
     def __call__(self, scale=1):
         return scale

@@ -112,7 +112,7 @@ def before_step(optimizer: Optimizer) -> list[samples.Weights]:
 
 def _is_zero(rate: object) -> bool:
     """A rate on a device is not read, since the host would wait."""
-    return (isinstance(rate, numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)) and float(rate) == 0
+    return (isinstance(rate, numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)) and not rate
 
 
 def after_step(subject: Subject, optimizer: Optimizer, weights: list[samples.Weights], on_kernels: bool) -> None:

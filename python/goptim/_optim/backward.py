@@ -198,7 +198,8 @@ class BackwardSteps:
         if param not in places:
             return
         group, position = places[param]
-        self._check_options()
+        if not backward.stepped:
+            self._check_options()
         if param in backward.stepped:
             # Reentrant checkpointing nests passes, each of which delivers a part of a shared weight's gradient.
             raise RuntimeError(

@@ -206,6 +206,13 @@ def test_state_that_is_put_into_the_optimizers_own_checkpoint_shows_its_formats_
     assert_go_on_alike(saved, plain)
 
 
+def test_state_that_is_handed_over_and_saved_at_once_keeps_its_formats():
+    saved = trained(**SMALLEST)
+    plain = goptim.AdamW(clones(params_of(saved)))
+    plain.state.update(zip(params_of(plain), copy.deepcopy(list(saved.state.values())), strict=True))
+    assert_go_on_alike(saved, resumed(plain))
+
+
 def test_state_that_is_handed_over_without_a_load_shows_its_formats_too():
     saved = trained(**SMALLEST)
     plain = goptim.AdamW(clones(params_of(saved)))

@@ -27,7 +27,8 @@ class Saving(Restoring):
         for wrapper in frameworks.consolidating(self):
             checkpoints.unfuse_groups_of_wrapper(wrapper, self._groups().settings)
         counts = any(_noise_takes_the_count(param, settings, self.state) for param, settings in self._groups().each())
-        evident = evident_options(checkpoints.held_by(self))
+        # State that was filled in keeps its formats at the first step, and so must at a load.
+        evident = {} if self._pristine else evident_options(checkpoints.held_by(self))
         return with_note(checkpoint, self._options(), evident, self._clock["count"] if counts else None)
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:

@@ -23,7 +23,7 @@ from ..shapes import Shape, shrunk
 
 _BAR = 0.9
 _ROUNDS = 5
-_BURST_SECONDS, _LONGEST_BURST = 0.003, 25
+_BURST_SECONDS, _LONGEST_BURST = 0.01, 25
 _SQUARE, _FILTERS = (1024, 1024), (256, 256, 3, 3)
 
 
@@ -121,7 +121,8 @@ def _element_wise() -> Iterator[Entry]:
 
 
 def _burst(clock: timing.Clock, optimizer: torch.optim.Optimizer, length: int) -> float:
-    optimizer.step()  # patching a class empties Python's caches of its methods
+    for _ in range(length):  # patching empties Python's caches of methods, and the CPU's of the tensors
+        clock(optimizer.step)
     return statistics.median(clock(optimizer.step) for _ in range(length))
 
 
@@ -163,7 +164,7 @@ _WHOLE = [*(Entry("Adafactor", {}, one) for one in _LAYOUTS + _STACKS), *(Entry(
 _SPARSE = [Entry(rule, {}, trial) for rule in ("SGD", "Adagrad", "SparseAdam") for trial in _LOOKUPS]
 
 CASES = [
-    _case("sweep", "Element-wise rules on each layout and dtype", list(_element_wise()), 50),
-    _case("sweep-matrices", "Adafactor and Muon on each shape", _WHOLE, 15),
-    _case("sweep-sparse", "Sparse gradients of a few lookups", _SPARSE, 5),
+    _case("sweep", "Element-wise rules on each layout and dtype", list(_element_wise()), 90),
+    _case("sweep-matrices", "Adafactor and Muon on each shape", _WHOLE, 20),
+    _case("sweep-sparse", "Sparse gradients of a few lookups", _SPARSE, 10),
 ]

@@ -50,6 +50,16 @@ def test_time_and_share_leave_out_the_closure(clock, by_keyword):
     assert "Shares are of the 21.0 s from" in goptim.summary()
 
 
+def test_a_step_that_was_decorated_before_the_patch_is_timed(clock):
+    for active in list(handle._handles):
+        active.remove()
+    optimizer = foreign(clock=clock)(weights())
+    type(optimizer).step = torch.no_grad()(type(optimizer).step)
+    with goptim.patch():
+        fit(optimizer, 2)
+    assert row("other.Plain")["time"] == "2.0 s"
+
+
 def test_classes_that_share_a_name_stay_apart():
     fit(torch.optim.AdamW(weights()), 2)
     fit(foreign("AdamW")(weights()), 3)

@@ -60,7 +60,8 @@ def timing_part_of_step(optimizer: Optimizer) -> Iterator[None]:
 def _add_timer(cls: type[Optimizer]) -> None:
     if guests.counts_itself(cls.step):
         return
-    for cell in _cells(cls.step):
+    # torch.compile puts a decorator of its own around the wrapper of LBFGS.
+    for cell in _cells(inspect.unwrap(cls.step, stop=_is_wrapper)):
         cell.cell_contents = _TimedStep(cell)
 
 
@@ -69,9 +70,13 @@ def _remove_timers() -> None:
         timer.remove()
 
 
+def _is_wrapper(step: Any) -> bool:
+    return getattr(step, "__code__", None) in _WRAPPERS
+
+
 def _cells(step: Any) -> Iterator[CellType]:
     """Where torch's wrapper, and ours around that, keep the functions that they call."""
-    if getattr(step, "__code__", None) not in _WRAPPERS:
+    if not _is_wrapper(step):
         return
     for cell in step.__closure__:
         if cell.cell_contents is step.__wrapped__:

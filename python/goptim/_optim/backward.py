@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._patch import bystanders, late_clipping
+from .._patch import bystanders, late_clipping, tally
 from .._runtime.torch_private import forget_accumulate_hooks, mark_as_stepped, outside_graph, set_scales_itself
 from .._state.settings import Group
 from .._step import clip
@@ -209,8 +209,9 @@ class BackwardSteps:
         if param in self._iteration or not self._iteration:
             self._iteration.clear()
             self._optimizer._end_iteration()
-        with bystanders.timing_part_of_step(self._optimizer):
-            self._optimizer._advance([(group, position, [param])])
+        started = tally.clock()
+        self._optimizer._advance([(group, position, [param])])
+        bystanders.record_part_of_step(self._optimizer, started)
         param.grad = None
         backward.stepped.add(param)
         self._iteration.add(param)

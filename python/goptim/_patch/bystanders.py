@@ -48,11 +48,8 @@ def install() -> Callable[[], None]:
     return undo.close
 
 
-@contextlib.contextmanager
-def timing_part_of_step(optimizer: Optimizer) -> Iterator[None]:
+def record_part_of_step(optimizer: Optimizer, started: float) -> None:
     """For one parameter's step in the backward pass. Only `step()` counts as a call."""
-    started = tally.clock()
-    yield
     if _timers:  # which there are while the patch is on
         tally.record(findings.name_of(type(optimizer)), *_place(optimizer, []), started, calls=0)
 

@@ -119,8 +119,9 @@ def route(work: Work) -> Route:
 def torch_reason(work: Work) -> str | None:
     """Why no kernel takes the parameter, or None if one does."""
     param, settings = work.param, work.settings
-    tensors = work.written() | {"the gradient": sparse.parts(work.grad)[1]}
-    reason = settings.needs_torch() or settings.unrecorded() or _mismatch(work)
+    written = work.written()
+    tensors = written | {"the gradient": sparse.parts(work.grad)[1]}
+    reason = settings.needs_torch() or settings.unrecorded() or _mismatch(work, written)
     if work.grad.is_sparse:
         reason = reason or sparse.torch_reason(param, work.grad, settings)
     if reason:
@@ -128,7 +129,7 @@ def torch_reason(work: Work) -> str | None:
     for name, tensor in tensors.items():
         if reason := unreadable(local(tensor)):
             return f"{name} {reason}"
-    if reason := _unwritable(work):
+    if reason := _unwritable(work, written):
         return reason
     if param.is_complex() and not settings.family.complex_as_reals:
         return "the weight is complex, and this rule does not step its two parts separately"
@@ -144,7 +145,8 @@ def torch_reason(work: Work) -> str | None:
 
 
 def _obstacle_to_offload(work: Work) -> str | None:
-    if reason := work.settings.needs_torch() or _mismatch(work):
+    written = work.written()
+    if reason := work.settings.needs_torch() or _mismatch(work, written):
         return reason
     weight, grad = local(work.param), local(work.grad)
     for name, tensor in {"the weight": weight, "the gradient": grad}.items():
@@ -152,16 +154,16 @@ def _obstacle_to_offload(work: Work) -> str | None:
             return f"{name} is a {type(tensor).__name__} on {tensor.device}, not a plain tensor on the accelerator"
     if grad.device != weight.device:
         return f"the gradient is on {grad.device}, but the weight is on {weight.device}"
-    return _unwritable(work)
+    return _unwritable(work, written)
 
 
-def _mismatch(work: Work) -> str | None:
+def _mismatch(work: Work, written: dict[str, Tensor]) -> str | None:
     grads = [] if shards.will_be_placed(work.param, work.grad) else [work.grad]
-    return shards.mismatch(work.param, [*work.written().values(), *grads])
+    return shards.mismatch(work.param, [*written.values(), *grads])
 
 
-def _unwritable(work: Work) -> str | None:
-    for name, tensor in work.written().items():
+def _unwritable(work: Work, written: dict[str, Tensor]) -> str | None:
+    for name, tensor in written.items():
         if local(tensor).is_neg() or local(tensor).is_conj():
             return f"{name} is a lazily negated or conjugated view"
     return None if work.param.dtype.to_real() in FLOAT_DTYPES else f"the weight is {work.param.dtype}"

@@ -35,8 +35,8 @@ def step(lots: Sequence[Lot], call: Call) -> Norm | Refusal | None:
 def _attempt(lots: Sequence[Lot], call: Call) -> Norm | Refusal | None:
     # Usually the kernels take every row as it stands, and a plan would cost a small network a fifth of its step.
     sections = []
-    for lot in lots:
-        if lot.plain is not lot.rows or lot.settings.family.counter_is_int or call.clips_to_the_limit:
+    for lot in () if call.max_norm and call.clips_to_the_limit else lots:
+        if lot.plain is not lot.rows or lot.settings.family.counter_is_int:
             break
         sections.append(lot.settings.section(lot.rows))
     if sections and len(sections) == len(lots):
